@@ -1,0 +1,1 @@
+"""Backend choice, the fallback chain and call records. Nothing here knows any op."""

@@ -1,0 +1,72 @@
+"""Always-on counts of calls, in constant memory."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from cutekernels.dispatch import signal
+from cutekernels.dispatch.records import Call, Reason
+from cutekernels.dispatch.tables import Tabular
+
+_MEANINGS = {
+    Reason.DEVICE: "the tensors are not on an NVIDIA GPU",
+    Reason.DTYPE: "the kernels do not take float64",
+    Reason.ARCHITECTURE: "the backend does not support this GPU",
+    Reason.NOT_INSTALLED: "the backend's compiler cannot be imported",
+    Reason.SHAPE: "the shape is beyond a limit of the kernel",
+    Reason.LAYOUT: "the kernel cannot address the strides",
+}
+
+
+class Path(NamedTuple):
+    op: str
+    phase: str
+    backend: str
+    reason: Reason | None
+
+
+@dataclasses.dataclass(slots=True)
+class Counter:
+    calls: int = 0
+
+
+_counters: dict[Path, Counter] = {}
+
+
+def counter_for(call: Call) -> Counter:
+    return _counters.setdefault(Path(call.op, call.phase, call.backend, call.reason), Counter())
+
+
+class Summary(Tabular, Mapping[Path, int]):
+    """The number of calls for each `(op, phase, backend, reason)`. A native call's reason is None."""
+
+    columns = ("op", "phase", "ran on", "calls", "path")
+
+    def __init__(self, counts: Mapping[Path, int]) -> None:
+        self._counts = dict(counts)
+
+    def __getitem__(self, path: Path) -> int:
+        return self._counts[path]
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter(self._counts)
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
+        for path in sorted(self, key=lambda path: (path.op, path.phase != "forward")):
+            how = f"fallback ({path.reason}): {_MEANINGS[path.reason]}" if path.reason else "native"
+            yield path.op, path.phase, path.backend, f"{self[path]:,}", how
+
+
+def summary() -> Summary:
+    """A snapshot of the counts since the process started, or since `reset_summary`."""
+    return Summary({path: counter.calls for path, counter in _counters.copy().items() if counter.calls})
+
+
+def reset_summary() -> None:
+    """Zero the counts, and let each fallback warn once more."""
+    for counter in _counters.copy().values():
+        counter.calls = 0
+    signal.warned.clear()

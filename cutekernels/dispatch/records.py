@@ -1,0 +1,119 @@
+"""Records of the path that each call took."""
+
+import dataclasses
+import enum
+import json
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, overload
+
+import torch
+
+from cutekernels.dispatch.tables import Tabular
+
+JSON_FORMAT = 1
+
+
+class Reason(enum.StrEnum):
+    """Why a backend refused a call. The first that applies is given."""
+
+    DEVICE = "device"
+    DTYPE = "dtype"
+    ARCHITECTURE = "architecture"
+    NOT_INSTALLED = "not-installed"
+    SHAPE = "shape"
+    LAYOUT = "layout"
+
+
+class Fallback(NamedTuple):
+    """One backend's refusal of a call."""
+
+    backend: str
+    reason: Reason
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.backend} refused ({self.reason}): {self.detail}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One forward or backward pass of one op."""
+
+    op: str
+    phase: str
+    requested: str
+    backend: str
+    fallbacks: tuple[Fallback, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[torch.dtype, ...]
+    arch: str | None
+    plan: Any
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why the call left the backend that it started at; None if it is native."""
+        return self.fallbacks[0].reason if self.fallbacks else None
+
+    def __str__(self) -> str:
+        return "; ".join([f"{self.op} {self.phase} on {self.backend}", *map(str, self.fallbacks)])
+
+
+class Trace(Tabular, Sequence[Call]):
+    """Calls, in the order in which they were made."""
+
+    columns = ("op", "phase", "input", "backend", "path")
+
+    def __init__(self, calls: Iterable[Call] = ()) -> None:
+        self._calls = list(calls)
+
+    @overload
+    def __getitem__(self, index: int) -> Call: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Trace": ...
+    def __getitem__(self, index: int | slice) -> "Call | Trace":
+        return Trace(self._calls[index]) if isinstance(index, slice) else self._calls[index]
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
+        for call in self:
+            first = f"{'×'.join(map(str, call.shapes[0]))} {dtype_name(call.dtypes[0])}"
+            native = f"native: {call.plan}" if call.plan else "native"
+            yield call.op, call.phase, first, call.backend, "\n".join(map(str, call.fallbacks)) or native
+
+    def to_json(self) -> str:
+        """The calls as a JSON document, in the format of docs/backends.md."""
+        calls = [
+            dataclasses.asdict(call) | {"fallbacks": [fallback._asdict() for fallback in call.fallbacks]}
+            for call in self
+        ]
+        return json.dumps({"format": JSON_FORMAT, "calls": calls}, indent=2, default=dtype_name)
+
+
+class _Listeners:
+    # Replaced whole, never edited, so that calls on other threads can read it without the lock.
+    lists: tuple[list[Call], ...] = ()
+    lock = threading.Lock()
+
+
+listeners = _Listeners()
+
+
+@contextmanager
+def trace() -> Iterator[Trace]:
+    """Collect every call that any thread makes during a `with` block."""
+    calls = Trace()
+    with listeners.lock:
+        listeners.lists += (calls._calls,)
+    try:
+        yield calls
+    finally:
+        with listeners.lock:
+            listeners.lists = tuple(other for other in listeners.lists if other is not calls._calls)

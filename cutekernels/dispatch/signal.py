@@ -1,0 +1,57 @@
+"""The warning and the error that announce a fallback."""
+
+import sys
+import traceback
+import warnings
+from types import FrameType
+
+from cutekernels.dispatch.choice import AUTO
+from cutekernels.dispatch.records import Call, Reason
+
+_LIBRARIES = ("cutekernels", "torch", "contextlib")
+
+warned: set[tuple[str, str, Reason]] = set()
+
+
+class FallbackWarning(UserWarning):
+    """A call left the backend that was named for it."""
+
+
+class FallbackError(RuntimeError):
+    """A call would have left its backend under `strict=True`. Nothing was computed."""
+
+
+def announce(call: Call, strict: bool) -> None:
+    """Raise or warn, as the request demands, for a call that is about to fall back."""
+    if strict:
+        raise FallbackError(
+            f"{call.op} {call.phase}: {call.fallbacks[0]}. With strict=False it would run on {call.backend}."
+        )
+    if call.requested == AUTO:
+        return
+    for fallback in call.fallbacks:
+        key = (call.op, call.phase, fallback.reason)
+        if key not in warned:
+            frame = _calling_frame()
+            warnings.warn_explicit(
+                f"{call.op} {call.phase} runs on {call.backend}: {fallback}",
+                FallbackWarning,
+                frame.f_code.co_filename,
+                frame.f_lineno,
+                module=frame.f_globals.get("__name__", "<unknown>"),
+            )
+            warned.add(key)
+
+
+def _calling_frame() -> FrameType:
+    """The user's line: on this thread, or on the one that waits for autograd's thread."""
+    here = sys._getframe()
+    waiting = [top for top in sys._current_frames().values() if top.f_code.co_name == "_engine_run_backward"]
+    frames = (frame for top in (here, *waiting) for frame, _ in traceback.walk_stack(top))
+    return next(filter(_is_users, frames), here)
+
+
+def _is_users(frame: FrameType) -> bool:
+    # Graphs that torch.compile generates have no module name.
+    module = frame.f_globals.get("__name__")
+    return module is not None and module.partition(".")[0] not in _LIBRARIES
