@@ -1,0 +1,1 @@
+"""One folder for each family of ops, beside the parts that they share."""

@@ -1,0 +1,72 @@
+"""Argument checks. They run ahead of the dispatcher, so every backend gives the same errors."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check_tensor(name: str, value: Any, dtypes: Collection[torch.dtype] = FLOATS) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}; got {value.dtype}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; got a sparse or nested one")
+
+
+def check_rows(name: str, value: Any) -> None:
+    """A floating-point tensor whose last dimension is a row."""
+    check_tensor(name, value)
+    if not value.ndim:
+        raise ValueError(f"{name} must have at least one dimension; got a scalar")
+
+
+def check_beside(
+    name: str, value: Any, x: Tensor, shape: Sequence[int], dtypes: Collection[torch.dtype] = FLOATS
+) -> None:
+    """A tensor of the given shape, on the device of `x`."""
+    check_tensor(name, value, dtypes)
+    if value.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {tuple(shape)} for an input of shape {tuple(x.shape)}; "
+            f"got {tuple(value.shape)}"
+        )
+    if value.device != x.device:
+        raise ValueError(f"{name} must be on the input's device, {x.device}; got {value.device}")
+
+
+def check_out(out: Any, x: Tensor, *others: Tensor | None) -> None:
+    """A place to write a result like `x`, outside autograd."""
+    check_beside("out", out, x, x.shape, (x.dtype,))
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *others)):
+        raise ValueError("out= does not support gradients, but an argument requires one; use torch.no_grad()")
+    if any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError(f"out must not be an expanded tensor; got strides {out.stride()}")
+
+
+def check_number(name: str, value: Any, least: float = -math.inf) -> float:
+    """A finite number, returned as a float."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number; got {type(value).__name__}")
+    value = float(value)
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite; got {value}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+    return value
+
+
+def check_flag(name: str, value: Any) -> None:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")

@@ -1,0 +1,102 @@
+"""From global memory to registers. Columns past the end of a row read as zeros."""
+
+import itertools
+
+from cutlass import Int32, Int64, Uint32
+
+from cutekernels.ops._cute import blackwell, ptx
+from cutekernels.ops._cute.plan import Operand
+from cutekernels.ops._cute.ptx import Value, Words
+from cutekernels.ops._cute.thread import Thread
+
+
+def load_aligned(thread: Thread, operand: Operand, row: Value, live: Value, *, reused: bool = False) -> Words:
+    """The whole vectors of the aligned row at address `row`."""
+    size = operand.itemsize
+    first, count = row + Int64(thread.column * size), thread.tile.vector * size // 4
+    words = []
+    for step in range(thread.tile.steps):
+        predicate = ptx.both(live, thread.has_vector(step))
+        words += blackwell.load_global(
+            thread.arch, first + step * thread.span * size, count, predicate, reused=reused
+        )
+    return words
+
+
+def load_parameter(thread: Thread, operand: Operand, address: Value) -> Words:
+    """An aligned row of any width, which all blocks read."""
+    tile, width, size = thread.tile, thread.plan.width, operand.itemsize
+    words = load_aligned(thread, operand, address, True, reused=True)
+    tail = width - width % tile.vector
+    step = tail // thread.span % tile.steps
+    holds_tail = thread.column == tail - step * thread.span
+    for column in range(tail, width):
+        [element] = ptx.load(f"ld.global.nc.u{8 * size}", address + column * size, predicate=holds_tail)
+        word, byte = divmod((step * tile.vector + column - tail) * size, 4)
+        words[word] |= element << Uint32(8 * byte)
+    return words
+
+
+class Staging:
+    """One operand's way through shared memory, which prefetches rows and realigns them.
+
+    A strip is copied as the aligned granules that cover it, and shifted as it is read back. Threads thus
+    hold the same columns at any alignment. Only the strip's own warp touches it, so no barrier is needed.
+    """
+
+    def __init__(self, thread: Thread, operand: Operand, offset: int) -> None:
+        self.thread, self.size = thread, operand.itemsize
+        self.granule = thread.plan.granule_bytes(operand)
+        strip_in_block = thread.index // thread.tile.strip_lanes
+        self.strip = thread.shared + offset + strip_in_block * thread.plan.strip_bytes(operand)
+
+    def fetch(self, stage: Value, row: Value, live: Value) -> None:
+        """Start copying the row at address `row` to the stage at byte offset `stage`."""
+        thread, granule = self.thread, self.granule
+        lane = thread.lane * granule
+        position = thread.strip_column * self.size + lane - self._misalignment(row)
+        left = ptx.select(live, thread.plan.width * self.size - position, 0)
+        source, target = row + Int64(position), self.strip + stage + lane
+        whole = ptx.select(live, Int32(granule), 0)
+
+        def copy(offset: int, inside: bool, predicate: Value = True) -> None:
+            valid = whole if inside else _clamp(left - offset, granule)
+            ptx.copy_async(target + offset, source + offset, granule, valid, predicate)
+
+        stride = thread.tile.strip_lanes * granule
+        strip_bytes = thread.tile.steps * thread.span * self.size
+        for offset in range(0, strip_bytes, stride):
+            copy(offset, thread.never_ends_before((offset + stride) // self.size))
+        if not thread.plan.aligned:
+            copy(strip_bytes, False, thread.lane == 0)
+
+    def read(self, stage: Value, row: Value) -> Words:
+        thread = self.thread
+        count = thread.tile.vector * self.size // 4
+        first = self.strip + stage + thread.lane * (4 * count)
+        words = []
+        for step in range(thread.tile.steps):
+            address = first + step * thread.span * self.size
+            vector = ptx.load_shared(address, count)
+            if not thread.plan.aligned:
+                vector = self._skip(vector + ptx.load_shared(address + 4 * count, self.granule // 4), row)
+            words += vector
+        return words
+
+    def _misalignment(self, row: Value) -> Value:
+        return 0 if self.thread.plan.aligned else Int32(row) & (self.granule - 1)
+
+    def _skip(self, words: Words, row: Value) -> Words:
+        """Drop one granule's worth: the bytes before the vector, and the rest from the end."""
+        skipped = self._misalignment(row)
+        for hop in (2, 1) if self.granule == 16 else (1,):
+            taken = (skipped & (4 * hop)) != 0
+            words = [ptx.select(taken, far, near) for near, far in zip(words, words[hop:], strict=False)]
+        if self.size == 4:
+            return words[:-1]
+        return [ptx.funnel_shift("r", low, high, skipped * 8) for low, high in itertools.pairwise(words)]
+
+
+def _clamp(value: Value, most: int) -> Value:
+    text = f"max.s32 $0, $1, 0; min.s32 $0, $0, {most};"
+    return ptx.asm(text, value, outputs=[Int32], pure=True)[0]

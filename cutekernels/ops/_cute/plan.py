@@ -1,0 +1,84 @@
+"""Everything that a CuTe row kernel is compiled for, and the shared memory that follows from it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from cutekernels.ops._operands import Role
+from cutekernels.ops._plan import Tile, round_up
+
+GRANULE_BYTES = 16  # The unit of asynchronous copies and of realigned stores.
+BARRIER_BYTES = 16  # Two mbarriers, at the start of shared memory.
+MAX_SUMS = 2  # Values that one reduction can carry.
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    name: str
+    role: Role
+    dtype: torch.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class RowPlan:
+    """Its repr is the compile cache's key, so it holds no row count and no stride."""
+
+    kernel: str  # "module:name"
+    width: int
+    tile: Tile
+    aligned: bool
+    levels: int  # Strides that it takes to find a row.
+    operands: tuple[Operand, ...]  # Those present, in launch order.
+    scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
+    constants: dict[str, Any]  # The other options.
+    copies: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        notes = [] if self.aligned else ["realigned"]
+        return " ".join([str(self.tile), *notes, *(f"copies:{name}" for name in self.copies)])
+
+    def having(self, *roles: Role) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role in roles]
+
+    @property
+    def ranked(self) -> bool:
+        """Whether the mask arrives as `rank_rows` gives it."""
+        return bool(self.having(Role.MASK) and self.having(Role.COLUMN_SUM))
+
+    # Shared memory holds the barriers, two sets of reduction slots, and then the staged rows. After the
+    # last row, column sums reuse the space of the staged rows.
+
+    @property
+    def slot_bytes(self) -> int:
+        """The size of one set of reduction slots."""
+        return 4 * MAX_SUMS * self.tile.rows * self.tile.strips if self.tile.strips > 1 else 0
+
+    @property
+    def staging_offset(self) -> int:
+        return round_up(BARRIER_BYTES + 2 * self.slot_bytes, GRANULE_BYTES)
+
+    def granule_bytes(self, operand: Operand) -> int:
+        return min(self.tile.vector * operand.itemsize, GRANULE_BYTES)
+
+    def strip_bytes(self, operand: Operand) -> int:
+        """The staged size of one strip. A misaligned one reaches into one more granule."""
+        size = self.tile.strip_lanes * self.tile.steps * self.tile.vector * operand.itemsize
+        return size if self.aligned else size + self.granule_bytes(operand)
+
+    def staged_bytes(self, operand: Operand) -> int:
+        strips = self.tile.threads // self.tile.strip_lanes
+        return round_up(strips * self.strip_bytes(operand), GRANULE_BYTES)
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(map(self.staged_bytes, self.having(Role.READ)))
+
+    @property
+    def shared_bytes(self) -> int:
+        sums = 4 * self.tile.rows * self.tile.block_columns if self.having(Role.COLUMN_SUM) else 0
+        return self.staging_offset + max(self.tile.stages * self.stage_bytes, sums)

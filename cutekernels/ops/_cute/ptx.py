@@ -1,0 +1,150 @@
+"""Control flow and single instructions that every supported chip has. Addresses are integers, in bytes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import arith, llvm, scf
+
+Value = Any  # A traced number, or a Python one where it is known at compile time.
+Words = list[Any]  # Traced Uint32s: memory as it lies, not yet converted.
+
+_CONSTRAINTS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
+
+
+def asm(text: str, *inputs: Value, outputs: Sequence[Any] = (), pure: bool = False) -> list[Value]:
+    """Inline PTX, in which `$0`, `$1`... are the outputs and then the inputs."""
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs] + [_CONSTRAINTS[type(v)] for v in inputs]
+    kinds = [kind.mlir_type for kind in outputs]
+    result_type = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None)
+    values = [value.ir_value() for value in inputs]
+    result = llvm.inline_asm(result_type, values, text, ",".join(constraints), has_side_effects=not pure)
+    if len(kinds) <= 1:
+        return [kind(result) for kind in outputs]
+    return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(outputs)]
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def vector_suffix(count: int) -> str:
+    return f".v{count}.b32" if count > 1 else ".b32"
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    """A branch taken at run time. Values made inside it cannot be used after it."""
+    branch = scf.IfOp(Boolean(condition).ir_value())
+    with ir.InsertionPoint(branch.then_block):
+        yield
+        scf.YieldOp([])
+
+
+def loop(start: Value, stop: Value, step: Value = 1) -> Iterator[Value]:
+    """A loop run at run time, whose body is traced once."""
+    repeat = scf.ForOp(*(Int32(bound).ir_value() for bound in (start, stop, step)))
+    repeat.attributes["loop_annotation"] = ir.Attribute.parse(
+        "#llvm.loop_annotation<unroll = <disable = true>>"
+    )
+    with ir.InsertionPoint(repeat.body):
+        yield Int32(repeat.induction_variable)
+        scf.YieldOp([])
+
+
+def both(first: Value, second: Value) -> Value:
+    """`and`, which stays a Python True where both are."""
+    return second if first is True else first if second is True else first & second
+
+
+def select(condition: Value, chosen: Value, otherwise: Value) -> Value:
+    if condition is True:
+        return chosen
+    kind = type(chosen)
+    return kind(arith.select(condition.ir_value(), chosen.ir_value(), kind(otherwise).ir_value()))
+
+
+def load(opcode: str, address: Value, count: int = 1, predicate: Value = True, pure: bool = False) -> Words:
+    """`count` registers from one load instruction, and zeros where the predicate is false."""
+    text = f"{opcode} {registers(0, count)}, [${count}];"
+    if predicate is True:
+        return asm(text, address, outputs=[Uint32] * count, pure=pure)
+    zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    return asm(f"{zeros}@${count + 1} {text}", address, predicate, outputs=[Uint32] * count, pure=pure)
+
+
+def store(opcode: str, address: Value, values: Sequence[Value], predicate: Value = True) -> None:
+    text = f"{opcode} [$0], {registers(1, len(values))};"
+    if predicate is True:
+        asm(text, address, *values)
+    else:
+        asm(f"@${len(values) + 1} {text}", address, *values, predicate)
+
+
+def load_shared(address: Value, count: int, predicate: Value = True) -> Words:
+    piece = min(count, 4)
+    opcode = f"ld.shared{vector_suffix(piece)}"
+    return [word for i in range(0, count, piece) for word in load(opcode, address + 4 * i, piece, predicate)]
+
+
+def store_shared(address: Value, values: Sequence[Value], predicate: Value = True) -> None:
+    piece = min(len(values), 4)
+    for i in range(0, len(values), piece):
+        store(f"st.shared{vector_suffix(piece)}", address + 4 * i, values[i : i + piece], predicate)
+
+
+def copy_async(shared: Value, source: Value, size: int, valid: Value, predicate: Value = True) -> None:
+    """Start copying `valid` bytes to shared memory, followed by zeros up to `size`."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    if predicate is True:
+        asm(text, shared, source, Int32(valid))
+    else:
+        asm(f"@$3 {text}", shared, source, Int32(valid), predicate)
+
+
+def post_to_block(block: Value, address: Value, values: Sequence[Value], barrier: Value) -> None:
+    """Store to the shared memory of a block of this cluster, and count the bytes on its mbarrier."""
+    asm(
+        "{ .reg .b32 a, b; mapa.shared::cluster.u32 a, $1, $0; mapa.shared::cluster.u32 b, $2, $0; "
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{vector_suffix(len(values))} "
+        f"[a], {registers(3, len(values))}, [b]; }}",
+        block,
+        address,
+        barrier,
+        *values,
+    )
+
+
+def as_float(word: Value) -> Value:
+    return Float32(llvm.bitcast(Float32.mlir_type, word.ir_value()))
+
+
+def as_word(value: Value) -> Value:
+    return Uint32(llvm.bitcast(Uint32.mlir_type, value.ir_value()))
+
+
+def funnel_shift(direction: str, low: Value, high: Value, bits: Value) -> Value:
+    """Shift `high:low`. Direction "r" returns the low word of the result, and "l" the high word."""
+    return asm(f"shf.{direction}.wrap.b32 $0, $1, $2, $3;", low, high, bits, outputs=[Uint32], pure=True)[0]
+
+
+def unpack(words: Words, dtype: torch.dtype) -> list[Value]:
+    """The elements in `words`, as Float32s."""
+    if dtype == torch.float32:
+        return [as_float(word) for word in words]
+    if dtype == torch.bfloat16:
+        text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return [as_float(half) for word in words for half in asm(text, word, outputs=[Uint32] * 2, pure=True)]
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return [half for word in words for half in asm(text, word, outputs=[Float32] * 2, pure=True)]
+
+
+def pack(values: Sequence[Value], dtype: torch.dtype) -> Words:
+    """Float32s, rounded to the nearest even `dtype`."""
+    if dtype == torch.float32:
+        return [as_word(value) for value in values]
+    text = f"cvt.rn.{'bf16' if dtype == torch.bfloat16 else 'f16'}x2.f32 $0, $2, $1;"
+    return [asm(text, *values[i : i + 2], outputs=[Uint32], pure=True)[0] for i in range(0, len(values), 2)]

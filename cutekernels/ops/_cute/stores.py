@@ -1,0 +1,79 @@
+"""From registers to global memory. Nothing outside the row is written."""
+
+import itertools
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32
+
+from cutekernels.ops._cute import blackwell, ptx
+from cutekernels.ops._cute.plan import Operand
+from cutekernels.ops._cute.ptx import Value, Words
+from cutekernels.ops._cute.thread import Thread
+
+
+def store_row(thread: Thread, operand: Operand, row: Value, words: Words, present: Value) -> None:
+    """Write this thread's words to the row at address `row`."""
+    size, count = operand.itemsize, len(words) // thread.tile.steps
+    vectors = [words[start : start + count] for start in range(0, len(words), count)]
+    if not thread.plan.aligned:
+        return _store_realigned(thread, operand, row, vectors, present)
+    first = row + Int64(thread.column * size)
+    for step, vector in enumerate(vectors):
+        predicate = ptx.both(present, thread.has_vector(step))
+        blackwell.store_global(thread.arch, first + step * thread.span * size, vector, predicate)
+
+
+def _store_realigned(
+    thread: Thread, operand: Operand, row: Value, vectors: list[Words], present: Value
+) -> None:
+    """Each thread writes the aligned granules that start in the vector before its own.
+
+    The strip is treated as a ring, so its first granule holds both of its ragged ends. That granule and
+    the one at the row's end are written an element at a time; all others are written whole.
+    """
+    size, granule = operand.itemsize, thread.plan.granule_bytes(operand)
+    row_bytes, step_bytes = thread.plan.width * size, thread.span * size
+    strip_bytes = thread.tile.steps * step_bytes
+    misalignment = Int32(row) & (granule - 1)
+    position = thread.column * size - misalignment
+    left = ptx.select(present, row_bytes - position, 0)
+    first = row + Int64(position)
+    # Where in a strip the row's last granule can be, whatever the misalignment.
+    ends = {(row_bytes + shift) // granule * granule % strip_bytes for shift in (0, granule - size)}
+    vector_bytes = thread.tile.vector * size
+    ragged = {0} | {end - end % step_bytes + end % vector_bytes for end in ends}
+
+    passed = [[_from_previous_lane(thread, word) for word in vector[-granule // 4 :]] for vector in vectors]
+    for step, vector in enumerate(vectors):
+        before = [
+            ptx.select(thread.lane == 0, *pair) for pair in zip(passed[step - 1], passed[step], strict=True)
+        ]
+        words = _delay(before + vector, misalignment, granule, size)
+        for start in range(0, vector_bytes, granule):
+            offset, piece = step * step_bytes + start, words[start // 4 : (start + granule) // 4]
+            wrapped = ptx.select(thread.lane == 0, misalignment, 0) if offset == 0 else Int32(0)
+            whole = (left >= offset + granule) & (wrapped == 0)
+            blackwell.store_global(thread.arch, first + offset, piece, whole)
+            if offset in ragged:
+                with ptx.when(~whole & (left > offset)):
+                    for byte in range(0, granule, size):
+                        at = ptx.select(wrapped > byte, Int32(strip_bytes), 0) + (offset + byte)
+                        element = piece[byte // 4] >> Uint32(8 * (byte % 4))
+                        ptx.store(f"st.global.b{8 * size}", first + Int64(at), [element], at < left)
+
+
+def _from_previous_lane(thread: Thread, word: Value) -> Value:
+    lanes = thread.tile.strip_lanes
+    return Uint32(
+        cute.arch.shuffle_sync(word, (thread.index & (32 - lanes)) | ((thread.lane - 1) & (lanes - 1)))
+    )
+
+
+def _delay(words: Words, delay: Value, granule: int, size: int) -> Words:
+    """Drop one granule's worth: `delay` bytes from the end, and the rest from the start."""
+    for hop in (2, 1) if granule == 16 else (1,):
+        taken = (delay & (4 * hop)) != 0
+        words = [ptx.select(taken, near, far) for near, far in zip(words, words[hop:], strict=False)]
+    if size == 4:
+        return words[1:]
+    return [ptx.funnel_shift("l", low, high, delay * 8) for low, high in itertools.pairwise(words)]

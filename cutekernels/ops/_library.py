@@ -1,0 +1,100 @@
+"""An op as a pair of `torch.library` ops, for `torch.compile`, fake tensors and dispatch modes.
+
+They are functional and opaque. Calls are routed and recorded inside them, so compiled graphs record too.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor
+
+from cutekernels.dispatch.choice import Request
+from cutekernels.dispatch.stage import Stage
+from cutekernels.ops._routes import run_stage
+from cutekernels.ops._source import SOURCE_HASH
+from cutekernels.ops._tensors import Tensors
+
+if TYPE_CHECKING:
+    from cutekernels.ops._op import Op
+
+_ABSENT = torch.uint8  # A library op cannot return None, so it returns an empty tensor of this dtype.
+
+
+class _Choices(NamedTuple):
+    request: Request
+    options: Any
+
+
+class LibraryDoor:
+    """Each op takes its pass's inputs, the options, the request and the hash of the package's source.
+
+    The hash is there because the disk cache of `torch.compile` would not notice a changed backward formula.
+    """
+
+    def __init__(self, op: "Op") -> None:
+        self.op = op
+        self._forward = self._define(op.name, op.forward_stage, [], op.allocate)
+        self._forward.register_autograd(self._differentiate, setup_context=self._save)
+
+        def allocate_gradients(inputs: Tensors, needs: Sequence[bool]) -> Tensors:
+            return op.allocate_gradients(needs, inputs, in_place=False)
+
+        self._backward = self._define(
+            f"{op.name}_backward", op.backward_stage, ["bool[] needs"], allocate_gradients
+        )
+        self._backward.register_autograd(self._refuse)
+
+    def forward(self, request: Request, options: Any, inputs: Tensors) -> Tensors:
+        return _restore(self._forward(*inputs, *options, *request, SOURCE_HASH))
+
+    def backward(self, request: Request, options: Any, needs: Sequence[bool], inputs: Tensors) -> Tensors:
+        return _restore(self._backward(*inputs, list(needs), *options, *request, SOURCE_HASH))
+
+    def _define(self, name: str, stage: Stage, extras: list[str], allocate: Callable[..., Tensors]) -> Any:
+        count = len(stage.inputs)
+        choices_at = count + len(extras)
+
+        def fake(*args: Any) -> Tensors:
+            return _fill(allocate(args[:count], *args[count:choices_at]), args[0])
+
+        def real(*args: Any) -> Tensors:
+            outputs = allocate(args[:count], *args[count:choices_at])
+            run_stage(stage, *self._choices(args[choices_at:]), args[:count] + outputs)
+            return _fill(outputs, args[0])
+
+        first, *others = stage.inputs
+        arguments = [f"Tensor {first}", *(f"Tensor? {other}" for other in others), *extras]
+        arguments += [
+            f"{kind.__name__} {field}" for field, kind in get_type_hints(self.op.options_type).items()
+        ]
+        arguments += ["str backend", "bool strict", "str source"]
+        schema = f"({', '.join(arguments)}) -> ({', '.join('Tensor' for _ in stage.outputs)})"
+        definition = torch.library.custom_op(f"cutekernels::{name}", real, mutates_args=(), schema=schema)
+        definition.register_fake(fake)
+        return definition
+
+    def _choices(self, values: Sequence[Any]) -> _Choices:
+        *options, backend, strict, _ = values
+        return _Choices(Request(backend, strict), self.op.options_type(*options))
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        count = len(self.op.forward_stage.inputs)
+        ctx.state = self._choices(inputs[count:]), False
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*self.op.save(inputs[:count], _restore(output)))
+
+    def _differentiate(self, ctx: Any, *grads: Any) -> Tensors:
+        count, needs = len(self.op.forward_stage.inputs), ctx.needs_input_grad
+        return *self.op.differentiate(ctx, needs[:count], _restore(grads)), *(None for _ in needs[count:])
+
+    def _refuse(self, ctx: Any, *grads: Any) -> Tensors:
+        raise RuntimeError(f"cutekernels.{self.op.name} has no second derivative")
+
+
+def _fill(outputs: Tensors, like: Tensor) -> Tensors:
+    return tuple(like.new_empty(0, dtype=_ABSENT) if output is None else output for output in outputs)
+
+
+def _restore(outputs: Tensors) -> Tensors:
+    return tuple(None if output is None or output.dtype == _ABSENT else output for output in outputs)

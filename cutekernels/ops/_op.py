@@ -1,0 +1,135 @@
+"""A differentiable op, and its eager door. `_library` is the door for whatever traces calls."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from cutekernels.dispatch.choice import CUTEDSL, TORCH, TRITON, current
+from cutekernels.dispatch.stage import Route, Stage
+from cutekernels.ops._checks import check_flag
+from cutekernels.ops._library import LibraryDoor
+from cutekernels.ops._operands import Operands
+from cutekernels.ops._routes import describe, remember, routes, run_stage
+from cutekernels.ops._tensors import Tensors
+
+_MODULES = {CUTEDSL: "nvidia_cutedsl", TRITON: "nvidia_triton", TORCH: "reference"}
+
+
+class Op(abc.ABC):
+    """A subclass says what the op accepts, allocates and saves. Its backends do the arithmetic."""
+
+    family: ClassVar[str]  # The package that holds the backend modules.
+    options_type: ClassVar[Any]  # A NamedTuple of floats, ints, bools and strings.
+    forward_operands: ClassVar[Operands]
+    backward_operands: ClassVar[Operands]
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.forward_stage = self._stage("forward", self.forward_operands)
+        self.backward_stage = self._stage("backward", self.backward_operands)
+        self._apply = _autograd_function(self)
+        self._library = LibraryDoor(self)
+
+    @abc.abstractmethod
+    def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> Any:
+        """Raise for bad arguments, or return the options. Runs once for calls that `describe` alike."""
+
+    @abc.abstractmethod
+    def allocate(self, inputs: Tensors) -> Tensors:
+        """Empty outputs of the forward pass."""
+
+    @abc.abstractmethod
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """What the backward pass needs from the forward pass."""
+
+    def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
+        """The inputs of the backward pass. An unused output's gradient arrives as None."""
+        return *saved, *grads
+
+    @abc.abstractmethod
+    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
+        """Empty outputs of the backward pass, with None for those that nothing needs."""
+
+    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
+        """One gradient for each input of the forward pass, from the outputs of the backward pass."""
+        return outputs
+
+    def __call__(self, inputs: Tensors, settings: tuple[Any, ...], in_place: bool = False) -> Tensors:
+        request = current.request
+        try:
+            key = describe(inputs, self, request, settings, in_place)
+            route = None if key is None else routes.get(key)
+        except (TypeError, RuntimeError):  # A bad argument, which the checks will name.
+            key = route = None
+        if route is None:
+            options = self.check(inputs, settings)
+            check_flag("in_place", in_place)
+            if key is None:
+                return self._library.forward(request, options, inputs)
+            route = self.forward_stage.route(request, options, inputs + self.allocate(inputs))
+            remember(key, route, inputs[0])
+        if _is_differentiated(inputs):
+            return self._apply((route, in_place), *inputs)
+        outputs = self.allocate(inputs)
+        route.run(inputs + outputs)
+        return outputs
+
+    def into(self, out: Tensor, inputs: Tensors, options: Any) -> Tensor:
+        """Write the first output to `out`, for checked arguments and an op whose other outputs are absent."""
+        if describe((*inputs, out)) is None or _is_differentiated(inputs) or _shares_memory(out, inputs):
+            return out.copy_(self._library.forward(current.request, options, inputs)[0])
+        absent = (None,) * (len(self.forward_stage.outputs) - 1)
+        run_stage(self.forward_stage, current.request, options, (*inputs, out, *absent))
+        torch.autograd.graph.increment_version(out)
+        return out
+
+    def differentiate(self, ctx: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
+        """The backward pass of either door. `ctx.state` holds the forward pass's choices."""
+        forward, in_place = ctx.state
+        inputs = self.backward_inputs(needs, ctx.saved_tensors, grads)
+        # Under create_graph=True the library op leaves a node that refuses a second derivative.
+        if torch.is_grad_enabled() or describe(inputs) is None:
+            outputs = self._library.backward(forward.request, forward.options, needs, inputs)
+        else:
+            outputs = self.allocate_gradients(needs, inputs, in_place)
+            run_stage(self.backward_stage, forward.request, forward.options, inputs + outputs)
+        return self.input_gradients(needs, outputs)
+
+    def _stage(self, phase: str, operands: Operands) -> Stage:
+        paths = {backend: f"{self.family}.{module}:{operands.kernel}" for backend, module in _MODULES.items()}
+        return Stage(self.name, phase, operands.inputs, operands.outputs, paths)
+
+
+def _is_differentiated(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    # Autograd refuses forward-mode tangents, which would otherwise be dropped in silence.
+    return forward_ad._current_level >= 0
+
+
+def _shares_memory(out: Tensor, tensors: Tensors) -> bool:
+    return any(t is not None and t.untyped_storage() is out.untyped_storage() for t in tensors)
+
+
+def _autograd_function(op: Op) -> Any:
+    def forward(ctx: Any, state: tuple[Route, bool], *inputs: Any) -> Tensors:
+        outputs = op.allocate(inputs)
+        state[0].run(inputs + outputs)
+        ctx.state = state
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*op.save(inputs, outputs))
+        return outputs
+
+    def backward(ctx: Any, *grads: Any) -> Tensors:
+        return None, *op.differentiate(ctx, ctx.needs_input_grad[1:], grads)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    # Function.apply adds microseconds of functorch handling, and such calls take the other door.
+    return super(torch.autograd.Function, function).apply

@@ -1,0 +1,20 @@
+"""Allocating an op's outputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Tensors = tuple[Any, ...]  # Each is a Tensor, or None where it is absent.
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised tensor that is contiguous whatever the strides of `tensor`."""
+    if dtype is None and tensor.is_contiguous():
+        return torch.empty_like(tensor)  # Keywords take long to parse.
+    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def reusable(gradient: Tensor) -> bool:
+    """Whether `in_place=True` may overwrite this incoming gradient. An expanded one never is."""
+    return gradient.is_contiguous() and 0 not in gradient.stride()

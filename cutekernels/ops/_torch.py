@@ -1,0 +1,40 @@
+"""What the `torch` backend's formulas share."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.signature import Launcher, Signature
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """A pass written in PyTorch, as a function of the options and the operands. It accepts every call."""
+
+    function: Callable[..., None]
+
+    def plan(self, signature: Signature, arch: Arch | None) -> None:
+        return None
+
+    def build(self, plan: None, signature: Signature) -> Launcher:
+        return functools.partial(self.function, signature.options)
+
+
+def working_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """float32, unless an operand is float64."""
+    double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if double else torch.float32
+
+
+def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor in `dtype`, and contiguous so that its sums do not depend on its strides."""
+    return tensor.contiguous().to(dtype)
+
+
+def sum_rows(tensor: Tensor) -> Tensor:
+    """Sum over all leading dimensions, of which there may be none."""
+    return tensor.unsqueeze(0).flatten(0, -2).sum(0)

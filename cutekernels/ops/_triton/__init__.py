@@ -1,0 +1,1 @@
+"""What the Triton kernels share. `backend` works without the compiler; `rows` imports it."""

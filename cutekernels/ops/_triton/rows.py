@@ -1,0 +1,96 @@
+"""Loads, stores and column sums for Triton row kernels.
+
+A tile is `[ROWS, BLOCK]`. Row strides arrive in units of `UNIT` elements, which is all that the compiler
+learns of their alignment.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cutekernels.ops._plan import ceil_div
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+def row_kernel(function: Any) -> Any:
+    """`triton.jit`, with no recompilation for a new row count or stride."""
+    names = inspect.signature(function).parameters
+    return triton.jit(function, do_not_specialize=[n for n in names if n == "count" or n.endswith("_stride")])
+
+
+@triton.jit
+def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 values as a tensor of `dtype` would hold them."""
+    if INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
+        bits = values.to(tl.uint32, bitcast=True)
+        nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        values = tl.where(values == values, nearest, values)
+    return values.to(dtype).to(tl.float32)
+
+
+@triton.jit
+def locate(tile: tl.tensor, count: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """A tile's row indices; which of them exist; and which of those are not masked.
+
+    `mask` is None, a bool tensor, or what `rank_rows` makes of one.
+    """
+    row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    present = row < count
+    live = present
+    if mask is not None:
+        entry = tl.load(mask + row, present, other=0)
+        if mask.dtype.element_ty == tl.int64:
+            row = tl.where(entry < 0, -1 - entry, entry)
+            live = present & (entry >= 0)
+        else:
+            live = present & (entry != 0)
+    return row, present, live
+
+
+@triton.jit
+def load(pointer: tl.tensor, start: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """In fp32, with zeros where not `wanted`."""
+    return tl.load(pointer + start + columns, wanted, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store(
+    pointer: tl.tensor, start: tl.tensor, columns: tl.tensor, values: tl.tensor, wanted: tl.tensor
+) -> None:
+    if INTERPRETED:
+        values = rounded(values, pointer.dtype.element_ty)
+    tl.store(pointer + start + columns, values, wanted)
+
+
+@row_kernel
+def _add_partials(
+    partials: tl.tensor,
+    total: tl.tensor,
+    count: tl.int64,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(0, count, ROWS):
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        sums += load(partials, row * WIDTH, columns[None, :], (row < count) & (columns[None, :] < WIDTH))
+    store(total, 0, columns, tl.sum(sums, 0), columns < WIDTH)
+
+
+def new_partials(count: int, total: Tensor | None) -> Tensor | None:
+    return None if total is None else total.new_empty((count, total.numel()), dtype=torch.float32)
+
+
+def add_partials(partials: Tensor | None, total: Tensor | None) -> None:
+    """Sum in an order that rows of zeros at the end do not change, as `Tensor.sum` would not."""
+    if partials is not None:
+        count, width = partials.shape
+        rows, block = (64, 32) if width <= 16384 else (4, 512)
+        _add_partials[(ceil_div(width, block),)](partials, total, count, WIDTH=width, BLOCK=block, ROWS=rows)
