@@ -1,0 +1,111 @@
+"""What the table of ops is made of."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.dispatch.records import Reason, dtype_name
+from cutekernels.testing.oracles import Output
+from cutekernels.testing.views import laid_out
+
+Shape = tuple[int, ...]
+
+
+class Path(NamedTuple):
+    """Why `nvidia-cutedsl` hands each pass to `nvidia-triton`; None where it runs the pass itself."""
+
+    forward: Reason | None
+    backward: Reason | None
+
+
+NATIVE = Path(None, None)
+TOO_WIDE = Path(Reason.SHAPE, Reason.SHAPE)
+
+
+class BadCall(NamedTuple):
+    """A change to a good call's arguments that must raise `error`, naming `argument`."""
+
+    argument: str
+    error: type[Exception]
+    value: Callable[[Mapping[str, Any]], Any]  # From the good arguments.
+
+
+@dataclasses.dataclass(frozen=True)
+class OpSpec:
+    function: Callable[..., Any]
+    oracle: Callable[..., dict[str, Output]]
+    inputs: Callable[[Shape], dict[str, Shape]]  # The shape of each tensor argument, from the first one's.
+    parameters: tuple[str, ...]  # The inputs that all rows share.
+    outputs: tuple[str, ...]
+    bad_calls: Sequence[BadCall]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One cell: a call, and the path that it must take."""
+
+    op: OpSpec
+    shape: Shape
+    path: Path
+    dtype: torch.dtype = torch.bfloat16
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    dtypes: Mapping[str, torch.dtype | None] = dataclasses.field(default_factory=dict)  # None leaves it out.
+    views: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Of inputs, "out" and "d" + output.
+    frozen: tuple[str, ...] = ()  # Inputs that need no gradient.
+    unused: tuple[str, ...] = ()  # Outputs that get none.
+    masked: bool = False  # Pass a row_mask, whose false rows hold NaN.
+    mean: float = 0.0  # Of the rows.
+    spread: float = 1.0
+    loss_scale: float = 1.0
+
+    def __str__(self) -> str:
+        words = [self.op.name, "x".join(map(str, self.shape)), dtype_name(self.dtype)]
+        for field in dataclasses.fields(self)[4:]:
+            value = getattr(self, field.name)
+            if isinstance(value, Mapping):
+                words += [f"{name}={dtype_name(setting)}" for name, setting in value.items()]
+            elif value != field.default:
+                words.append(f"{field.name}={'+'.join(value) if isinstance(value, tuple) else value}")
+        return "-".join(words)
+
+    def arguments(self, device: str, seed: int = 0) -> dict[str, Any]:
+        """Fresh keyword arguments for the op: the same values for the same seed, whatever the views."""
+        generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+        tensors = {}
+        if self.masked:
+            tensors["row_mask"] = torch.rand(self.shape[:-1], generator=generator, device=device) < 0.7
+        for name, shape in self.op.inputs(self.shape).items():
+            values = torch.randn(shape, generator=generator, device=device)
+            if name not in self.op.parameters:
+                values = values * self.spread + self.mean
+                if self.masked:
+                    values = values.where(tensors["row_mask"][..., None], torch.nan)
+            if dtype := self.dtypes.get(name, self.dtype):
+                tensors[name] = values.to(dtype)
+        if "out" in self.views:
+            tensors["out"] = torch.full(self.shape, torch.nan, dtype=self.dtype, device=device)
+        trains = "out" not in self.views
+        for name, values in tensors.items():
+            tensors[name] = self._laid_out(name, values)
+            tensors[name].requires_grad_(trains and values.is_floating_point() and name not in self.frozen)
+        return tensors | dict(self.options)
+
+    def upstream(self, outputs: Mapping[str, Tensor | Output], device: str) -> dict[str, Tensor]:
+        """Fresh gradients for the outputs that are used."""
+        generator = torch.Generator(device).manual_seed(2**31)
+        gradients = {}
+        for name, output in outputs.items():
+            shape = output.value.shape if isinstance(output, Output) else output.shape
+            values = torch.randn(shape, generator=generator, device=device) * self.loss_scale
+            gradients[name] = self._laid_out(f"d{name}", values.to(output.dtype))
+        return {name: gradient for name, gradient in gradients.items() if name not in self.unused}
+
+    def _laid_out(self, name: str, values: Tensor) -> Tensor:
+        return laid_out(values, self.views.get(name, "contiguous")).detach()

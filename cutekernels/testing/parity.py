@@ -1,0 +1,136 @@
+"""Runs a case on a backend, asserting its path, and compares the results with Triton and with float64."""
+
+import warnings
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.dispatch.choice import CUTEDSL, TRITON, use_backend
+from cutekernels.dispatch.signal import FallbackWarning
+from cutekernels.testing.accuracy import assert_same_bits, assert_within, tolerance
+from cutekernels.testing.cases import Case
+from cutekernels.testing.expectations import expect_fallback, expect_native
+from cutekernels.testing.oracles import Output
+from cutekernels.testing.views import storage_of
+
+Results = dict[str, Tensor]  # The outputs by name, and each input's gradient as "d" + its name.
+
+
+class Expected(NamedTuple):
+    truth: Tensor
+    dtype: torch.dtype
+    bound: Tensor | float
+
+
+def check_parity(case: Case, device: str = "cuda") -> None:
+    """Both GPU backends take the declared paths, agree with float64, and agree with each other."""
+    expected = expect(case, device)
+    cute, triton = run(case, CUTEDSL, device), run(case, TRITON, device)
+    compare(CUTEDSL, cute, expected)
+    compare(TRITON, triton, expected)
+    for name, (_, _, bound) in expected.items():
+        assert_within(f"{name} on {CUTEDSL} against {TRITON}", cute[name], triton[name], bound)
+
+
+def check_accuracy(case: Case, backend: str, device: str) -> None:
+    """One backend takes the declared path and agrees with float64."""
+    compare(backend, run(case, backend, device), expect(case, device))
+
+
+def run(case: Case, backend: str, device: str) -> Results:
+    """Run both passes. Asserts their paths, and that they write only where they may."""
+    arguments = case.arguments(device)
+    out = arguments.get("out")
+    kept = {
+        name: value for name, value in arguments.items() if isinstance(value, Tensor) and value is not out
+    }
+    before = {name: storage_of(tensor).clone() for name, tensor in kept.items()}
+    with use_backend(backend), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        with _declared_path(case, backend, "forward"):
+            outputs = named_outputs(case, case.op.function(**arguments))
+        gradients = {}
+        if _trainable(arguments):
+            upstream = case.upstream(outputs, device)
+            for name, gradient in upstream.items():
+                if not (case.options.get("in_place") and name == case.op.outputs[0]):
+                    kept[f"d{name}"], before[f"d{name}"] = gradient, storage_of(gradient).clone()
+            with _declared_path(case, backend, "backward"):
+                gradients = differentiate(outputs, arguments, upstream)
+    for name, tensor in kept.items():
+        assert_same_bits(f"{name} after the call on {backend}", storage_of(tensor), before[name])
+    if out is not None:
+        _require(outputs[case.op.outputs[0]] is out, f"{backend} did not return out")
+        _require(int((~storage_of(out).isnan()).sum()) <= out.numel(), f"{backend} wrote outside out")
+    return {name: value.detach() for name, value in (outputs | gradients).items() if value is not None}
+
+
+def named_outputs(case: Case, returned: Tensor | tuple[Tensor, ...]) -> Results:
+    return dict(zip(case.op.outputs, (returned,) if isinstance(returned, Tensor) else returned, strict=True))
+
+
+def differentiate(outputs: Results, arguments: dict[str, Any], upstream: Results, **options: Any) -> Results:
+    """The gradient of each argument that requires one; None where autograd finds none."""
+    inputs = _trainable(arguments)
+    upstream = {name: gradient for name, gradient in upstream.items() if outputs[name].requires_grad}
+    used = [outputs[name] for name in upstream]
+    found = torch.autograd.grad(
+        used, list(inputs.values()), list(upstream.values()), allow_unused=True, **options
+    )
+    return {f"d{name}": gradient for name, gradient in zip(inputs, found, strict=True)}
+
+
+def expect(case: Case, device: str) -> dict[str, Expected]:
+    """What the op's oracle gives in float64, and how far from that a result may be."""
+    truths, formulas = (_consult_oracle(case, device, dtype) for dtype in (torch.float64, torch.float32))
+    return {
+        name: Expected(value, dtype, 0.0 if exact else tolerance(value, formulas[name].value, dtype))
+        for name, (value, dtype, exact) in truths.items()
+    }
+
+
+def compare(backend: str, results: Results, expected: dict[str, Expected]) -> None:
+    for name, (truth, dtype, bound) in expected.items():
+        label = f"{name} on {backend}"
+        _require(name in results, f"{label} is missing")
+        result = results[name]
+        _require(result.dtype == dtype, f"{label} is {result.dtype}, not {dtype}")
+        _require(result.shape == truth.shape, f"{label} has {result.shape}, not {truth.shape}")
+        _require(bool(result.any() or not truth.to(dtype).any()), f"{label} is all zeros")
+        assert_within(f"{label} against float64", result, truth, bound)
+
+
+def _consult_oracle(case: Case, device: str, precision: torch.dtype) -> dict[str, Output]:
+    arguments = case.arguments(device)
+    arguments.pop("out", None)
+    dtypes = {
+        name: v.dtype for name, v in arguments.items() if isinstance(v, Tensor) and v.is_floating_point()
+    }
+    for name in dtypes:
+        tensor = arguments[name]
+        arguments[name] = tensor.detach().to(precision).requires_grad_(tensor.requires_grad)
+    outputs = case.op.oracle(dtypes, **arguments)
+    if inputs := _trainable(arguments):
+        upstream = {name: g.to(precision) for name, g in case.upstream(outputs, device).items()}
+        values = {name: output.value for name, output in outputs.items()}
+        gradients = differentiate(values, arguments, upstream, materialize_grads=True)
+        outputs |= {f"d{name}": Output(gradients[f"d{name}"], dtypes[name]) for name in inputs}
+    return {name: output._replace(value=output.value.detach()) for name, output in outputs.items()}
+
+
+def _declared_path(case: Case, backend: str, phase: str) -> AbstractContextManager[Any]:
+    reason = getattr(case.path, phase) if backend == CUTEDSL else None
+    return expect_fallback(reason, phase=phase) if reason else expect_native(backend, phase=phase)
+
+
+def _trainable(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    return {
+        name: value for name, value in arguments.items() if isinstance(value, Tensor) and value.requires_grad
+    }
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:  # Not `assert`, which `python -O` would remove.
+        raise AssertionError(message)

@@ -1,0 +1,198 @@
+"""Train a small Llama-style model on text, one character a token, and show which path each call took."""
+
+import argparse
+import codecs
+import contextlib
+import dataclasses
+import json
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import Tensor, nn
+
+import cutekernels as ck
+
+HEAD = 32  # Channels in an attention head.
+REPORT_EVERY = 10  # Steps. Reading the loss waits for the GPU.
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    width: int
+    layers: int
+    context: int
+    batch: int
+
+
+SIZES = {
+    "cuda": Size(width=512, layers=4, context=256, batch=32),
+    "cpu": Size(width=128, layers=2, context=64, batch=24),
+}
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return (x * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)
+
+
+class Layer(nn.Module):
+    """Each branch's output is added to the stream by the norm that comes next."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.Parameter(torch.ones(width))
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.attention_out = nn.Linear(width, width, bias=False)
+        self.mlp_norm = nn.Parameter(torch.ones(width))
+        self.gate_up = nn.Linear(width, 6 * width, bias=False)
+        self.down = nn.Linear(3 * width, width, bias=False)
+
+    def forward(
+        self, branch: Tensor | None, stream: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if branch is None:
+            x = ck.rms_norm(stream, self.attention_norm)
+        else:
+            x, stream = ck.fused_add_rms_norm(branch, stream, self.attention_norm)
+        q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(rotate(q, cos, sin), rotate(k, cos, sin), v, is_causal=True)
+        branch = self.attention_out(attended.transpose(1, 2).flatten(2))
+        x, stream = ck.fused_add_rms_norm(branch, stream, self.mlp_norm)
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up), stream
+
+
+class Model(nn.Module):
+    angles: Tensor
+
+    def __init__(self, vocabulary: int, size: Size) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, size.width)
+        self.layers = nn.ModuleList(Layer(size.width) for _ in range(size.layers))
+        self.norm = nn.Parameter(torch.ones(size.width))
+        self.head = nn.Linear(size.width, vocabulary, bias=False)
+        frequencies = 10_000 ** -(torch.arange(0, HEAD, 2) / HEAD)
+        self.register_buffer("angles", torch.outer(torch.arange(size.context), frequencies).repeat(1, 2))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        branch, stream, cos, sin = None, self.embedding(tokens), self.angles.cos(), self.angles.sin()
+        for layer in self.layers:
+            branch, stream = layer(branch, stream, cos, sin)
+        assert branch is not None
+        return self.head(ck.fused_add_rms_norm(branch, stream, self.norm)[0])
+
+
+def read_text(path: Path, encoding: str | None, console: Console) -> str:
+    data = path.read_bytes()
+    if encoding is None and (encoding := unicode_encoding(data)) is None:
+        # Nothing needs guessing: Latin-1 keeps every byte, and the model learns the bytes.
+        console.print(f"{path} is not Unicode, so each byte is a token. Use --encoding to read characters.")
+        encoding = "latin-1"
+    return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def unicode_encoding(data: bytes) -> str | None:
+    """Text has no NUL characters, so zero bytes mean UTF-16 or UTF-32, whose byte order the spaces show."""
+    candidates = ["utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"] if 0 in data else ["utf-8"]
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        candidates = ["utf-32", "utf-16"]
+    scores = {}
+    for encoding in candidates:
+        with contextlib.suppress(UnicodeDecodeError):
+            text = data.decode(encoding)
+            scores[encoding] = text.count(" ") + text.count("\n") - text.count("\0")
+    return max(scores, key=scores.__getitem__, default=None)
+
+
+def train(text: str, steps: int, device: str, console: Console) -> list[float]:
+    """The loss at each step."""
+    size, codes = SIZES[device], {character: code for code, character in enumerate(sorted(set(text)))}
+    windows = torch.tensor([codes[character] for character in text], device=device).unfold(
+        0, size.context + 1, 1
+    )
+    torch.manual_seed(0)
+    model = Model(len(codes), size).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.4 / size.width, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.05, total_iters=20)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    place = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    console.print(f"Training {parameters / 1e6:.1f}M parameters on {len(text):,} characters, on {place}.")
+
+    losses, start, speed = [], 0.0, ""
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    with Progress(*columns, console=console) as progress:
+        bar = progress.add_task("starting", total=steps)
+        for step in range(steps):
+            batch = windows[torch.randint(len(windows), (size.batch,), device=device)]
+            with torch.autocast(
+                device, torch.bfloat16, enabled=device == "cuda" and torch.cuda.is_bf16_supported()
+            ):
+                loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            losses.append(loss.detach())
+            if step % REPORT_EVERY == 0 or step == steps - 1:
+                status = f"loss {loss.item():.3f}"
+                if step == 0:
+                    start = time.perf_counter()  # The first step compiles the kernels.
+                else:
+                    speed = (
+                        f", {step * size.batch * size.context / (time.perf_counter() - start):,.0f} tokens/s"
+                    )
+                progress.update(bar, completed=step + 1, description=status + speed)
+    console.print(f"Loss {losses[0].item():.3f} -> {losses[-1].item():.3f} in {steps} steps{speed}.\n")
+    return torch.stack(losses).tolist()
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
+    parser.add_argument("--encoding", help="of FILE; default: UTF-8, -16 or -32 if it is one, else bytes")
+    parser.add_argument("--steps", type=int, default=300, help="default: %(default)s")
+    parser.add_argument("--backend", default="nvidia-cutedsl", help="default: %(default)s")
+    parser.add_argument("--strict", action="store_true", help="stop at the first fallback")
+    parser.add_argument("--losses", type=Path, metavar="FILE", help="write each step's loss as JSON")
+    args = parser.parse_args(argv)
+    console = Console(highlight=False, markup=False)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1; got {args.steps}")
+    if args.losses and (args.losses.is_dir() or not args.losses.parent.is_dir()):
+        parser.error(f"--losses: cannot write {args.losses}")
+    try:
+        ck.set_backend(args.backend, strict=args.strict)
+    except ValueError as error:
+        parser.error(f"--backend: {error}")
+    try:
+        text = read_text(args.text, args.encoding, console) if args.text else "\n".join(topics.values())
+    except OSError as error:
+        parser.error(f"--text: cannot read {args.text}: {error.strerror}")
+    except (LookupError, UnicodeError) as error:
+        parser.error(f"--encoding: cannot read {args.text} as {args.encoding}: {error}")
+    if len(text) <= (context := SIZES[device].context):
+        parser.error(
+            f"--text: {args.text} is too short: it has {len(text)} characters, and needs {context + 1}"
+        )
+
+    try:
+        losses = train(text, args.steps, device, console)
+    except ck.FallbackError as error:
+        print(f"--strict: {error}", file=sys.stderr)
+        return 1
+    console.print(ck.summary())
+    if args.losses:
+        args.losses.write_text(json.dumps(losses))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,184 @@
+"""Which tests run in this process, the backends that they run on, and the closing counts."""
+
+import collections
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import cutekernels as ck
+from cutekernels.dispatch import backends, stage
+from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.ops._routes import routes
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+
+TARGETS = [
+    pytest.param(Target("torch", "cpu"), id="torch"),
+    pytest.param(Target("nvidia-triton", "cpu"), id="interpreter", marks=pytest.mark.interpreter),
+    pytest.param(Target("nvidia-triton", "cuda"), id="triton", marks=pytest.mark.gpu),
+    pytest.param(Target("nvidia-cutedsl", "cuda"), id="cutedsl", marks=pytest.mark.gpu),
+]
+
+
+def _strictly(target):
+    with ck.use_backend(target.backend, strict=True):
+        yield target
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Each backend in turn, strictly, so that no other can stand in for it."""
+    yield from _strictly(request.param)
+
+
+@pytest.fixture(params=TARGETS[1:])
+def kernel_target(request):
+    yield from _strictly(request.param)
+
+
+@pytest.fixture(params=TARGETS[2:])
+def gpu_target(request):
+    yield from _strictly(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(request):
+    ck.reset_summary()
+    with ck.use_backend("auto"), ck.trace() as calls:
+        request.node.calls = calls
+        yield
+
+
+@pytest.fixture
+def fresh_routes():
+    """For tests that change what a route depends on."""
+    routes.clear()
+    yield
+    routes.clear()
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, fresh_routes):
+    """Route CPU tensors as if they were on the given GPU. The real plans are made, but PyTorch computes."""
+    find = stage.Stage._implementation
+
+    def stand_in(self, backend):
+        return SimpleNamespace(plan=find(self, backend).plan, build=find(self, "torch").build)
+
+    def pretend(arch):
+        monkeypatch.setattr(stage, "arch_of", lambda device: Arch.parse(arch))
+        monkeypatch.setattr(stage.Stage, "_implementation", stand_in)
+
+    return pretend
+
+
+@pytest.fixture
+def python():
+    """Start a script in a new process that can import this checkout. Returns a function that waits for it."""
+
+    def start(script, **environment):
+        process = subprocess.Popen(
+            [sys.executable, "-c", textwrap.dedent(script)],
+            env=os.environ | environment,
+            cwd=Path(__file__).parent.parent,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+        def finish(status=0):
+            output = process.communicate(timeout=600)[0]
+            assert process.returncode == status, output
+            return output
+
+        return finish
+
+    return start
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail any test that would skip")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and INTERPRETING:
+        raise pytest.UsageError("--require-gpu runs Triton on the GPU: unset TRITON_INTERPRET")
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton is interpreted or compiled for a whole process, so each process runs one kind of test."""
+
+    def belongs(item):
+        if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
+            return False
+        return bool(item.get_closest_marker("interpreter")) == INTERPRETING
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@functools.cache
+def _gpu_problem():
+    arch = arch_of(torch.device("cuda")) if torch.cuda.is_available() else None
+    if arch is None:
+        return "no NVIDIA GPU"
+    refusal = backends.arch_refusal("nvidia-cutedsl", arch)
+    return refusal and f"nvidia-cutedsl cannot run here: {refusal.detail}"
+
+
+def pytest_runtest_setup(item):
+    problems = {
+        "gpu": _gpu_problem,
+        "compiler": lambda: backends.import_problem("nvidia-cutedsl"),
+        "interpreter": lambda: backends.import_problem("nvidia-triton"),
+    }
+    for marker, find in problems.items():
+        if item.get_closest_marker(marker) and (problem := find()):
+            pytest.skip(problem)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--require-gpu"):
+        report.outcome, report.longrepr = "failed", f"--require-gpu forbids a skip. {report.longrepr[2]}"
+    if report.when == "call":
+        report.kind = _kind(item)
+    return report
+
+
+def _kind(item):
+    if not item.get_closest_marker("gpu"):
+        return "CPU"
+    if any(call.fallbacks for call in item.calls):
+        return "fallback"
+    return "native" if any(call.backend == "nvidia-cutedsl" for call in item.calls) else "other GPU"
+
+
+def pytest_terminal_summary(terminalreporter):
+    passed = collections.Counter(getattr(r, "kind", None) for r in terminalreporter.stats.get("passed", []))
+    counts = ", ".join(f"{passed[kind]} {kind}" for kind in ("native", "fallback", "other GPU", "CPU"))
+    place = _gpu_problem() or torch.cuda.get_device_name()
+    terminalreporter.write_line(f"cases passed: {counts} ({'Triton interpreter' if INTERPRETING else place})")

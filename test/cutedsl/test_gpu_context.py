@@ -1,0 +1,129 @@
+"""Streams, CUDA graphs, other devices, repeated calls and very large tensors."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import cutekernels as ck
+from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
+from cutekernels.testing.cases import NATIVE, Case
+from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
+from cutekernels.testing.table import OPS, RMS_NORM
+
+# Rows within a warp, within a block and across a cluster.
+CASES = [Case(op, shape, NATIVE) for op in OPS for shape in [(3000, 128), (700, 4099), (100, 32768)]]
+CASES.append(Case(RMS_NORM, (700, 4096), NATIVE, masked=True))
+
+
+def stepper(case, arguments):
+    upstream = case.upstream(named_outputs(case, case.op.function(**arguments)), "cuda")
+
+    def step():
+        outputs = named_outputs(case, case.op.function(**arguments))
+        return {
+            name: t.detach() for name, t in (outputs | differentiate(outputs, arguments, upstream)).items()
+        }
+
+    return step
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_thousand_calls_on_two_streams_repeat_bitwise(case, gpu_target):
+    expected = run(case, *gpu_target)
+    streams, steps, differences = [torch.cuda.Stream(), torch.cuda.Stream()], [], []
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            steps.append(stepper(case, case.arguments("cuda")))
+    for _ in range(500):
+        for stream, step in zip(streams, steps, strict=True):
+            with torch.cuda.stream(stream):
+                differences += [(result != expected[name]).any() for name, result in step().items()]
+    torch.cuda.synchronize()
+    assert not torch.stack(differences).any()
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_launches_follow_the_current_stream(case, gpu_target):
+    expected = run(case, *gpu_target)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        arguments, values = case.arguments("cuda", seed=1), case.arguments("cuda")
+        step = stepper(case, arguments)
+        torch.cuda._sleep(50_000_000)  # A launch on any other stream would overtake the copies.
+        for name, tensor in arguments.items():
+            tensor.detach().copy_(values[name].detach())
+        assert_same_results(step(), expected)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_cuda_graph_replays_on_new_data_and_records_nothing(case, gpu_target):
+    expected, values = run(case, *gpu_target), case.arguments("cuda")
+    arguments, graph = case.arguments("cuda", seed=1), torch.cuda.CUDAGraph()
+    step = stepper(case, arguments)
+    with ck.testing.expect_native(gpu_target.backend), torch.cuda.graph(graph):
+        results = step()
+    for name, tensor in arguments.items():
+        tensor.detach().copy_(values[name].detach())
+    with ck.trace() as calls:
+        graph.replay()
+    assert not calls
+    assert_same_results(results, expected)
+
+
+@pytest.mark.gpu
+def test_first_calls_on_autograds_thread_and_during_capture(python):
+    script = """
+        import torch, cutekernels as ck
+
+        class Late(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.clone())
+            backward = staticmethod(lambda ctx, dy: ck.rms_norm(dy, eps=0.0))
+
+        ck.set_backend("nvidia-cutedsl", strict=True)
+        x = torch.ones(4, 32768, device="cuda", requires_grad=True)
+        dy = torch.full_like(x, 3.0)
+        torch.testing.assert_close(torch.autograd.grad(Late.apply(x), x, dy)[0], x)
+
+        weight, graph = torch.ones(32768, device="cuda", requires_grad=True), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            [dweight] = torch.autograd.grad(ck.rms_norm(x.detach(), weight, eps=0.0), weight, dy)
+        graph.replay()
+        torch.testing.assert_close(dweight, 12 * weight)
+    """
+    python(script)()
+
+
+@pytest.mark.two_gpus
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_tensors_on_a_device_that_is_not_current(case, gpu_target):
+    check_accuracy(case, gpu_target.backend, "cuda:1")
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_more_than_2_to_the_31_elements(op, gpu_target):
+    """A small batch, repeated: each repeat must give the small batch's bits."""
+    if torch.cuda.get_device_properties().total_memory < 24 * 2**30:
+        pytest.skip("needs 24 GiB of GPU memory")
+    case, repeats = Case(op, (33, 4099), NATIVE), 2**14
+    case = dataclasses.replace(case, dtypes=dict.fromkeys(op.parameters, torch.float32))
+
+    def results(count):
+        arguments = case.arguments("cuda")
+        rows = next(iter(arguments.values())).detach().repeat(count, 1).requires_grad_()
+        arguments |= {name: rows for name in arguments if name not in op.parameters}
+        outputs = named_outputs(case, op.function(**arguments))
+        leaves = {"rows": rows, **{name: arguments[name] for name in op.parameters}}
+        first = op.outputs[0]
+        return outputs | differentiate(outputs, leaves, {first: rows.detach()}, materialize_grads=True)
+
+    small, large = results(1), results(repeats)
+    assert large["drows"].numel() > 2**31
+    for name, result in large.items():
+        if name[1:] in op.parameters:
+            torch.testing.assert_close(result / repeats, small[name], rtol=1e-4, atol=1e-4)
+        else:
+            for repeat in (0, repeats // 2, repeats - 1):
+                assert_same_bits(name, result.unflatten(0, (repeats, -1))[repeat], small[name])
+    del large, result
+    torch.cuda.empty_cache()

@@ -1,0 +1,79 @@
+"""`trace` and `summary`."""
+
+import json
+import threading
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+X, WEIGHT = torch.ones(2, 8, dtype=torch.bfloat16, requires_grad=True), torch.ones(8)
+
+
+def test_a_call_describes_itself():
+    with ck.trace() as calls:
+        ck.rms_norm(X, WEIGHT).sum().backward()
+    forward, backward = calls
+    assert (forward.op, forward.phase, backward.phase) == ("rms_norm", "forward", "backward")
+    assert (forward.requested, forward.backend, forward.arch, forward.plan) == ("auto", "torch", None, None)
+    assert (forward.shapes, forward.dtypes) == (((2, 8), (8,)), (torch.bfloat16, torch.float32))
+    assert [fallback.backend for fallback in forward.fallbacks] == ["nvidia-cutedsl", "nvidia-triton"]
+    assert forward.fallbacks[0].reason is ck.Reason.DEVICE
+    assert list(calls[1:]) == [backward]
+
+
+def test_traces_nest_see_every_thread_and_end():
+    with ck.trace() as outer:
+        with ck.trace() as inner:
+            thread = threading.Thread(target=ck.rms_norm, args=[X])
+            thread.start()
+            thread.join()
+        ck.rms_norm(X)
+    ck.rms_norm(X)
+    assert (len(outer), len(inner)) == (2, 1)
+
+
+def test_json_format_1():
+    with ck.use_backend("nvidia-triton"), ck.trace() as calls, pytest.warns(ck.FallbackWarning):
+        ck.rms_norm(X, WEIGHT)
+    detail = "the tensors are on cpu, not on an NVIDIA GPU"
+    assert json.loads(calls.to_json()) == {
+        "format": 1,
+        "calls": [
+            {
+                "op": "rms_norm",
+                "phase": "forward",
+                "requested": "nvidia-triton",
+                "backend": "torch",
+                "fallbacks": [{"backend": "nvidia-triton", "reason": "device", "detail": detail}],
+                "shapes": [[2, 8], [8]],
+                "dtypes": ["bfloat16", "float32"],
+                "arch": None,
+                "plan": None,
+            }
+        ],
+    }
+
+
+@pytest.mark.compiler
+def test_plans_print_and_serialise():
+    calls = ck.explain(ck.rms_norm, X, WEIGHT, arch="sm_100")
+    assert "native: vector=8" in str(calls)
+    assert json.loads(calls.to_json())["calls"][0]["plan"]["tile"]["vector"] == 8
+
+
+def test_summary_counts_by_path():
+    for rows in (1, 2):
+        ck.rms_norm(X[:rows]).sum().backward()
+    with ck.use_backend("torch"):
+        ck.rms_norm(X)
+    counts = ck.summary()
+    ck.reset_summary()
+    assert counts == {
+        ("rms_norm", "forward", "torch", "device"): 2,
+        ("rms_norm", "backward", "torch", "device"): 2,
+        ("rms_norm", "forward", "torch", None): 1,
+    }
+    assert "fallback (device): the tensors are not on an NVIDIA GPU" in str(counts)
+    assert str(ck.summary()) == "no calls"

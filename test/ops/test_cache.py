@@ -1,0 +1,149 @@
+"""The disk cache, and the JIT on top of it."""
+
+import dataclasses
+import errno
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import cutekernels as ck
+from cutekernels.dispatch.arch import Arch
+from cutekernels.ops._cute import cache
+from cutekernels.ops._source import hash_sources
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTEKERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def jit(monkeypatch):
+    from cutekernels.ops._cute import jit
+
+    monkeypatch.setattr(jit, "_loaded", {})
+    return jit
+
+
+def plan_for(rows, width=64):
+    return ck.explain(ck.rms_norm, torch.empty(rows, width, device="meta"), arch="sm_100")[0].plan
+
+
+def never():
+    pytest.fail("built again")
+
+
+def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
+    monkeypatch.delenv("CUTEKERNELS_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.directory() == tmp_path / "cutekernels"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert cache.directory() == Path.home() / ".cache/cutekernels"
+
+
+def test_each_key_is_built_once():
+    assert (cache.fetch("a", lambda: b"1"), cache.fetch("b", lambda: b"2")) == (b"1", b"2")
+    assert (cache.fetch("a", never), cache.fetch("b", never)) == (b"1", b"2")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: b + b"!"]
+)
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    cache.fetch("a", lambda: b"first")
+    [entry] = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.fetch("a", lambda: b"second") == b"second"
+    assert cache.fetch("a", never) == b"second"
+
+
+def test_an_entry_under_the_wrong_name_is_not_used(folder):
+    cache.fetch("a", lambda: b"1")
+    cache.fetch("b", lambda: b"2")
+    one, other = folder.iterdir()
+    one.write_bytes(other.read_bytes())
+    assert (cache.fetch("a", lambda: b"1"), cache.fetch("b", lambda: b"2")) == (b"1", b"2")
+
+
+@pytest.mark.parametrize("fault", ["not a folder", "full disk"])
+def test_an_unwritable_folder_warns_once(folder, monkeypatch, fault):
+    def write_half(path, data):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if fault == "full disk":
+        monkeypatch.setattr(Path, "write_bytes", write_half)
+    else:
+        folder.touch()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert (cache.fetch("a", lambda: b"1"), cache.fetch("b", lambda: b"2")) == (b"1", b"2")
+    [warning] = caught
+    assert str(folder) in str(warning.message)
+    assert not list(folder.glob("*"))
+
+
+def test_an_edit_changes_the_source_hash(tmp_path):
+    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops/kernel.py").write_text("x = 1")
+    before = hash_sources(tmp_path)
+    (tmp_path / "ops/kernel.py").write_text("x = 2")
+    assert hash_sources(tmp_path) != before
+
+
+@pytest.mark.compiler
+def test_the_key_holds_all_that_shapes_the_code(jit, monkeypatch):
+    plan, arch = plan_for(4), Arch(10, 0)
+    keys = [
+        jit.cache_key(plan, arch),
+        jit.cache_key(plan, Arch(10, 3)),
+        jit.cache_key(plan_for(4, 128), arch),
+    ]
+    assert jit.cache_key(plan_for(4001), arch) == keys[0]
+    keys.append(jit.cache_key(dataclasses.replace(plan, constants={"round_first": True}), arch))
+    for owner, name in [(jit, "SOURCE_HASH"), (jit.cutlass, "__version__"), (jit.cutlass, "CUDA_VERSION")]:
+        monkeypatch.setattr(owner, name, "other")
+        keys.append(jit.cache_key(plan, arch))
+    assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.compiler
+def test_a_failed_compilation_raises_and_stores_nothing(jit, folder):
+    with pytest.raises(AttributeError, match="no_such_kernel"):
+        jit.load(dataclasses.replace(plan_for(4), kernel="cutekernels:no_such_kernel"), Arch(10, 0))
+    assert not folder.exists()
+
+
+@pytest.mark.compiler
+def test_eight_processes_share_one_cache(python, jit, folder, monkeypatch):
+    script = """
+        import torch, cutekernels as ck
+        from cutekernels.dispatch.arch import Arch
+        from cutekernels.ops._cute import jit
+        for width in (64, 100):
+            [call] = ck.explain(ck.rms_norm, torch.empty(4, width, device="meta"), arch="sm_100")
+            assert callable(jit.load(call.plan, Arch(10, 0)))
+    """
+    for finish in [python(script) for _ in range(8)]:
+        finish()
+    assert [entry.suffix for entry in folder.iterdir()] == [".kernel", ".kernel"]
+    monkeypatch.setattr(jit, "compile_plan", lambda *args: never())
+    assert callable(jit.load(plan_for(9, 100), Arch(10, 0)))
+
+
+@pytest.mark.gpu
+def test_new_row_counts_and_cached_kernels_compile_nothing(jit, monkeypatch, fresh_routes):
+    def step(rows):
+        x = torch.ones(rows, 72, device="cuda", requires_grad=True)
+        with ck.testing.expect_native():
+            y = ck.rms_norm(x, eps=0.0)
+            y.backward(torch.ones_like(y))
+        torch.testing.assert_close(y, x)
+
+    step(1)
+    monkeypatch.setattr(jit, "compile_plan", lambda *args: never())
+    monkeypatch.setattr(jit, "_loaded", {})
+    for rows in (2, 16, 17, 5000):
+        step(rows)

@@ -1,0 +1,112 @@
+"""Every op under `torch.compile` and `torch.library.opcheck`."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cutekernels as ck
+from cutekernels.ops._source import SOURCE_HASH
+from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
+from cutekernels.testing.cases import NATIVE, Case
+from cutekernels.testing.parity import differentiate, named_outputs, run
+from cutekernels.testing.table import FUSED_ADD_RMS_NORM, OPS, RMS_NORM
+
+PLAIN = [Case(op, (2, 5, 264), NATIVE) for op in OPS]
+CASES = [
+    *PLAIN,
+    Case(RMS_NORM, (2, 5, 264), NATIVE, masked=True, views={"x": "sliced"}, options={"in_place": True}),
+    Case(RMS_NORM, (0, 264), NATIVE, dtypes={"weight": None}),
+    Case(FUSED_ADD_RMS_NORM, (10, 264), NATIVE, dtypes={"residual": torch.float32}, frozen=("weight",)),
+    Case(FUSED_ADD_RMS_NORM, (10, 264), NATIVE, unused=("y",)),
+]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def both_passes(case, function, device):
+    arguments = case.arguments(device)
+    outputs = named_outputs(case, function(**arguments))
+    return outputs | differentiate(outputs, arguments, case.upstream(outputs, device))
+
+
+def graph_backend(target):
+    """On the CPU, Inductor would add only the time that it takes to probe the C++ compiler."""
+    return "inductor" if target.device == "cuda" else "aot_eager"
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
+    expected = run(case, *target)
+    compiled = torch.compile(case.op.function, fullgraph=True, backend=graph_backend(target))
+    for _ in range(2):
+        with ck.testing.expect_native(target.backend) as calls:
+            assert_same_results(both_passes(case, compiled, target.device), expected)
+        assert [(call.op, call.phase) for call in calls] == [
+            (case.op.name, "forward"),
+            (case.op.name, "backward"),
+        ]
+
+
+@pytest.mark.parametrize("case", PLAIN, ids=str)
+def test_one_graph_serves_every_row_count(case, target):
+    compiled = torch.compile(case.op.function, fullgraph=True, dynamic=True, backend=graph_backend(target))
+    for rows, stance in [(3, "default"), (4, "fail_on_recompile"), (9, "fail_on_recompile")]:
+        sized = dataclasses.replace(case, shape=(2, rows, 264))
+        with torch.compiler.set_stance(stance):
+            results = both_passes(sized, compiled, target.device)
+        assert_same_results(results, run(sized, *target))
+
+
+def test_out_in_compiled_code(target):
+    arguments = Case(RMS_NORM, (10, 264), NATIVE, views={"out": "padded"}).arguments(target.device)
+    torch.compile(ck.rms_norm, fullgraph=True, backend=graph_backend(target))(**arguments)
+    assert_same_bits("out", arguments["out"], ck.rms_norm(arguments["x"], arguments["weight"]))
+
+
+def test_compiled_code_follows_set_backend_and_signals():
+    compiled = torch.compile(lambda x: ck.rms_norm(x), fullgraph=True, backend="aot_eager")
+    x = torch.randn(2, 8)
+    with ck.use_backend("torch"), ck.testing.expect_native("torch"):
+        compiled(x)
+    with ck.use_backend("nvidia-cutedsl"), pytest.warns(ck.FallbackWarning) as caught:
+        compiled(x)
+    assert caught[0].filename == __file__
+    with ck.use_backend("nvidia-cutedsl", strict=True), pytest.raises(ck.FallbackError):
+        compiled(x)
+
+
+class LibraryCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "cutekernels":
+            self.seen.append((function, args))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.masked], ids=str)
+def test_opcheck(case, target):
+    with LibraryCalls() as mode:
+        both_passes(case, case.op.function, target.device)
+    (forward, forward_args), (backward, backward_args) = mode.seen
+    assert forward_args[-1] == backward_args[-1] == SOURCE_HASH
+    torch.library.opcheck(forward, forward_args)
+    torch.library.opcheck(backward, [a.detach() if isinstance(a, torch.Tensor) else a for a in backward_args])
+
+
+@pytest.mark.parametrize("case", PLAIN, ids=str)
+def test_fake_tensors_give_shapes_and_record_nothing(case):
+    arguments = case.arguments("cpu")
+    with FakeTensorMode() as mode, ck.trace() as calls:
+        fakes = {name: mode.from_tensor(tensor) for name, tensor in arguments.items()}
+        outputs = named_outputs(case, case.op.function(**fakes))
+    assert {(output.shape, output.dtype) for output in outputs.values()} == {(case.shape, case.dtype)}
+    assert not calls

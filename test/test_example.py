@@ -1,0 +1,79 @@
+"""examples/train.py"""
+
+import json
+
+import pytest
+import torch
+from rich.console import Console
+
+import cutekernels as ck
+from examples import train
+
+TEXT = "Grüße aus Köln, où l'on boit un café.\n" * 10
+
+
+def losses(tmp_path, *flags):
+    assert train.main([*flags, "--losses", str(tmp_path / "losses.json")]) == 0
+    return torch.tensor(json.loads((tmp_path / "losses.json").read_text()))
+
+
+@pytest.mark.filterwarnings("ignore::cutekernels.FallbackWarning")
+def test_without_a_gpu_it_learns_and_says_that_pytorch_ran(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("COLUMNS", "200")
+    curve = losses(tmp_path, "--steps", "30")
+    assert curve[-1] < 0.7 * curve[0]
+    output = capsys.readouterr().out
+    assert "tokens/s" in output
+    assert "torch    30      fallback (device): the tensors are not on an NVIDIA GPU" in output
+    assert train.main(["--strict"]) == 1
+    assert "refused (device)" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_is_native_and_follows_the_torch_backend(tmp_path):
+    with ck.testing.expect_native():
+        ours = losses(tmp_path, "--steps", "100", "--strict")
+    reference = losses(tmp_path, "--steps", "100", "--backend", "torch")
+    assert ours[-10:].mean() < 0.5 * ours[0]
+    torch.testing.assert_close(ours, reference, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_text_in_any_encoding(tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    assert train.read_text(tmp_path / "text", None, Console()) == TEXT
+
+
+def test_a_legacy_encoding_is_read_as_bytes_unless_it_is_named(tmp_path, capsys):
+    (tmp_path / "text").write_text("吾輩は猫である", "shift_jis")
+    assert (
+        train.read_text(tmp_path / "text", None, Console()).encode("latin-1")
+        == (tmp_path / "text").read_bytes()
+    )
+    assert "--encoding" in capsys.readouterr().out
+    assert train.read_text(tmp_path / "text", "shift_jis", Console()) == "吾輩は猫である"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--text absent.txt", "cannot read absent.txt: No such file"),
+        ("--text .", "Is a directory"),
+        ("--text short.txt", "short.txt is too short: it has 4 characters"),
+        ("--text short.txt --encoding ascii", "cannot read short.txt as ascii"),
+        ("--text short.txt --encoding klingon", "unknown encoding"),
+        ("--steps 0", "--steps must be at least 1"),
+        ("--backend cuda", "--backend: name must be one of"),
+        ("--losses absent/losses.json", "--losses: cannot write"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("café", "utf-8")
+    with pytest.raises(SystemExit, match="2"):
+        train.main(flags.split())
+    assert message in capsys.readouterr().err

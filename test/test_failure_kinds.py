@@ -1,0 +1,161 @@
+"""The ways in which kernel libraries fail their users, tried on every op and backend.
+
+Layouts, tails, rounding and partial gradients are cells of the table. test_invariance.py, test_compile.py,
+ops/test_cache.py and cutedsl/test_gpu_context.py hold the other kinds.
+"""
+
+import dataclasses
+import threading
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import cutekernels as ck
+from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
+from cutekernels.testing.cases import NATIVE, Case
+from cutekernels.testing.parity import differentiate, named_outputs, run
+from cutekernels.testing.table import OPS
+from cutekernels.testing.views import VIEWS
+
+
+@pytest.fixture(params=OPS, ids=lambda op: op.name)
+def case(request):
+    return Case(request.param, (2, 5, 264), NATIVE)
+
+
+def forward(case, arguments):
+    return named_outputs(case, case.op.function(**arguments))
+
+
+def test_backward_twice_gives_the_same_gradients(case, target):
+    arguments = case.arguments(target.device)
+    outputs = forward(case, arguments)
+    upstream = case.upstream(outputs, target.device)
+    first = differentiate(outputs, arguments, upstream, retain_graph=True)
+    first = {name: gradient.clone() for name, gradient in first.items()}
+    assert_same_results(differentiate(outputs, arguments, upstream), first)
+
+
+def test_two_losses_on_one_tensor_add_up(case, target):
+    case = dataclasses.replace(case, dtype=torch.float32)
+    once = run(case, *target)
+    arguments = case.arguments(target.device)
+    for _ in range(2):
+        outputs = forward(case, arguments)
+        torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
+    for name, tensor in arguments.items():
+        assert_same_bits(name, tensor.grad, 2 * once[f"d{name}"])
+
+
+def test_an_input_changed_before_backward_is_noticed(case, target):
+    arguments = {name: tensor.clone() for name, tensor in case.arguments(target.device).items()}
+    outputs = forward(case, arguments)
+    with torch.no_grad():
+        for tensor in (*arguments.values(), *outputs.values()):
+            tensor.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outputs[case.op.outputs[0]].sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_modes_without_gradients(case, target, mode):
+    expected = run(case, *target)
+    with mode():
+        outputs = forward(case, case.arguments(target.device))
+    for name, output in outputs.items():
+        assert not output.requires_grad
+        assert_same_bits(name, output, expected[name])
+
+
+def test_frozen_inputs_get_no_work(case, kernel_target):
+    for frozen in case.op.parameters:
+        with ck.trace() as calls:
+            results = run(dataclasses.replace(case, frozen=(frozen,)), *kernel_target)
+        assert f"d{frozen}" not in results
+        assert f"d{frozen}" not in [operand.name for operand in getattr(calls[-1].plan, "operands", ())]
+
+
+def test_second_derivative_is_a_clear_error(case, target):
+    expected, arguments = run(case, *target), case.arguments(target.device)
+    outputs = forward(case, arguments)
+    gradients = differentiate(outputs, arguments, case.upstream(outputs, target.device), create_graph=True)
+    assert_same_results(outputs | gradients, expected)
+    with pytest.raises(RuntimeError, match=f"{case.op.name} has no second derivative"):
+        next(iter(gradients.values())).sum().backward()
+
+
+def test_forward_mode_is_an_error_and_not_a_lost_tangent(case, target):
+    arguments = {name: tensor.detach() for name, tensor in case.arguments(target.device).items()}
+    with forward_ad.dual_level():
+        duals = {
+            name: forward_ad.make_dual(tensor, torch.ones_like(tensor)) for name, tensor in arguments.items()
+        }
+        with pytest.raises(NotImplementedError, match="jvp"):
+            forward(case, duals)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_any_layout_gives_the_bits_of_the_contiguous_one(case, target, view):
+    rows = [name for name in case.op.inputs(case.shape) if name not in case.op.parameters]
+    views = dict.fromkeys([*rows, *(f"d{name}" for name in case.op.outputs)], view)
+    assert_same_results(run(dataclasses.replace(case, views=views), *target), run(case, *target))
+
+
+def test_a_nan_stays_in_its_row(case, target):
+    expected, arguments = run(case, *target), case.arguments(target.device)
+    next(iter(arguments.values())).detach()[0, 2, -1] = torch.nan
+    for name, output in forward(case, arguments).items():
+        assert_same_bits(name, output[:, [0, 1, 3, 4]], expected[name][:, [0, 1, 3, 4]])
+    assert forward(case, arguments)[case.op.outputs[0]][0, 2].isnan().any()
+
+
+def test_autocast_with_fp32_parameters(case, target):
+    case = dataclasses.replace(case, dtypes=dict.fromkeys(case.op.parameters, torch.float32))
+    expected = run(case, *target)
+    with torch.autocast(target.device, torch.bfloat16):
+        assert_same_results(run(case, *target), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(case, target, reentrant):
+    expected, arguments = run(case, *target), case.arguments(target.device)
+    with ck.testing.expect_native(target.backend) as calls:
+        outputs = named_outputs(
+            case, checkpoint(case.op.function, *arguments.values(), use_reentrant=reentrant)
+        )
+        torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
+    assert [call.phase for call in calls] == ["forward", "forward", "backward"]
+    assert_same_results(outputs | {f"d{name}": tensor.grad for name, tensor in arguments.items()}, expected)
+
+
+def test_a_first_call_from_a_new_thread(case, target, fresh_routes):
+    arguments, found = case.arguments(target.device), {}
+    thread = threading.Thread(target=lambda: found.update(forward(case, arguments)))
+    thread.start()
+    thread.join()
+    assert_same_results(found, forward(case, arguments))
+
+
+BAD_CALLS = [
+    pytest.param(op, bad, id=f"{op.name}-{bad.argument}-{index}")
+    for op in OPS
+    for index, bad in enumerate(op.bad_calls)
+]
+
+
+@pytest.mark.parametrize(("op", "bad"), BAD_CALLS)
+def test_bad_arguments_raise_the_same_error_before_any_launch(op, bad, target):
+    case = Case(op, (2, 5, 264), NATIVE)
+    good = case.arguments(target.device)
+    op.function(**good)  # A remembered route must not let the bad call through.
+    messages = set()
+    for backend in ("auto", "nvidia-cutedsl", "nvidia-triton", "torch"):
+        named = pytest.raises(bad.error, match=rf"^{bad.argument}\b")
+        with ck.use_backend(backend), ck.trace() as calls, named as raised:
+            op.function(**good | {bad.argument: bad.value(good)})
+        assert not calls
+        messages.add(str(raised.value))
+    assert len(messages) == 1
+    assert_same_results(good, case.arguments(target.device))
