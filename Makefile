@@ -1,0 +1,29 @@
+# Each target sets up .venv first. TORCH picks the PyTorch build: make test TORCH=torch==2.13.0
+PYTHON ?= python3
+TORCH ?= torch>=2.11
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
+
+.PHONY: test demo lint bench
+
+test: .venv/ready
+	$(PYTEST) $(ARGS)
+ifeq ($(findstring --require-gpu,$(ARGS)),)
+	TRITON_INTERPRET=1 $(PYTEST) $(ARGS) || [ $$? -eq 5 -a -n "$(ARGS)" ]
+endif
+
+demo: .venv/ready
+	$(BIN)/python examples/train.py $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/ready
+	$(BIN)/python -m bench $(ARGS)
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@

@@ -1,0 +1,61 @@
+"""Race cutekernels against a copy of the same bytes and against the installed peers."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from bench import report
+from bench.cases import RACES
+from bench.contenders import CONTENDERS, OURS, installed
+from bench.schedule import run_races
+
+MIN_REPEATS = 21
+
+
+def main(argv: list[str] | None = None) -> int:
+    ops = list(dict.fromkeys(race.op for race in RACES))
+    others = [name for name in CONTENDERS if name != OURS]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--op", nargs="+", choices=ops, default=ops, help="default: all")
+    parser.add_argument("--against", nargs="*", choices=others, help="default: all that are installed")
+    parser.add_argument("--json", type=Path, default=Path("bench.json"), help="default: %(default)s")
+    parser.add_argument("--repeats", type=int, default=31, help="default: %(default)s")
+    parser.add_argument(
+        "--workers", type=int, default=min(os.cpu_count() or 1, 16), help="processes that compile"
+    )
+    parser.add_argument("--show", type=Path, metavar="JSON", help="print the tables of an earlier run")
+    args = parser.parse_args(argv)
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+
+    if args.show:
+        try:
+            results = report.load(args.show)
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot show {args.show}: {error}")
+        report.show(results, console)
+        return 0
+
+    if args.repeats < MIN_REPEATS:
+        parser.error(f"--repeats must be at least {MIN_REPEATS}; got {args.repeats}")
+    if missing := set(args.against or ()) - set(installed()):
+        parser.error(f"--against names what is not installed: {', '.join(sorted(missing))}")
+    if args.json.is_dir() or not os.access(args.json.parent, os.W_OK):
+        parser.error(f"--json: cannot write {args.json}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+
+    names = installed() if args.against is None else [OURS, *dict.fromkeys(args.against)]
+    races = [race for race in RACES if race.op in args.op]
+    results = report.describe_run(args.repeats) | run_races(races, names, args.workers, args.repeats)
+    args.json.write_text(json.dumps(results, indent=1) + "\n")
+    report.show(results, console)
+    return int(any(CONTENDERS[name].backend for name, _ in report.failures(results)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,92 @@
+"""A run's results, as JSON and as tables."""
+
+import importlib.metadata
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+import cutekernels
+from bench.contenders import CONTENDERS
+from cutekernels.ops._source import SOURCE_HASH
+
+FORMAT = 1
+_PACKAGES = ("torch", "triton", "nvidia-cutlass-dsl", "liger-kernel", "quack-kernels")
+
+Report = dict[str, Any]
+
+
+def describe_run(repeats: int) -> Report:
+    found = {
+        package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()
+    }
+    versions = {"cutekernels": cutekernels.__version__} | {
+        name: found[name] for name in _PACKAGES if name in found
+    }
+    card = torch.cuda.get_device_name()
+    return {"format": FORMAT, "card": card, "versions": versions, "source": SOURCE_HASH, "repeats": repeats}
+
+
+def load(path: Path) -> Report:
+    report = json.loads(path.read_text())
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise ValueError(f"it is not a benchmark report of format {FORMAT}")
+    return report
+
+
+def failures(report: Report) -> list[tuple[str, str]]:
+    """The contender and a description, for each entry that has no time."""
+    return [
+        (name, f"{name} failed {_title(race)}: {outcome}")
+        for race in report["races"]
+        for name, outcome in race["times"].items()
+        if isinstance(outcome, str)
+    ]
+
+
+def show(report: Report, console: Console) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    console.print(f"{report['card']}; {versions}\n\nForward plus backward, as a multiple of the floor:")
+    console.print(_device_table(report["races"]))
+    host = _table("host µs per call", "forward", "forward plus backward")
+    for name, times in report["host"].items():
+        host.add_row(name, f"{times['forward']:.1f}", f"{times['forward_backward']:.0f}")
+    console.print(host)
+    for _, description in failures(report):
+        console.print(description, markup=False)
+
+
+def _device_table(races: list[dict[str, Any]]) -> Table:
+    names = [*races[0]["times"], "best peer"]
+    table = _table("case", "floor µs", *names)
+    columns: dict[str, list[float]] = {name: [] for name in names}
+    for race in races:
+        ratios = {
+            name: time / race["floor"] for name, time in race["times"].items() if not isinstance(time, str)
+        }
+        if peers := [ratio for name, ratio in ratios.items() if not CONTENDERS[name].backend]:
+            ratios["best peer"] = min(peers)
+        for name, ratio in ratios.items():
+            columns[name].append(ratio)
+        table.add_row(
+            _title(race), f"{race['floor']:.0f}", *(f"{ratios[n]:.2f}" if n in ratios else "-" for n in names)
+        )
+    # A mean over fewer cases could not be compared with the others.
+    means = (f"{statistics.geometric_mean(c):.2f}" if len(c) == len(races) else "-" for c in columns.values())
+    table.add_row("geometric mean", "", *means)
+    return table
+
+
+def _table(first: str, *others: str) -> Table:
+    return Table(
+        Column(first, no_wrap=True), *(Column(name, justify="right") for name in others), box=box.MARKDOWN
+    )
+
+
+def _title(race: dict[str, Any]) -> str:
+    return f"{race['op']} {'×'.join(map(str, race['shape']))}"

@@ -1,0 +1,37 @@
+"""The two clocks: the GPU's, with host time hidden, and the host's."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+SLEEP_CYCLES = 5_000_000  # Some milliseconds, in which the host queues a whole forward and backward pass.
+HOST_CALLS = 200
+
+
+def device_microseconds(step: Callable[[], object], repeats: int) -> float:
+    """The median time of `step` on the GPU, from a flushed L2."""
+    flush = torch.empty(
+        4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda"
+    )
+    times = []
+    for _ in range(repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        flush.zero_()
+        torch.cuda._sleep(SLEEP_CYCLES)
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def host_microseconds(step: Callable[[], object]) -> float:
+    """The mean wall time of `step`, which must be too small to keep the GPU busy."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(HOST_CALLS):
+        step()
+    return 1e6 * (time.perf_counter() - start) / HOST_CALLS
