@@ -63,21 +63,26 @@ def max_width(arch: Arch) -> int:
 def streaming(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     """For kernels that keep nothing between rows: many short-lived blocks hide each other's latency."""
     # Realigning has a cost for each strip, so widths that always need it get long strips.
-    elements = 48 if width * itemsize % 16 else 16
+    elements = 48 if _is_ragged(width, itemsize) else 16
     return [_tile(width, itemsize, arch, elements, threads=128)]
 
 
 def accumulating(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     """For kernels that sum columns: a persistent grid, which prefetches its next rows."""
+    # The elements in a thread, and how many such threads have registers on one SM. More threads hide more
+    # latency, but realigning and fp32 each take registers, and would spill from the smaller budgets.
+    budgets = [(16, 512), (24, 384), (32, 256)]
     tiles = []
-    # The elements in a thread, and how many such threads have registers on one SM. On a tie, more threads
-    # hide more latency; but fp32 rows leave time to spare, and can spill from 128 registers.
-    for elements, sm_threads in sorted([(16, 512), (24, 384), (32, 256)], reverse=itemsize == 4):
-        tile = _tile(width, itemsize, arch, elements, threads=256)
+    for elements, sm_threads in budgets[2 if itemsize == 4 else _is_ragged(width, itemsize) :]:
+        tile = _tile(width, itemsize, arch, elements, threads=sm_threads // 2)
         tiles += [
             dataclasses.replace(tile, resident=count) for count in range(1, sm_threads // tile.threads + 1)
         ]
     return sorted(tiles, key=lambda tile: -tile.resident * tile.rows)
+
+
+def _is_ragged(width: int, itemsize: int) -> bool:
+    return width * itemsize % 16 != 0
 
 
 def _tile(width: int, itemsize: int, arch: Arch, elements: int, threads: int) -> Tile:

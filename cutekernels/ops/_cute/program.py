@@ -43,7 +43,8 @@ class RowProgram:
             block=[tile.threads, 1, 1],
             cluster=[tile.cluster, 1, 1] if tile.cluster > 1 else None,
             smem=self.plan.shared_bytes,
-            min_blocks_per_mp=tile.resident,
+            # Without a bound, the assembler would spill a realigning kernel to fit more blocks.
+            min_blocks_per_mp=tile.resident or int(not self.plan.aligned),
             # Left to choose the carveout for several blocks, the compiler would ask a GPU.
             preferred_smem_carveout=100 if tile.resident > 1 else None,
             stream=stream,

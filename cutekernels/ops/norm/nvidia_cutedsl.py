@@ -57,7 +57,7 @@ def rms_backward(
         if rows.width == 1:
             dx = dnormed * (rstd * options.eps * rstd) * rstd
         else:
-            dx = (normed * (overlap * rstd * (-1 / rows.width)) + dnormed) * rstd
+            dx = (dnormed + normed * (overlap * rstd * (-1 / rows.width))) * rstd
         if DS:
             dx += row.load(DS)
         for output in filter(None, (DX, DR)):
