@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.signature import MAX_ALIGNMENT
@@ -24,13 +24,13 @@ def describe(tensors: Tensors, *settings: Any) -> Hashable | None:
 
     None unless these are plain tensors in plain eager execution: anything else has to see a library op.
     """
-    if is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active():
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active():
         return None
     for t in tensors:
         if t is None:
             settings += (None,)
         elif type(t) in _PLAIN:
-            settings += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % MAX_ALIGNMENT)
+            settings += (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device, t.data_ptr() % MAX_ALIGNMENT)
         else:
             return None
     return settings
