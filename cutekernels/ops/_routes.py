@@ -30,7 +30,13 @@ def describe(tensors: Tensors, *settings: Any) -> Hashable | None:
         if t is None:
             settings += (None,)
         elif type(t) in _PLAIN:
-            settings += (t.shape, t.is_contiguous() or t.stride(), t.dtype, t.device, t.data_ptr() % MAX_ALIGNMENT)
+            settings += (
+                t.shape,
+                t.is_contiguous() or t.stride(),
+                t.dtype,
+                t.device,
+                t.data_ptr() % MAX_ALIGNMENT,
+            )
         else:
             return None
     return settings

@@ -46,7 +46,9 @@ class Grid:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **tensors: Any) -> None:
         known = self.arguments | tensors
-        kernel[grid](**{name: known[name] for name in kernel.arg_names}, num_warps=known["num_warps"])
+        arguments = {name: known[name] for name in kernel.arg_names}
+        # Triton's default for fusing multiplies and adds differs between versions.
+        kernel[grid](**arguments, num_warps=known["num_warps"], enable_fp_fusion=True)
 
 
 @dataclasses.dataclass(frozen=True)

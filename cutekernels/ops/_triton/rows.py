@@ -93,4 +93,7 @@ def add_partials(partials: Tensor | None, total: Tensor | None) -> None:
     if partials is not None:
         count, width = partials.shape
         rows, block = (64, 32) if width <= 16384 else (4, 512)
-        _add_partials[(ceil_div(width, block),)](partials, total, count, WIDTH=width, BLOCK=block, ROWS=rows)
+        grid = (ceil_div(width, block),)
+        _add_partials[grid](
+            partials, total, count, WIDTH=width, BLOCK=block, ROWS=rows, enable_fp_fusion=True
+        )
