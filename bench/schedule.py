@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import track
+from rich.text import Text
 
 from bench import entries
 from bench.cases import HOST_RACE, Race
@@ -51,7 +52,8 @@ def _attempt(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        message = Text.from_ansi(str(error)).plain.strip().partition("\n")[0]
+        return f"{type(error).__name__}: {message[:200]}"
 
 
 def _outcome(place: ProcessPoolExecutor, function: Callable[..., Any], *args: Any) -> Any:

@@ -91,12 +91,18 @@ class Op(abc.ABC):
         """The backward pass of either door. `ctx.state` holds the forward pass's choices."""
         forward, in_place = ctx.state
         inputs = self.backward_inputs(needs, ctx.saved_tensors, grads)
+        request, options = forward.request, forward.options
+        key = describe(inputs, self.backward_stage, request, options, needs, in_place)
         # Under create_graph=True the library op leaves a node that refuses a second derivative.
-        if torch.is_grad_enabled() or describe(inputs) is None:
-            outputs = self._library.backward(forward.request, forward.options, needs, inputs)
+        if key is None or torch.is_grad_enabled():
+            outputs = self._library.backward(request, options, needs, inputs)
         else:
             outputs = self.allocate_gradients(needs, inputs, in_place)
-            run_stage(self.backward_stage, forward.request, forward.options, inputs + outputs)
+            tensors = inputs + outputs
+            route = routes.get(key) or remember(
+                key, self.backward_stage.route(request, options, tensors), inputs[0]
+            )
+            route.run(tensors)
         return self.input_gradients(needs, outputs)
 
     def _stage(self, phase: str, operands: Operands) -> Stage:

@@ -32,7 +32,7 @@ def describe(tensors: Tensors, *settings: Any) -> Hashable | None:
         elif type(t) in _PLAIN:
             settings += (
                 t.shape,
-                t.is_contiguous() or t.stride(),
+                t.stride(),
                 t.dtype,
                 t.device,
                 t.data_ptr() % MAX_ALIGNMENT,

@@ -25,9 +25,10 @@ def arithmetic(arch: Arch, name: str, *operands: Sequence[Value]) -> list[Value]
 
 
 def load_global(arch: Arch, address: Value, count: int, predicate: Value, *, reused: bool) -> Words:
-    """`count` aligned words, up to 256 bits at a time. Only what is `reused` is kept in L1."""
+    """`count` aligned words, up to 256 bits at a time. `reused` memory must not be written by the kernel."""
     piece = min(count, arch.access_bytes // 4)
-    opcode = f"ld.global{'.nc' if reused else '.L1::no_allocate'}{ptx.vector_suffix(piece)}"
+    # No streaming hint: on Hopper, `L1::no_allocate` and `evict_first` each slow a pass by about 5%.
+    opcode = f"ld.global{'.nc' if reused else ''}{ptx.vector_suffix(piece)}"
     return [
         word for i in range(0, count, piece) for word in ptx.load(opcode, address + 4 * i, piece, predicate)
     ]
