@@ -37,6 +37,9 @@ def main(argv: list[str] | None = None) -> int:
             results = report.load(args.show)
         except (OSError, ValueError) as error:
             parser.error(f"cannot show {args.show}: {error}")
+        results["races"] = [race for race in results["races"] if race["op"] in args.op]
+        if not results["races"]:
+            parser.error(f"--op: {args.show} has no race of {', '.join(args.op)}")
         report.show(results, console)
         return 0
 

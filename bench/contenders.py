@@ -1,4 +1,4 @@
-"""Everyone in the race. Each op takes the same tensors, in the order that cutekernels takes them."""
+"""Everyone in the race. Each op takes the keyword arguments that cutekernels takes."""
 
 import functools
 import importlib.util
@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import cutekernels as ck
+from cutekernels.testing.table import OPS
 
 EPS = 1e-6
 OURS = "cutekernels"
@@ -23,18 +25,41 @@ class Contender(NamedTuple):
 
 
 def _cutekernels() -> Ops:
-    return {"rms_norm": ck.rms_norm, "fused_add_rms_norm": ck.fused_add_rms_norm}
+    return {op.name: op.function for op in OPS}
+
+
+def _unfused() -> Ops:
+    def qk_norm(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **weights: Any) -> tuple[Tensor, Tensor]:
+        return ck.rope(*ck.qk_norm(q, k, **weights), cos, sin)
+
+    return {"qk_norm": qk_norm}
 
 
 def _eager() -> Ops:
     def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.nn.functional.rms_norm(x, weight.shape, weight, EPS)
+        return F.rms_norm(x, weight.shape, weight, EPS)
 
     def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         s = x + residual
         return rms_norm(s, weight), s
 
-    return {"rms_norm": rms_norm, "fused_add_rms_norm": fused_add_rms_norm}
+    def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        half = q.shape[-1] // 2
+        return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
+
+    return {
+        "rms_norm": rms_norm,
+        "fused_add_rms_norm": fused_add_rms_norm,
+        "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+        "group_norm": lambda x, weight, bias, num_groups: F.group_norm(x, num_groups, weight, bias),
+        "softmax": lambda x: x.softmax(-1),
+        "swiglu": lambda a, b: F.silu(a) * b,
+        "geglu": lambda a, b: F.gelu(a, approximate="tanh") * b,
+        "rope": rope,
+        "qk_norm": lambda q, k, cos, sin, q_weight, k_weight: rope(
+            rms_norm(q, q_weight), rms_norm(k, k_weight), cos, sin
+        ),
+    }
 
 
 def _compiled() -> Ops:
@@ -44,22 +69,35 @@ def _compiled() -> Ops:
 
 def _liger(impl: str) -> Ops:
     from liger_kernel import functional
+    from liger_kernel.ops.group_norm import LigerGroupNormFunction
 
-    return {name: functools.partial(getattr(functional, name), impl=impl) for name in _cutekernels()}
+    def group_norm(x: Tensor, weight: Tensor, bias: Tensor, num_groups: int) -> Tensor:
+        return LigerGroupNormFunction.apply(x, weight, bias, len(weight), num_groups, 1e-5)
+
+    def in_order(name: str) -> Callable[..., Any]:
+        return lambda **tensors: getattr(functional, name)(*tensors.values(), impl=impl)
+
+    names = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax", "swiglu", "geglu", "rope")
+    return {name: in_order(name) for name in names} | (
+        {"group_norm": group_norm} if impl == "nvidia-triton" else {}
+    )
 
 
 def _quack() -> Ops:
     from quack.rmsnorm import rmsnorm
+    from quack.softmax import softmax
 
     return {
         "rms_norm": rmsnorm,
-        "fused_add_rms_norm": lambda x, residual, weight: rmsnorm(x, weight, residual=residual, prenorm=True),
+        "fused_add_rms_norm": functools.partial(rmsnorm, prenorm=True),
+        "softmax": softmax,
     }
 
 
 CONTENDERS = {
     OURS: Contender("cutekernels", _cutekernels, "nvidia-cutedsl"),
     "cutekernels-triton": Contender("triton", _cutekernels, "nvidia-triton"),
+    "cutekernels-unfused": Contender("cutekernels", _unfused, "nvidia-cutedsl"),
     "eager": Contender("torch", _eager),
     "torch.compile": Contender("triton", _compiled),
     "liger-triton": Contender("liger_kernel", functools.partial(_liger, "nvidia-triton")),

@@ -12,7 +12,7 @@ import cutekernels as ck
 from bench.cases import HOST_RACE, Race
 from bench.contenders import CONTENDERS, ops_of
 from bench.timing import device_microseconds, host_microseconds
-from cutekernels.testing.parity import expect, named_outputs
+from cutekernels.testing.parity import expect, named_outputs, trainable
 
 # Peers round at other points than we do, so this only has to tell right results from wrong ones.
 MAX_RELATIVE_ERROR = 0.02
@@ -24,10 +24,17 @@ class Entry:
         self.backend, self.case = CONTENDERS[name].backend, race.case
         self.op = ops_of(name)[race.op]
         self.arguments = self.case.arguments("cuda")
-        self.inputs = list(self.arguments.values())
-        with self.selected():
-            outputs = named_outputs(self.case, self.forward())
-        self.upstream = list(self.case.upstream(outputs, "cuda").values())
+        self.inputs = trainable(self.arguments)
+        shapes = self.case.op.function(**self.case.arguments("meta"))
+        self.upstream = list(self.case.upstream(named_outputs(self.case, shapes), "cuda").values())
+        self.originals = [
+            (tensor.data, tensor.detach().clone()) for tensor in (*self.inputs.values(), *self.upstream)
+        ]
+
+    def restore(self) -> None:
+        """Some peers overwrite their inputs."""
+        for tensor, original in self.originals:
+            tensor.copy_(original)
 
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
@@ -36,46 +43,50 @@ class Entry:
             yield
 
     def forward(self) -> Any:
-        return self.op(*self.inputs)
+        return self.op(**self.arguments)
 
     def step(self) -> tuple[Any, Sequence[torch.Tensor]]:
         outputs = self.forward()
-        return outputs, torch.autograd.grad(outputs, self.inputs, self.upstream)
+        return outputs, torch.autograd.grad(outputs, tuple(self.inputs.values()), self.upstream)
 
     def check(self) -> None:
         outputs, gradients = self.step()
         results = named_outputs(self.case, outputs)
-        results |= {f"d{name}": gradient for name, gradient in zip(self.arguments, gradients, strict=True)}
+        results |= {f"d{name}": gradient for name, gradient in zip(self.inputs, gradients, strict=True)}
         for name, (truth, _, _) in expect(self.case, "cuda").items():
             error = float((results[name].detach() - truth).norm() / truth.norm())
             if not error <= MAX_RELATIVE_ERROR:
                 raise AssertionError(f"{name} is wrong, with a relative error of {error:.2g}")
 
 
-def warm_up(name: str, race: Race) -> None:
+def warm_up(name: str, race: Race) -> bool:
+    """Compile the entry, and say whether the contender has this op at all."""
+    if race.op not in ops_of(name):
+        return False
     entry = Entry(name, race)
     with entry.selected():
         entry.step()
     del entry
     torch.cuda.empty_cache()
+    return True
 
 
-def time_entry(name: str, race: Race, repeats: int) -> float:
+def time_entry(name: str, race: Race, repeats: int) -> float | None:
+    if race.op not in ops_of(name):
+        return None
     entry = Entry(name, race)
     with entry.selected():
         entry.check()
         torch.cuda.empty_cache()
         entry.step()
-        microseconds = device_microseconds(entry.step, repeats)
+        microseconds = device_microseconds(entry.step, repeats, entry.restore)
     del entry
     torch.cuda.empty_cache()
     return microseconds
 
 
 def time_floor(race: Race, repeats: int) -> float:
-    source = torch.randn(
-        race.passes * torch.Size(race.shape).numel() // 2, dtype=race.case.dtype, device="cuda"
-    )
+    source = torch.randn(race.passes * race.elements // 2, dtype=race.case.dtype, device="cuda")
     target = source.clone()
     return device_microseconds(lambda: target.copy_(source), repeats)
 

@@ -67,7 +67,7 @@ def _device_table(races: list[dict[str, Any]]) -> Table:
     columns: dict[str, list[float]] = {name: [] for name in names}
     for race in races:
         ratios = {
-            name: time / race["floor"] for name, time in race["times"].items() if not isinstance(time, str)
+            name: time / race["floor"] for name, time in race["times"].items() if isinstance(time, float)
         }
         if peers := [ratio for name, ratio in ratios.items() if not CONTENDERS[name].backend]:
             ratios["best peer"] = min(peers)

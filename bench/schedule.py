@@ -16,7 +16,7 @@ from bench.cases import HOST_RACE, Race
 
 
 def run_races(races: Sequence[Race], names: Sequence[str], workers: int, repeats: int) -> dict[str, Any]:
-    """Microseconds for each entry, or the error that stopped it."""
+    """Microseconds for each entry, or the error that stopped it, or None if it lacks the op."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     console, spawn = Console(stderr=True), multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
@@ -43,7 +43,7 @@ def run_races(races: Sequence[Race], names: Sequence[str], workers: int, repeats
                 name: _outcome(places[name, race], entries.time_entry, name, race, repeats) for name in names
             }
             results.append({**race._asdict(), "floor": floor, "times": times})
-        working = [name for name, warm_up in host_warm_ups.items() if warm_up.result() is None]
+        working = [name for name, warm_up in host_warm_ups.items() if warm_up.result() is True]
         return {"races": results, "host": referee.submit(entries.time_host, working).result()}
 
 

@@ -10,7 +10,9 @@ SLEEP_CYCLES = 5_000_000  # Some milliseconds, in which the host queues a whole 
 HOST_CALLS = 200
 
 
-def device_microseconds(step: Callable[[], object], repeats: int) -> float:
+def device_microseconds(
+    step: Callable[[], object], repeats: int, prepare: Callable[[], None] = lambda: None
+) -> float:
     """The median time of `step` on the GPU, from a flushed L2."""
     flush = torch.empty(
         4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda"
@@ -18,6 +20,7 @@ def device_microseconds(step: Callable[[], object], repeats: int) -> float:
     times = []
     for _ in range(repeats):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        prepare()
         flush.zero_()
         torch.cuda._sleep(SLEEP_CYCLES)
         start.record()

@@ -6,7 +6,11 @@ from cutekernels.dispatch.counts import Summary, reset_summary, summary
 from cutekernels.dispatch.explain import explain
 from cutekernels.dispatch.records import Call, Fallback, Reason, Trace, trace
 from cutekernels.dispatch.signal import FallbackError, FallbackWarning
-from cutekernels.ops.norm import fused_add_rms_norm, rms_norm
+from cutekernels.ops.glu import geglu, swiglu
+from cutekernels.ops.group_norm import group_norm
+from cutekernels.ops.norm import fused_add_rms_norm, layer_norm, rms_norm
+from cutekernels.ops.rope import qk_norm, rope
+from cutekernels.ops.softmax import log_softmax, softmax
 
 __version__ = "0.1.0"
 
@@ -20,11 +24,19 @@ __all__ = [
     "Trace",
     "explain",
     "fused_add_rms_norm",
+    "geglu",
     "get_backend",
+    "group_norm",
+    "layer_norm",
+    "log_softmax",
+    "qk_norm",
     "reset_summary",
     "rms_norm",
+    "rope",
     "set_backend",
+    "softmax",
     "summary",
+    "swiglu",
     "testing",
     "trace",
     "use_backend",

@@ -36,11 +36,6 @@ SIZES = {
 }
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return (x * cos + torch.cat([-second, first], dim=-1) * sin).to(x.dtype)
-
-
 class Layer(nn.Module):
     """Each branch's output is added to the stream by the norm that comes next."""
 
@@ -48,6 +43,7 @@ class Layer(nn.Module):
         super().__init__()
         self.attention_norm = nn.Parameter(torch.ones(width))
         self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.q_norm, self.k_norm = nn.Parameter(torch.ones(HEAD)), nn.Parameter(torch.ones(HEAD))
         self.attention_out = nn.Linear(width, width, bias=False)
         self.mlp_norm = nn.Parameter(torch.ones(width))
         self.gate_up = nn.Linear(width, 6 * width, bias=False)
@@ -61,11 +57,13 @@ class Layer(nn.Module):
         else:
             x, stream = ck.fused_add_rms_norm(branch, stream, self.attention_norm)
         q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(rotate(q, cos, sin), rotate(k, cos, sin), v, is_causal=True)
+        # Given `cos` and `sin`, qk_norm would do both in one pass.
+        q, k = ck.rope(*ck.qk_norm(q, k, self.q_norm, self.k_norm), cos, sin)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         branch = self.attention_out(attended.transpose(1, 2).flatten(2))
         x, stream = ck.fused_add_rms_norm(branch, stream, self.mlp_norm)
         gate, up = self.gate_up(x).chunk(2, dim=-1)
-        return self.down(F.silu(gate) * up), stream
+        return self.down(ck.swiglu(gate, up)), stream
 
 
 class Model(nn.Module):

@@ -1,7 +1,5 @@
 """Every op under `torch.compile` and `torch.library.opcheck`."""
 
-import dataclasses
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -11,13 +9,15 @@ import cutekernels as ck
 from cutekernels.ops._source import SOURCE_HASH
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.parity import differentiate, named_outputs, run
-from cutekernels.testing.table import FUSED_ADD_RMS_NORM, OPS, RMS_NORM
+from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in
+from cutekernels.testing.table import FUSED_ADD_RMS_NORM, GROUP_NORM, OPS, QK_NORM, RMS_NORM
 
-PLAIN = [Case(op, (2, 5, 264), NATIVE) for op in OPS]
+PLAIN = [op.case(3, 264) for op in OPS]
 CASES = [
     *PLAIN,
     Case(RMS_NORM, (2, 5, 264), NATIVE, masked=True, views={"x": "sliced"}, options={"in_place": True}),
+    GROUP_NORM.case(3, 264, views={"x": "channels-last"}),
+    QK_NORM.case(3, 264, views={"q": "fused-qkv"}, frozen=("k", "k_weight")),
     Case(RMS_NORM, (0, 264), NATIVE, dtypes={"weight": None}),
     Case(FUSED_ADD_RMS_NORM, (10, 264), NATIVE, dtypes={"residual": torch.float32}, frozen=("weight",)),
     Case(FUSED_ADD_RMS_NORM, (10, 264), NATIVE, unused=("y",)),
@@ -56,8 +56,8 @@ def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
 @pytest.mark.parametrize("case", PLAIN, ids=str)
 def test_one_graph_serves_every_row_count(case, target):
     compiled = torch.compile(case.op.function, fullgraph=True, dynamic=True, backend=graph_backend(target))
-    for rows, stance in [(3, "default"), (4, "fail_on_recompile"), (9, "fail_on_recompile")]:
-        sized = dataclasses.replace(case, shape=(2, rows, 264))
+    for rows, stance in [(11, "default"), (4, "fail_on_recompile"), (9, "fail_on_recompile")]:
+        sized = case.op.case(rows, 264)
         with torch.compiler.set_stance(stance):
             results = both_passes(sized, compiled, target.device)
         assert_same_results(results, run(sized, *target))
@@ -106,7 +106,8 @@ def test_opcheck(case, target):
 def test_fake_tensors_give_shapes_and_record_nothing(case):
     arguments = case.arguments("cpu")
     with FakeTensorMode() as mode, ck.trace() as calls:
-        fakes = {name: mode.from_tensor(tensor) for name, tensor in arguments.items()}
-        outputs = named_outputs(case, case.op.function(**fakes))
-    assert {(output.shape, output.dtype) for output in outputs.values()} == {(case.shape, case.dtype)}
+        fakes = {name: mode.from_tensor(tensor) for name, tensor in tensors_in(arguments).items()}
+        outputs = named_outputs(case, case.op.function(**arguments | fakes))
+    first = outputs[case.op.outputs[0]]
+    assert (first.shape, first.dtype) == (case.shape, case.dtype)
     assert not calls

@@ -32,8 +32,9 @@ def test_without_a_gpu_it_learns_and_says_that_pytorch_ran(tmp_path, capsys, mon
 
 @pytest.mark.gpu
 def test_on_a_gpu_it_is_native_and_follows_the_torch_backend(tmp_path):
-    with ck.testing.expect_native():
+    with ck.testing.expect_native() as calls:
         ours = losses(tmp_path, "--steps", "100", "--strict")
+    assert {call.op for call in calls} == {"rms_norm", "fused_add_rms_norm", "qk_norm", "rope", "swiglu"}
     reference = losses(tmp_path, "--steps", "100", "--backend", "torch")
     assert ours[-10:].mean() < 0.5 * ours[0]
     torch.testing.assert_close(ours, reference, rtol=0.02, atol=0)

@@ -14,15 +14,14 @@ from torch.utils.checkpoint import checkpoint
 
 import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
-from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.parity import differentiate, named_outputs, run
+from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in, trainable
 from cutekernels.testing.table import OPS
 from cutekernels.testing.views import VIEWS
 
 
 @pytest.fixture(params=OPS, ids=lambda op: op.name)
 def case(request):
-    return Case(request.param, (2, 5, 264), NATIVE)
+    return request.param.case(3, 264)
 
 
 def forward(case, arguments):
@@ -45,15 +44,15 @@ def test_two_losses_on_one_tensor_add_up(case, target):
     for _ in range(2):
         outputs = forward(case, arguments)
         torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
-    for name, tensor in arguments.items():
+    for name, tensor in trainable(arguments).items():
         assert_same_bits(name, tensor.grad, 2 * once[f"d{name}"])
 
 
 def test_an_input_changed_before_backward_is_noticed(case, target):
-    arguments = {name: tensor.clone() for name, tensor in case.arguments(target.device).items()}
+    arguments = case.arguments(target.device)
     outputs = forward(case, arguments)
     with torch.no_grad():
-        for tensor in (*arguments.values(), *outputs.values()):
+        for tensor in (*tensors_in(arguments).values(), *outputs.values()):
             tensor.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         outputs[case.op.outputs[0]].sum().backward()
@@ -69,46 +68,48 @@ def test_modes_without_gradients(case, target, mode):
         assert_same_bits(name, output, expected[name])
 
 
-def test_frozen_inputs_get_no_work(case, kernel_target):
-    for frozen in case.op.parameters:
-        with ck.trace() as calls:
-            results = run(dataclasses.replace(case, frozen=(frozen,)), *kernel_target)
-        assert f"d{frozen}" not in results
-        assert f"d{frozen}" not in [operand.name for operand in getattr(calls[-1].plan, "operands", ())]
+def test_frozen_parameters_get_no_work(case, kernel_target):
+    with ck.trace() as calls:
+        results = run(dataclasses.replace(case, frozen=case.op.parameters), *kernel_target)
+    assert results.keys() == {*case.op.outputs, *(f"d{name}" for name in case.rows)}
+    assert "column_sum" not in calls.to_json()
 
 
 def test_second_derivative_is_a_clear_error(case, target):
     expected, arguments = run(case, *target), case.arguments(target.device)
     outputs = forward(case, arguments)
-    gradients = differentiate(outputs, arguments, case.upstream(outputs, target.device), create_graph=True)
+    upstream = {
+        name: gradient.requires_grad_() for name, gradient in case.upstream(outputs, target.device).items()
+    }
+    gradients = differentiate(outputs, arguments, upstream, create_graph=True)
     assert_same_results(outputs | gradients, expected)
     with pytest.raises(RuntimeError, match=f"{case.op.name} has no second derivative"):
         next(iter(gradients.values())).sum().backward()
 
 
 def test_forward_mode_is_an_error_and_not_a_lost_tangent(case, target):
-    arguments = {name: tensor.detach() for name, tensor in case.arguments(target.device).items()}
+    arguments = dataclasses.replace(case, frozen=(*case.rows, *case.op.parameters)).arguments(target.device)
+    first = arguments[case.rows[0]]
     with forward_ad.dual_level():
-        duals = {
-            name: forward_ad.make_dual(tensor, torch.ones_like(tensor)) for name, tensor in arguments.items()
-        }
+        arguments[case.rows[0]] = forward_ad.make_dual(first, torch.ones_like(first))
         with pytest.raises(NotImplementedError, match="jvp"):
-            forward(case, duals)
+            forward(case, arguments)
 
 
-@pytest.mark.parametrize("view", VIEWS)
+# Channels-last is left out: group_norm has other kernels for it, which add in another order.
+@pytest.mark.parametrize("view", [view for view in VIEWS if view != "channels-last"])
 def test_any_layout_gives_the_bits_of_the_contiguous_one(case, target, view):
-    rows = [name for name in case.op.inputs(case.shape) if name not in case.op.parameters]
-    views = dict.fromkeys([*rows, *(f"d{name}" for name in case.op.outputs)], view)
+    views = dict.fromkeys([*case.rows, *(f"d{name}" for name in case.op.outputs)], view)
     assert_same_results(run(dataclasses.replace(case, views=views), *target), run(case, *target))
 
 
-def test_a_nan_stays_in_its_row(case, target):
+def test_a_nan_stays_in_its_sample(case, target):
     expected, arguments = run(case, *target), case.arguments(target.device)
-    next(iter(arguments.values())).detach()[0, 2, -1] = torch.nan
-    for name, output in forward(case, arguments).items():
-        assert_same_bits(name, output[:, [0, 1, 3, 4]], expected[name][:, [0, 1, 3, 4]])
-    assert forward(case, arguments)[case.op.outputs[0]][0, 2].isnan().any()
+    arguments[case.rows[0]].detach()[1, ..., -1] = torch.nan
+    outputs = forward(case, arguments)
+    assert outputs[case.op.outputs[0]][1].isnan().any()
+    for name, output in outputs.items():
+        assert_same_bits(name, output[::2], expected[name][::2])
 
 
 def test_autocast_with_fp32_parameters(case, target):
@@ -121,13 +122,16 @@ def test_autocast_with_fp32_parameters(case, target):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(case, target, reentrant):
     expected, arguments = run(case, *target), case.arguments(target.device)
+    inputs = trainable(arguments)
+
+    def layer(*tensors):
+        return case.op.function(**arguments | dict(zip(inputs, tensors, strict=True)))
+
     with ck.testing.expect_native(target.backend) as calls:
-        outputs = named_outputs(
-            case, checkpoint(case.op.function, *arguments.values(), use_reentrant=reentrant)
-        )
+        outputs = named_outputs(case, checkpoint(layer, *inputs.values(), use_reentrant=reentrant))
         torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
     assert [call.phase for call in calls] == ["forward", "forward", "backward"]
-    assert_same_results(outputs | {f"d{name}": tensor.grad for name, tensor in arguments.items()}, expected)
+    assert_same_results(outputs | {f"d{name}": tensor.grad for name, tensor in inputs.items()}, expected)
 
 
 def test_a_first_call_from_a_new_thread(case, target, fresh_routes):
@@ -147,7 +151,7 @@ BAD_CALLS = [
 
 @pytest.mark.parametrize(("op", "bad"), BAD_CALLS)
 def test_bad_arguments_raise_the_same_error_before_any_launch(op, bad, target):
-    case = Case(op, (2, 5, 264), NATIVE)
+    case = op.case(3, 264)
     good = case.arguments(target.device)
     op.function(**good)  # A remembered route must not let the bad call through.
     messages = set()
@@ -158,4 +162,4 @@ def test_bad_arguments_raise_the_same_error_before_any_launch(op, bad, target):
         assert not calls
         messages.add(str(raised.value))
     assert len(messages) == 1
-    assert_same_results(good, case.arguments(target.device))
+    assert_same_results(tensors_in(good), tensors_in(case.arguments(target.device)))

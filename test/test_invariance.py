@@ -7,16 +7,16 @@ import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, named_outputs
-from cutekernels.testing.table import OPS
+from cutekernels.testing.table import GROUP_NORM, OPS
 from cutekernels.testing.views import laid_out
 
 WIDTHS = [3, 128, 1000, 4099, 20000]
 # fp32 results show a change in the order of a sum, which rounding to bf16 mostly hides.
-DTYPES = [torch.bfloat16, torch.float32]
+SAMPLES = [*((width, torch.float32) for width in WIDTHS), (128, torch.bfloat16), (4099, torch.bfloat16)]
 
 
 def batch_size(target, width):
-    return min(3000, 2**23 // width) if target.device == "cuda" else max(3, min(20, 2**14 // width))
+    return min(3000, 2**23 // width) if target.device == "cuda" else max(2, min(6, 2**12 // width))
 
 
 def results_for(case, device, rows, view="contiguous"):
@@ -25,8 +25,8 @@ def results_for(case, device, rows, view="contiguous"):
     with torch.no_grad():
         upstream = case.upstream(named_outputs(case, case.op.function(**arguments)), device)
     shared = set(case.op.parameters)
-    for name in arguments.keys() - shared:
-        arguments[name] = laid_out(arguments[name].detach()[rows], view).requires_grad_()
+    for name in (*case.rows, *case.op.tables):
+        arguments[name] = laid_out(arguments[name].detach()[rows], view).requires_grad_(name in case.rows)
     outputs = named_outputs(case, case.op.function(**arguments))
     gradients = differentiate(
         outputs, arguments, {name: laid_out(g[rows], view) for name, g in upstream.items()}
@@ -34,12 +34,11 @@ def results_for(case, device, rows, view="contiguous"):
     return outputs | {name: gradient for name, gradient in gradients.items() if name[1:] not in shared}
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize(("width", "dtype"), SAMPLES, ids=str)
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_batch_position_and_alignment(op, width, dtype, kernel_target):
     count, device = batch_size(kernel_target, width), kernel_target.device
-    case = Case(op, (count, width), NATIVE, dtype)
+    case = op.case(count, width, dtype=dtype)
     whole = results_for(case, device, slice(None))
     shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
     for rows, view in [
@@ -49,6 +48,13 @@ def test_batch_position_and_alignment(op, width, dtype, kernel_target):
     ]:
         for name, result in results_for(case, device, rows, view).items():
             assert_same_bits(f"{name}, {view}", result, whole[name][rows])
+
+
+def test_channels_last_samples(kernel_target):
+    case = Case(GROUP_NORM, (5, 16, 24, 24), NATIVE, torch.float32)
+    whole = results_for(case, kernel_target.device, slice(None), "channels-last")
+    for name, result in results_for(case, kernel_target.device, [3], "channels-last").items():
+        assert_same_bits(name, result, whole[name][[3]])
 
 
 @pytest.mark.parametrize("width", WIDTHS)

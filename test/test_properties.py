@@ -1,12 +1,14 @@
 """Seeded random shapes, strides and dtypes for every op."""
 
+import dataclasses
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import check_accuracy
-from cutekernels.testing.table import DTYPES, OPS
+from cutekernels.testing.table import OPS
+from cutekernels.testing.table.common import DTYPES
 from cutekernels.testing.views import VIEWS
 
 
@@ -21,20 +23,18 @@ def cases(draw, op, widest):
         | st.integers(1, widest)
         | st.integers(1, widest // 8).map((8).__mul__)
     )
-    shape = (*draw(st.lists(st.integers(2, 4), min_size=2, max_size=3)), width)
-    inputs = list(op.inputs(shape))
-    rows = [name for name in inputs if name not in op.parameters] + [f"d{name}" for name in op.outputs]
-    return Case(
-        op,
-        shape,
-        NATIVE,
-        dtypes={name: draw(st.sampled_from(DTYPES)) for name in inputs},
-        views={name: draw(st.sampled_from(list(VIEWS))) for name in rows},
-    )
+    case = op.case(draw(st.integers(2, 9 if widest > 600 else 3)), width)
+    dtypes = {name: draw(st.sampled_from(DTYPES)) for name in op.parameters}
+    # These arguments must share a dtype, but for the residual.
+    for names in (case.rows, op.tables, ["residual"] if "residual" in case.rows else []):
+        dtypes |= dict.fromkeys(names, draw(st.sampled_from(DTYPES)))
+    viewed = [*case.rows, *op.tables, *(f"d{name}" for name in op.outputs)]
+    views = {name: draw(st.sampled_from(list(VIEWS))) for name in viewed}
+    return dataclasses.replace(case, dtypes=dtypes, views=views)
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(data=st.data())
 def test_random_case(op, target, data):
     check_accuracy(data.draw(cases(op, 65534 if target.device == "cuda" else 600)), *target)

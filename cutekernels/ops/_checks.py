@@ -37,6 +37,10 @@ def check_beside(
             f"{name} must have shape {tuple(shape)} for an input of shape {tuple(x.shape)}; "
             f"got {tuple(value.shape)}"
         )
+    check_device(name, value, x)
+
+
+def check_device(name: str, value: Tensor, x: Tensor) -> None:
     if value.device != x.device:
         raise ValueError(f"{name} must be on the input's device, {x.device}; got {value.device}")
 
@@ -60,6 +64,29 @@ def check_number(name: str, value: Any, least: float = -math.inf) -> float:
     if value < least:
         raise ValueError(f"{name} must be at least {least}; got {value}")
     return value
+
+
+def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    is_number = isinstance(value, (numbers.Real, torch.SymInt))
+    if not is_number or value % 1 != 0:
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if not least <= (value := int(value)) <= most:
+        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {allowed}; got {value}")
+    return value
+
+
+def check_parameters(x: Tensor, size: int, **parameters: Any) -> None:
+    """Each is None, or a vector of this size on the device of `x`."""
+    for name, value in parameters.items():
+        if value is not None:
+            check_beside(name, value, x, (size,))
+
+
+def check_casting_mode(value: Any) -> bool:
+    """Whether the normalised value is rounded before it is scaled."""
+    check_choice("casting_mode", value, ("fp32", "llama", "gemma"))
+    return value == "llama"
 
 
 def check_flag(name: str, value: Any) -> None:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from cutekernels.dispatch.signature import MAX_ALIGNMENT, Launcher, Signature, TensorSpec
-from cutekernels.ops._operands import Operands, Role
+from cutekernels.ops._operands import STRIDED, Operands, Role
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    source: TensorSpec
+    target: TensorSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +24,9 @@ class Layout:
     width: int
     sizes: tuple[int, ...]  # Outermost first; at least one.
     strides: Mapping[str, tuple[int, ...]]  # In elements, for each operand that has rows.
-    copies: tuple[str, ...]  # The operands that pass through a contiguous copy.
-    aligned: bool  # Whether every row is a whole number of aligned vectors.
+    copies: Mapping[str, Copy]  # The operands that pass through a dense copy.
+    misaligned: frozenset[str]  # The operands whose rows are not all a whole number of aligned vectors.
+    batches: int  # Runs of rows whose columns are summed apart.
 
     @property
     def rows(self) -> int:
@@ -36,54 +43,67 @@ def lay_out(signature: Signature, operands: Operands, *, vector: int, levels: in
     The kernel can follow `levels` leading strides. Unless it `realigns`, misaligned rows are copied
     whenever that aligns them.
     """
-    width = width_of(signature)
-    rows, copies = {}, set()
-    for name, spec in signature.tensors.items():
-        role = operands.roles[name]
-        if role in (Role.READ, Role.WRITE):
-            rows[name] = spec
-            misfit = not realigns and width % vector == 0 and not _is_aligned(spec, vector)
-            addressable = (width == 1 or spec.strides[-1] == 1) and not misfit
+    specs, batches = dict(signature.tensors), 1
+    strided = [name for name in specs if operands.roles[name] in STRIDED]
+    for name, spec in specs.items():
+        if name in strided:
+            misfit = not realigns and spec.shape[-1] % vector == 0 and not _is_aligned(spec, vector)
+            addressable = (spec.shape[-1] == 1 or spec.strides[-1] == 1) and not misfit
+        elif operands.roles[name] is Role.COLUMN_SUM:
+            addressable, batches = _is_contiguous(spec), math.prod(spec.shape[:-1])
         else:
-            addressable = _is_contiguous(spec) and (role is Role.MASK or _is_aligned(spec, vector))
+            addressable = _is_contiguous(spec) and (
+                operands.roles[name] is Role.MASK or _is_aligned(spec, vector)
+            )
         if not addressable:
-            copies.add(name)
+            specs[name] = _dense(spec, keep_repeats=name in strided)
 
-    def as_launched() -> dict[str, TensorSpec]:
-        return {name: _compacted(spec) if name in copies else spec for name, spec in rows.items()}
-
-    sizes, strides = _merge(as_launched())
+    sizes, strides = _merge({name: specs[name] for name in strided})
     # Kernels split a row's index into levels with 32-bit division.
     if len(sizes) > (levels if math.prod(sizes) < 2**31 else 1):
-        copies.update(name for name, spec in rows.items() if not _is_contiguous(spec))
-        sizes, strides = _merge(as_launched())
-    aligned = width % vector == 0 and all(_is_aligned(spec, vector) for spec in as_launched().values())
-    return Layout(width, sizes, strides, tuple(name for name in operands.roles if name in copies), aligned)
+        specs |= {
+            name: _dense(specs[name], keep_repeats=False)
+            for name in strided
+            if not _is_contiguous(specs[name])
+        }
+        sizes, strides = _merge({name: specs[name] for name in strided})
+    copies = {
+        name: Copy(spec, specs[name]) for name, spec in signature.tensors.items() if specs[name] is not spec
+    }
+    moved = (name for name in strided if operands.roles[name] is not Role.ROW_RESULT)
+    misaligned = (
+        name for name in moved if specs[name].shape[-1] % vector or not _is_aligned(specs[name], vector)
+    )
+    return Layout(width_of(signature), sizes, strides, copies, frozenset(misaligned), batches)
 
 
-def adapt(launch: Launcher, layout: Layout, operands: Operands) -> Launcher:
-    """Wrap a launcher so that it is given the copies that `layout` calls for."""
+def adapt(launch: Launcher, layout: Layout, operands: Operands, first: int = 0) -> Launcher:
+    """Wrap a launcher so that it is given the copies that `layout` calls for.
+
+    The operands are the launcher's arguments from index `first` on. Only their addresses count: the layout
+    says how each is viewed.
+    """
     if not layout.copies:
         return launch
-    names = list(operands.roles)
-    inputs = [names.index(name) for name in layout.copies if name in operands.inputs]
-    outputs = [names.index(name) for name in layout.copies if name in operands.outputs]
+    index_of = {name: first + index for index, name in enumerate(operands.roles)}
+    copies = [(index_of[name], copy, name in operands.inputs) for name, copy in layout.copies.items()]
 
     def launch_on_copies(*tensors: Tensor) -> None:
         staged = list(tensors)
-        for index in inputs:
-            staged[index] = _compact(tensors[index], keep_repeats=operands.roles[names[index]] is Role.READ)
-        for index in outputs:
-            staged[index] = torch.empty_like(tensors[index], memory_format=torch.contiguous_format)
+        for index, copy, is_input in copies:
+            staged[index] = tensors[index].new_empty_strided(_distinct(copy.target), copy.target.strides)
+            if is_input:
+                staged[index].copy_(tensors[index].as_strided(staged[index].shape, copy.source.strides))
         launch(*staged)
-        for index in outputs:
-            tensors[index].copy_(staged[index])
+        for index, copy, is_input in copies:
+            if not is_input:
+                tensors[index].as_strided(copy.source.shape, copy.source.strides).copy_(staged[index])
 
     return launch_on_copies
 
 
 def zero_outputs(operands: Operands) -> Launcher:
-    """The launcher for a call with no elements, where only the column sums have anything to hold."""
+    """The launcher for a call with no elements, where only the sums have anything to hold."""
 
     def launch(*tensors: Tensor | None) -> None:
         for output in tensors[len(operands.inputs) :]:
@@ -107,31 +127,29 @@ def _moving(spec: TensorSpec) -> list[int]:
     return [stride for size, stride in zip(spec.shape[:-1], spec.strides, strict=False) if size > 1]
 
 
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+def _distinct(spec: TensorSpec) -> tuple[int, ...]:
+    """The shape, with each leading dimension that only repeats cut to one index."""
+    leading = (size if stride else 1 for size, stride in zip(spec.shape[:-1], spec.strides, strict=False))
+    return *leading, *spec.shape[-1:]
+
+
+def _dense(spec: TensorSpec, keep_repeats: bool) -> TensorSpec:
+    """A contiguous copy. Repeated rows, as in the gradient of a sum, may stay one row."""
+    shape = _distinct(spec) if keep_repeats else spec.shape
+    strides = (
+        math.prod(shape[dim + 1 :]) if size == spec.shape[dim] else 0 for dim, size in enumerate(shape)
+    )
+    return spec._replace(strides=tuple(strides), misalignment=0)
 
 
 def _is_contiguous(spec: TensorSpec) -> bool:
-    dims = zip(spec.shape, spec.strides, _contiguous_strides(spec.shape), strict=True)
+    dims = zip(spec.shape, spec.strides, _dense(spec, keep_repeats=False).strides, strict=True)
     return all(size == 1 or stride == dense for size, stride, dense in dims)
 
 
 def _is_aligned(spec: TensorSpec, vector: int) -> bool:
     access = min(vector * spec.dtype.itemsize, MAX_ALIGNMENT)
     return spec.misalignment % access == 0 and all(stride % vector == 0 for stride in _moving(spec))
-
-
-def _compact(tensor: Tensor, keep_repeats: bool) -> Tensor:
-    """A contiguous copy. If all rows are one row, as in the gradient of a sum, only that row is copied."""
-    if keep_repeats and not any(_moving(TensorSpec.of(tensor))):
-        tensor = tensor[(0,) * (tensor.ndim - 1)]
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _compacted(spec: TensorSpec) -> TensorSpec:
-    """How a kernel must address the result of `_compact`."""
-    strides = _contiguous_strides(spec.shape) if any(_moving(spec)) else (0,) * (len(spec.shape) - 1) + (1,)
-    return spec._replace(strides=strides, misalignment=0)
 
 
 def _merge(specs: Mapping[str, TensorSpec]) -> tuple[tuple[int, ...], dict[str, tuple[int, ...]]]:

@@ -81,7 +81,7 @@ class LibraryDoor:
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         count = len(self.op.forward_stage.inputs)
         ctx.state = self._choices(inputs[count:]), False
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(self.op.fills_gradients)
         ctx.save_for_backward(*self.op.save(inputs[:count], _restore(output)))
 
     def _differentiate(self, ctx: Any, *grads: Any) -> Tensors:
@@ -92,9 +92,12 @@ class LibraryDoor:
         raise RuntimeError(f"cutekernels.{self.op.name} has no second derivative")
 
 
-def _fill(outputs: Tensors, like: Tensor) -> Tensors:
-    return tuple(like.new_empty(0, dtype=_ABSENT) if output is None else output for output in outputs)
+def _fill(outputs: Tensors, like: Tensor) -> Any:
+    """Outputs as a library op returns them: a single one bare."""
+    filled = tuple(like.new_empty(0, dtype=_ABSENT) if output is None else output for output in outputs)
+    return filled if len(filled) > 1 else filled[0]
 
 
-def _restore(outputs: Tensors) -> Tensors:
+def _restore(returned: Any) -> Tensors:
+    outputs = (returned,) if isinstance(returned, Tensor) else returned
     return tuple(None if output is None or output.dtype == _ABSENT else output for output in outputs)

@@ -26,6 +26,9 @@ class Op(abc.ABC):
     options_type: ClassVar[Any]  # A NamedTuple of floats, ints, bools and strings.
     forward_operands: ClassVar[Operands]
     backward_operands: ClassVar[Operands]
+    fills_gradients: ClassVar[bool] = (
+        True  # Whether an unused output's gradient arrives as zeros, or as None.
+    )
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -42,12 +45,12 @@ class Op(abc.ABC):
     def allocate(self, inputs: Tensors) -> Tensors:
         """Empty outputs of the forward pass."""
 
-    @abc.abstractmethod
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         """What the backward pass needs from the forward pass."""
+        return inputs
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        """The inputs of the backward pass. An unused output's gradient arrives as None."""
+        """The inputs of the backward pass."""
         return *saved, *grads
 
     @abc.abstractmethod
@@ -128,7 +131,7 @@ def _autograd_function(op: Op) -> Any:
         outputs = op.allocate(inputs)
         state[0].run(inputs + outputs)
         ctx.state = state
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(op.fills_gradients)
         ctx.save_for_backward(*op.save(inputs, outputs))
         return outputs
 

@@ -1,4 +1,4 @@
-"""How an op names its tensors to the dispatcher and to its backends."""
+"""How an op or a kernel names its tensors."""
 
 import dataclasses
 import enum
@@ -7,10 +7,16 @@ from collections.abc import Mapping
 
 class Role(enum.StrEnum):
     READ = enum.auto()  # An input of shape [..., width].
+    TABLE = enum.auto()  # An input that many rows share. It may be narrower; one column is broadcast.
     PARAMETER = enum.auto()  # An input of shape [width], which all rows share.
     MASK = enum.auto()  # A bool input of shape [...]. False rows read as zeros and are written as zeros.
     WRITE = enum.auto()  # An output of shape [..., width].
-    COLUMN_SUM = enum.auto()  # An output of shape [width], summed over the rows.
+    ROW_RESULT = enum.auto()  # An fp32 output of shape [..., 1].
+    COLUMN_SUM = enum.auto()  # An output of shape [width], summed over the rows; or [batches, width].
+
+
+READ, TABLE, PARAMETER, MASK, WRITE, ROW_RESULT, COLUMN_SUM = Role
+STRIDED = (READ, TABLE, WRITE, ROW_RESULT)  # The roles with leading dimensions.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +31,12 @@ class Operands:
 
     @property
     def inputs(self) -> list[str]:
-        return self.named(Role.READ, Role.PARAMETER, Role.MASK)
+        return self.named(Role.READ, Role.TABLE, Role.PARAMETER, Role.MASK)
 
     @property
     def outputs(self) -> list[str]:
-        return self.named(Role.WRITE, Role.COLUMN_SUM)
+        return self.named(Role.WRITE, Role.ROW_RESULT, Role.COLUMN_SUM)
+
+
+def operands(kernel: str = "", /, **roles: Role) -> Operands:
+    return Operands(kernel, roles)

@@ -1,11 +1,12 @@
 """How threads share out rows: (width, element size, architecture) -> Tile. Needs no GPU and no compiler.
 
-The fields that fix the order of a row's sums (vector, steps, lanes, cluster) depend on nothing else, and
-never on the row count or the alignment. That is what makes results batch invariant.
+The fields that fix the order of a row's sums (vector, steps, lanes, cluster, parts) depend on nothing else,
+and never on the row count or the alignment. That is what makes results batch invariant.
 """
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 from cutekernels.dispatch.arch import Arch
 
@@ -24,6 +25,7 @@ class Tile:
     rows: int = 1  # Rows that a block holds side by side.
     cluster: int = 1  # Blocks that share a row.
     resident: int = 0  # Blocks on each SM of a persistent grid; 0 gives every row a block of its own.
+    parts: int = 1  # Pieces of a row too wide to hold: read in turn if it is summed, else given a block each.
     stages: int = 0  # Rows in flight to shared memory; 0 loads straight into registers.
 
     @property
@@ -36,7 +38,7 @@ class Tile:
 
     @property
     def strips(self) -> int:
-        """The number of strips in a row."""
+        """The number of strips in each part of a row."""
         return self.cluster * self.lanes // self.strip_lanes
 
     @property
@@ -44,60 +46,116 @@ class Tile:
         return self.lanes * self.steps * self.vector
 
     @property
+    def part_columns(self) -> int:
+        return self.cluster * self.block_columns
+
+    @property
     def columns(self) -> int:
         """The widest row that fits."""
-        return self.cluster * self.block_columns
+        return self.parts * self.part_columns
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in dataclasses.asdict(self).items())
 
 
-Tiling = Callable[[int, int, Arch], list[Tile]]
-"""The tiles for a width, the size of the widest element and an architecture, best first."""
+class Tiling(NamedTuple):
+    # From the width, the size of the widest element and the architecture; best first.
+    tiles: Callable[[int, int, Arch], list[Tile]]
+    max_width: Callable[[Arch], int] | None = None
+    holder: str = "cluster"  # What sets the limit.
 
 
-def max_width(arch: Arch) -> int:
-    return BLOCK_COLUMNS * arch.max_cluster
+def _streaming(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    cluster = min(_blocks(width), arch.max_cluster)
+    return [_tile(width, itemsize, arch, _streamed(width, itemsize), threads=128, cluster=cluster)]
 
 
-def streaming(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    """For kernels that keep nothing between rows: many short-lived blocks hide each other's latency."""
-    # Realigning has a cost for each strip, so widths that always need it get long strips.
-    elements = 48 if _is_ragged(width, itemsize) else 16
-    return [_tile(width, itemsize, arch, elements, threads=128)]
+def _rereading(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    cluster = min(_blocks(width), 8)
+    parts = ceil_div(width, cluster * BLOCK_COLUMNS) or 1
+    return [
+        _tile(width, itemsize, arch, _streamed(width, itemsize), threads=128, cluster=cluster, parts=parts)
+    ]
 
 
-def accumulating(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    """For kernels that sum columns: a persistent grid, which prefetches its next rows."""
+def _elementwise(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    elements = 32 if _is_ragged(width, itemsize) else _vector(width, itemsize, arch)
+    parts = ceil_div(width, 128 * elements) or 1
+    return [_tile(width, itemsize, arch, elements, threads=128, parts=parts)]
+
+
+def _accumulating(width: int, itemsize: int, arch: Arch, crowded: bool = False) -> list[Tile]:
     # The elements in a thread, and how many such threads have registers on one SM. More threads hide more
     # latency, but realigning and fp32 each take registers, and would spill from the smaller budgets.
     budgets = [(16, 512), (24, 384), (32, 256)]
     tiles = []
-    for elements, sm_threads in budgets[2 if itemsize == 4 else _is_ragged(width, itemsize) :]:
-        tile = _tile(width, itemsize, arch, elements, threads=sm_threads // 2)
+    for elements, sm_threads in budgets[2 if itemsize == 4 else crowded or _is_ragged(width, itemsize) :]:
+        tile = _tile(width, itemsize, arch, elements, threads=sm_threads // 2, cluster=_blocks(width))
         tiles += [
             dataclasses.replace(tile, resident=count) for count in range(1, sm_threads // tile.threads + 1)
         ]
     return sorted(tiles, key=lambda tile: -tile.resident * tile.rows)
 
 
+def _accumulating_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    # Where a warp holds several rows, their addresses take the registers that a second sum needs.
+    return _accumulating(width, itemsize, arch, crowded=width <= 16 * WARP)
+
+
+def _heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    return [_tile(width, itemsize, arch, 16, threads=128)]
+
+
+def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    [tile] = _heads(width, itemsize, arch)
+    return [dataclasses.replace(tile, resident=count) for count in (3, 2, 1)]
+
+
+# For kernels that keep nothing between rows: many short-lived blocks hide each other's latency.
+STREAMING = Tiling(_streaming, lambda arch: BLOCK_COLUMNS * arch.max_cluster)
+# The same for any width: a row wider than a cluster holds is read again for its results, mostly from L2.
+REREADING = Tiling(_rereading)
+# For kernels that sum nothing.
+ELEMENTWISE = Tiling(_elementwise)
+# For kernels that sum columns: a persistent grid, which prefetches its next rows.
+ACCUMULATING = Tiling(_accumulating, STREAMING.max_width)
+ACCUMULATING_TWICE = ACCUMULATING._replace(tiles=_accumulating_twice)
+# For kernels that move values between columns, which they can do within a warp.
+HEADS = Tiling(_heads, lambda arch: 16 * WARP, "warp")
+ACCUMULATING_HEADS = HEADS._replace(tiles=_accumulating_heads)
+
+
+def _blocks(width: int) -> int:
+    return next_power_of_two(ceil_div(width, BLOCK_COLUMNS))
+
+
 def _is_ragged(width: int, itemsize: int) -> bool:
     return width * itemsize % 16 != 0
 
 
-def _tile(width: int, itemsize: int, arch: Arch, elements: int, threads: int) -> Tile:
-    """Each thread holds at most `elements`, and narrow rows are packed into blocks of up to `threads`."""
+def _streamed(width: int, itemsize: int) -> int:
+    """Realigning has a cost for each strip, so widths that always need it get long strips."""
+    return 48 if _is_ragged(width, itemsize) else 16
+
+
+def _vector(width: int, itemsize: int, arch: Arch) -> int:
     wide = arch.access_bytes // itemsize
-    vector = wide if width % wide == 0 else 16 // itemsize
-    vectors = ceil_div(max(width, 1), vector)
-    cluster = next_power_of_two(ceil_div(width, BLOCK_COLUMNS))
-    lanes = ceil_div(vectors, elements // vector * cluster)
+    return wide if width % wide == 0 else 16 // itemsize
+
+
+def _tile(
+    width: int, itemsize: int, arch: Arch, elements: int, *, threads: int, cluster: int = 1, parts: int = 1
+) -> Tile:
+    """Each thread holds at most `elements`, and narrow rows are packed into blocks of up to `threads`."""
+    vector = _vector(width, itemsize, arch)
+    vectors = ceil_div(max(width, 1), vector * cluster * parts)
+    lanes = ceil_div(vectors, elements // vector)
     if lanes > WARP:
         lanes = round_up(lanes, WARP)
     else:  # Enough lanes that one step covers a 128-byte line.
         lanes = next_power_of_two(max(lanes, min(vectors, 128 // (vector * itemsize))))
     rows = 1 if cluster > 1 else min(max(threads // lanes, 1), MAX_BLOCK_ROWS)
-    return Tile(vector, ceil_div(vectors, lanes * cluster), lanes, rows, cluster)
+    return Tile(vector, ceil_div(vectors, lanes), lanes, rows, cluster, parts=parts)
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -1,5 +1,6 @@
 """Allocating an op's outputs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if dtype is None and tensor.is_contiguous():
         return torch.empty_like(tensor)  # Keywords take long to parse.
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def empty_gradients(needs: Sequence[bool], inputs: Tensors) -> Tensors:
+    """A gradient for each of the first inputs that needs one."""
+    return tuple(empty_like(tensor) if need else None for need, tensor in zip(needs, inputs, strict=False))
 
 
 def reusable(gradient: Tensor) -> bool:

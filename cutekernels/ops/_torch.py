@@ -38,3 +38,17 @@ def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def sum_rows(tensor: Tensor) -> Tensor:
     """Sum over all leading dimensions, of which there may be none."""
     return tensor.unsqueeze(0).flatten(0, -2).sum(0)
+
+
+def standardised(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Each row with mean 0 and variance 1, and the reciprocal of its standard deviation."""
+    centred = rows - rows.mean(-1, keepdim=True)
+    centred -= centred.mean(-1, keepdim=True)  # What the rounding of a large mean left over.
+    rstd = torch.rsqrt((centred * centred).mean(-1, keepdim=True) + eps)
+    return centred * rstd, rstd
+
+
+def standardised_gradient(normed: Tensor, rstd: Tensor, dnormed: Tensor) -> Tensor:
+    return (
+        dnormed - dnormed.mean(-1, keepdim=True) - normed * (dnormed * normed).mean(-1, keepdim=True)
+    ) * rstd

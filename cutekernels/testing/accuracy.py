@@ -16,6 +16,7 @@ def tolerance(truth: Tensor, formula: Tensor, dtype: torch.dtype) -> Tensor:
     if not truth.numel():
         return truth
     info = torch.finfo(dtype)
+    truth, formula = (t.where(truth.isfinite(), 0.0) for t in (truth, formula))
     largest = truth.abs().amax(-1, keepdim=True).clamp(min=info.smallest_normal)
     ulp = info.eps * largest.log2().floor().exp2()
     return 2 * (formula.to(dtype).double() - truth).abs().max() + ulp * (FP32_ULPS if info.bits >= 32 else 1)
@@ -23,7 +24,7 @@ def tolerance(truth: Tensor, formula: Tensor, dtype: torch.dtype) -> Tensor:
 
 def assert_within(label: str, actual: Tensor, expected: Tensor, bound: Tensor | float) -> None:
     error = (actual.double() - expected.double()).abs()
-    wrong = ~(error <= bound)  # NaN is wrong.
+    wrong = ~(error <= bound) & (actual != expected)  # NaN is wrong; the right infinity is not.
     if wrong.any():
         at = tuple(wrong.nonzero()[0].tolist())
         allowed = torch.as_tensor(bound).expand_as(error)[at]

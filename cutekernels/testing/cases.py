@@ -37,10 +37,27 @@ class BadCall(NamedTuple):
 class OpSpec:
     function: Callable[..., Any]
     oracle: Callable[..., dict[str, Output]]
-    inputs: Callable[[Shape], dict[str, Shape]]  # The shape of each tensor argument, from the first one's.
-    parameters: tuple[str, ...]  # The inputs that all rows share.
+    # The shape of each tensor argument, from the first one's and the options.
+    inputs: Callable[[Shape, Mapping[str, Any]], dict[str, Shape]]
     outputs: tuple[str, ...]
     bad_calls: Sequence[BadCall]
+    parameters: tuple[str, ...] = ()  # The inputs that all samples share.
+    tables: tuple[str, ...] = ()  # The inputs that take no gradient.
+    # The first input's shape for a batch of this size, with rows of about this width.
+    shape: Callable[[int, int], Shape] = lambda batch, width: (batch, 2, width)
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Required ones.
+
+    limited_dim: int = -1  # Of the first input: the one whose size a kernel may limit.
+
+    def widest(self, size: int, path: "Path" = NATIVE) -> "Case":
+        """A small case but for the limited dimension, which is kept in one group."""
+        shape = list(self.shape(2, 2))
+        shape[self.limited_dim] = size
+        return Case(self, tuple(shape), path, options=dict.fromkeys(self.options, 1))
+
+    def case(self, batch: int, width: int, **changes: Any) -> "Case":
+        """A native case, for tests that take every op."""
+        return Case(self, self.shape(batch, width), NATIVE, **changes)
 
     @property
     def name(self) -> str:
@@ -61,6 +78,8 @@ class Case:
     frozen: tuple[str, ...] = ()  # Inputs that need no gradient.
     unused: tuple[str, ...] = ()  # Outputs that get none.
     masked: bool = False  # Pass a row_mask, whose false rows hold NaN.
+    shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)  # In place of the op's own.
+    blocked: float = 0.0  # The share of each row, at its start or its end, that holds -inf.
     mean: float = 0.0  # Of the rows.
     spread: float = 1.0
     loss_scale: float = 1.0
@@ -70,10 +89,19 @@ class Case:
         for field in dataclasses.fields(self)[4:]:
             value = getattr(self, field.name)
             if isinstance(value, Mapping):
-                words += [f"{name}={dtype_name(setting)}" for name, setting in value.items()]
+                words += [f"{name}={dtype_name(setting).replace(' ', '')}" for name, setting in value.items()]
             elif value != field.default:
                 words.append(f"{field.name}={'+'.join(value) if isinstance(value, tuple) else value}")
         return "-".join(words)
+
+    @property
+    def rows(self) -> list[str]:
+        """The names of the activations."""
+        return [
+            name
+            for name in self.op.inputs(self.shape, self.options)
+            if name not in self.op.parameters + self.op.tables
+        ]
 
     def arguments(self, device: str, seed: int = 0) -> dict[str, Any]:
         """Fresh keyword arguments for the op: the same values for the same seed, whatever the views."""
@@ -81,10 +109,12 @@ class Case:
         tensors = {}
         if self.masked:
             tensors["row_mask"] = torch.rand(self.shape[:-1], generator=generator, device=device) < 0.7
-        for name, shape in self.op.inputs(self.shape).items():
+        for name, shape in (self.op.inputs(self.shape, self.options) | dict(self.shapes)).items():
             values = torch.randn(shape, generator=generator, device=device)
-            if name not in self.op.parameters:
+            if name not in self.op.parameters + self.op.tables:
                 values = values * self.spread + self.mean
+                if run := int(self.blocked * shape[-1]):
+                    values[0::2, ..., :run] = values[1::2, ..., -run:] = -torch.inf
                 if self.masked:
                     values = values.where(tensors["row_mask"][..., None], torch.nan)
             if dtype := self.dtypes.get(name, self.dtype):
@@ -94,8 +124,11 @@ class Case:
         trains = "out" not in self.views
         for name, values in tensors.items():
             tensors[name] = self._laid_out(name, values)
-            tensors[name].requires_grad_(trains and values.is_floating_point() and name not in self.frozen)
-        return tensors | dict(self.options)
+            tensors[name].requires_grad_(
+                trains and values.is_floating_point() and name not in self.frozen + self.op.tables
+            )
+        left_out = {name: None for name, dtype in self.dtypes.items() if dtype is None}
+        return tensors | left_out | dict(self.op.options) | dict(self.options)
 
     def upstream(self, outputs: Mapping[str, Tensor | Output], device: str) -> dict[str, Tensor]:
         """Fresh gradients for the outputs that are used."""

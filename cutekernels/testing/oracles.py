@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 Dtypes = Mapping[str, torch.dtype]
@@ -52,3 +53,92 @@ def fused_add_rms_norm(dtypes: Dtypes, x: Tensor, residual: Tensor, **others: An
     s = _rounded(x + residual, dtype)
     y = rms_norm({"x": dtype}, s, **others)["y"].value
     return {"y": Output(y, dtypes["x"]), "s": Output(s, dtype, exact=True)}
+
+
+def _standardised(x: Tensor, eps: float) -> Tensor:
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def layer_norm(
+    dtypes: Dtypes, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> dict[str, Output]:
+    return {"y": Output(_affine(_standardised(x, eps), weight, bias), dtypes["x"])}
+
+
+def group_norm(
+    dtypes: Dtypes,
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> dict[str, Output]:
+    normed = _standardised(x.unflatten(1, (num_groups, x.shape[1] // num_groups)).flatten(2), eps).view(
+        x.shape
+    )
+    return {"y": Output(_affine(normed.movedim(1, -1), weight, bias).movedim(-1, 1), dtypes["x"])}
+
+
+def softmax(dtypes: Dtypes, x: Tensor, dim: int = -1) -> dict[str, Output]:
+    return {"y": Output(x.softmax(dim), dtypes["x"])}
+
+
+def log_softmax(dtypes: Dtypes, x: Tensor, dim: int = -1) -> dict[str, Output]:
+    return {"y": Output(x.log_softmax(dim), dtypes["x"])}
+
+
+def swiglu(
+    dtypes: Dtypes, a: Tensor, b: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
+) -> dict[str, Output]:
+    return {"y": Output(F.silu(a * gate_multiplier) * b * down_multiplier, dtypes["a"])}
+
+
+def geglu(dtypes: Dtypes, a: Tensor, b: Tensor) -> dict[str, Output]:
+    return {"y": Output(F.gelu(a, approximate="tanh") * b, dtypes["a"])}
+
+
+def rope(
+    dtypes: Dtypes,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+) -> dict[str, Output]:
+    width = cos.shape[-1]
+    cos, sin = ((table[None] if table.ndim == 2 else table).unsqueeze(unsqueeze_dim) for table in (cos, sin))
+    channel = torch.arange(width, device=q.device)
+    partner = channel ^ 1 if interleaved else (channel + width // 2) % width
+    sign = (channel - partner).sign()
+
+    def rotated(x: Tensor) -> Output:
+        turned = x[..., :width] * cos + sign * x[..., partner] * sin
+        return Output(torch.cat([turned, x[..., width:]], -1), dtypes["q"])
+
+    return {"q_y": rotated(q), "k_y": rotated(k)}
+
+
+def qk_norm(
+    dtypes: Dtypes,
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    unsqueeze_dim: int = 1,
+    **options: Any,
+) -> dict[str, Output]:
+    q, k = (
+        rms_norm({"x": dtypes["q"]}, x, w, **options)["y"].value for x, w in ((q, q_weight), (k, k_weight))
+    )
+    if cos is None or sin is None:
+        return {"q_y": Output(q, dtypes["q"]), "k_y": Output(k, dtypes["q"])}
+    return rope(dtypes, q, k, cos, sin, unsqueeze_dim)

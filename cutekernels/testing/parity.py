@@ -43,16 +43,14 @@ def run(case: Case, backend: str, device: str) -> Results:
     """Run both passes. Asserts their paths, and that they write only where they may."""
     arguments = case.arguments(device)
     out = arguments.get("out")
-    kept = {
-        name: value for name, value in arguments.items() if isinstance(value, Tensor) and value is not out
-    }
+    kept = {name: tensor for name, tensor in tensors_in(arguments).items() if tensor is not out}
     before = {name: storage_of(tensor).clone() for name, tensor in kept.items()}
     with use_backend(backend), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         with _declared_path(case, backend, "forward"):
             outputs = named_outputs(case, case.op.function(**arguments))
         gradients = {}
-        if _trainable(arguments):
+        if trainable(arguments):
             upstream = case.upstream(outputs, device)
             for name, gradient in upstream.items():
                 if not (case.options.get("in_place") and name == case.op.outputs[0]):
@@ -73,7 +71,7 @@ def named_outputs(case: Case, returned: Tensor | tuple[Tensor, ...]) -> Results:
 
 def differentiate(outputs: Results, arguments: dict[str, Any], upstream: Results, **options: Any) -> Results:
     """The gradient of each argument that requires one; None where autograd finds none."""
-    inputs = _trainable(arguments)
+    inputs = trainable(arguments)
     upstream = {name: gradient for name, gradient in upstream.items() if outputs[name].requires_grad}
     used = [outputs[name] for name in upstream]
     found = torch.autograd.grad(
@@ -105,14 +103,12 @@ def compare(backend: str, results: Results, expected: dict[str, Expected]) -> No
 def _consult_oracle(case: Case, device: str, precision: torch.dtype) -> dict[str, Output]:
     arguments = case.arguments(device)
     arguments.pop("out", None)
-    dtypes = {
-        name: v.dtype for name, v in arguments.items() if isinstance(v, Tensor) and v.is_floating_point()
-    }
+    dtypes = {name: t.dtype for name, t in tensors_in(arguments).items() if t.is_floating_point()}
     for name in dtypes:
         tensor = arguments[name]
         arguments[name] = tensor.detach().to(precision).requires_grad_(tensor.requires_grad)
     outputs = case.op.oracle(dtypes, **arguments)
-    if inputs := _trainable(arguments):
+    if inputs := trainable(arguments):
         upstream = {name: g.to(precision) for name, g in case.upstream(outputs, device).items()}
         values = {name: output.value for name, output in outputs.items()}
         gradients = differentiate(values, arguments, upstream, materialize_grads=True)
@@ -125,10 +121,12 @@ def _declared_path(case: Case, backend: str, phase: str) -> AbstractContextManag
     return expect_fallback(reason, phase=phase) if reason else expect_native(backend, phase=phase)
 
 
-def _trainable(arguments: dict[str, Any]) -> dict[str, Tensor]:
-    return {
-        name: value for name, value in arguments.items() if isinstance(value, Tensor) and value.requires_grad
-    }
+def tensors_in(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+
+
+def trainable(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors_in(arguments).items() if tensor.requires_grad}
 
 
 def _require(condition: bool, message: str) -> None:

@@ -14,8 +14,13 @@ VIEWS: dict[str, Callable[[_Blank, list[int]], Tensor]] = {
     "odd-stride": lambda blank, shape: blank(*shape[:-1], shape[-1] + 3)[..., :-3],
     "half": lambda blank, shape: blank(*shape[:-1], 2 * shape[-1])[..., shape[-1] :],
     "every-other": lambda blank, shape: blank(*shape[:-1], 2 * shape[-1])[..., ::2],
-    # These two need at least two dimensions.
+    # The rest need three dimensions; "sliced" and "transposed" make do with two.
     "sliced": lambda blank, shape: blank(*shape[:-2], shape[-2] + 1, shape[-1])[..., :-1, :],
+    "channels-last": lambda blank, shape: blank(shape[0], *shape[2:], shape[1]).movedim(-1, 1),
+    "fused-qkv": lambda blank, shape: blank(*shape[:-3], shape[-2], 3 * shape[-3], shape[-1])[
+        ..., shape[-3] : 2 * shape[-3], :
+    ].transpose(-2, -3),
+    "token-major": lambda blank, shape: blank(*shape[:-3], shape[-2], shape[-3], shape[-1]).transpose(-2, -3),
     "transposed": lambda blank, shape: blank(shape[1], shape[0], *shape[2:]).transpose(0, 1),
 }
 

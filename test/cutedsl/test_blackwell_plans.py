@@ -6,20 +6,26 @@ import torch
 import cutekernels as ck
 from cutekernels.dispatch import stage
 from cutekernels.dispatch.arch import Arch
-from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import check_accuracy
 from cutekernels.testing.table import OPS
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("view", ["contiguous", "one-in"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("shape", [(700, 48), (700, 1040), (300, 5120), (40, 65536)], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "width", "dtype", "view"),
+    [
+        (350, 48, torch.bfloat16, "contiguous"),
+        (350, 1120, torch.float32, "one-in"),
+        (150, 5248, torch.bfloat16, "one-in"),
+        (20, 65520, torch.bfloat16, "contiguous"),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-def test_256_bit_plan(op, shape, dtype, view, monkeypatch, fresh_routes):
+def test_256_bit_plan(op, batch, width, dtype, view, monkeypatch, fresh_routes):
     monkeypatch.setattr(stage, "arch_of", lambda device: Arch(12, 0))  # Its limits fit every chip.
-    case = Case(op, shape, NATIVE, dtype, views={"x": view, f"d{op.outputs[0]}": view})
+    views = dict.fromkeys([op.case(batch, width).rows[0], f"d{op.outputs[0]}"], view)
     with ck.trace() as calls:
-        check_accuracy(case, "nvidia-cutedsl", "cuda")
-    assert {call.plan.tile.vector * dtype.itemsize for call in calls} == {32}
+        check_accuracy(op.case(batch, width, dtype=dtype, views=views), "nvidia-cutedsl", "cuda")
+    assert all(str(call.plan).startswith(f"vector={32 // dtype.itemsize} ") for call in calls)

@@ -7,17 +7,37 @@ from functools import partial
 import pytest
 import torch
 
-import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
+from cutekernels.ops._operands import Role
+from cutekernels.testing.builds import launches
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.table import FUSED_ADD_RMS_NORM, OPS, RMS_NORM
+from cutekernels.testing.table import (
+    FUSED_ADD_RMS_NORM,
+    GROUP_NORM,
+    LAYER_NORM,
+    OPS,
+    QK_NORM,
+    RMS_NORM,
+    ROPE,
+    SOFTMAX,
+)
 
 pytestmark = pytest.mark.compiler
 
 case = partial(Case, path=NATIVE)
 CASES = [
-    *(case(op, (64, width)) for op in OPS for width in (128, 4096, 4099, 65536)),
-    *(case(op, (64, 65535), dtype=torch.float32) for op in OPS),
+    *(op.case(32, width) for op in OPS for width in (4096 + 128, 4099 + 128)),
+    *(op.case(32, 65535, dtype=torch.float32) for op in OPS),
+    *(op.case(32, width) for op in (RMS_NORM, FUSED_ADD_RMS_NORM, LAYER_NORM) for width in (128, 65536)),
+    SOFTMAX.case(32, 262144),
+    case(GROUP_NORM, (4, 512, 16, 16), views={"x": "channels-last"}),
+    case(
+        QK_NORM,
+        (2, 8, 16, 80),
+        shapes={"cos": (16, 32), "sin": (16, 32)},
+        dtypes=dict.fromkeys(ROPE.tables, torch.float32),
+    ),
+    case(ROPE, (2, 8, 16, 128), options={"interleaved": True}),
     case(RMS_NORM, (64, 5120), dtype=torch.float16, masked=True, options={"casting_mode": "llama"}),
     case(RMS_NORM, (4, 16, 8192), views={"x": "sliced", "weight": "one-in"}),
     case(FUSED_ADD_RMS_NORM, (64, 8192), views={"x": "one-in"}),
@@ -25,13 +45,13 @@ CASES = [
 ]
 
 
-def disassemble(plan, arch, folder):
+def disassemble(plans, arch, folder):
     from triton import knobs
 
-    from cutekernels.ops._cute.jit import compile_plan
+    from cutekernels.ops._cute.jit import compile_plans
 
     folder.mkdir()
-    compile_plan(plan, arch, f"--keep-cubin --dump-dir {folder}")
+    compile_plans(plans, arch, f"--keep-cubin --dump-dir {folder}")
     [cubin] = folder.glob("*.cubin")
     return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", cubin], text=True)
 
@@ -40,17 +60,15 @@ def disassemble(plan, arch, folder):
 @pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_103", "sm_120"])
 def test_build(name, case, tmp_path):
     arch = Arch.parse(name)
-    for call in ck.explain(case.op.function, arch=name, **case.arguments("meta")):
-        plan = call.plan
-        sass = disassemble(plan, arch, tmp_path / call.phase)
+    for index, plans in enumerate(launches(case, name)):
+        sass, plan = disassemble(plans, arch, tmp_path / str(index)), plans[0]
         assert f"code for {name}a" in sass
-        assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", sass)) == {"0"}, f"{call.phase} spills"
+        assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", sass)) == {"0"}, f"{plan.kernel} spills"
         assert not re.search(r"\b(LDL|STL)\b", sass)
 
         assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", sass)) == (name in ("sm_100", "sm_103"))
-        wide = name != "sm_90" and plan.aligned
-        assert re.search(rf"\bSTG\S*\.{256 if wide else 128}\b", sass)
-        assert re.search(
-            r"\bLDGSTS\S*\.128\b" if plan.tile.stages else rf"\bLDG\S*\.{256 if wide else 128}\b", sass
-        )
-        assert ("STAS" in sass) == (plan.tile.cluster > 1)
+        assert ("STAS" in sass) == bool(plan.tile.cluster > 1 and plan.sums)
+        if plan.width >= 16:
+            bits = 256 if name != "sm_90" and plan.aligned and plan.width % 16 == 0 else 128
+            assert re.search(r"\bLDGSTS\S*\.128\b" if plan.tile.stages else rf"\bLDG\S*\.{bits}\b", sass)
+            assert bool(re.search(rf"\bSTG\S*\.{bits}\b", sass)) == bool(plan.having(Role.WRITE))

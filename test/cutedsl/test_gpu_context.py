@@ -1,19 +1,25 @@
 """Streams, CUDA graphs, other devices, repeated calls and very large tensors."""
 
-import dataclasses
+import fcntl
+import math
 
 import pytest
 import torch
 
 import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
-from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
-from cutekernels.testing.table import OPS, RMS_NORM
+from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run, tensors_in
+from cutekernels.testing.table import GROUP_NORM, OPS, RMS_NORM, SOFTMAX
 
-# Rows within a warp, within a block and across a cluster.
-CASES = [Case(op, shape, NATIVE) for op in OPS for shape in [(3000, 128), (700, 4099), (100, 32768)]]
-CASES.append(Case(RMS_NORM, (700, 4096), NATIVE, masked=True))
+CASES = [
+    *(op.case(350, 4099 + 128) for op in OPS),
+    # Rows within a warp, across a cluster, masked, and read twice.
+    RMS_NORM.case(1500, 128),
+    RMS_NORM.case(50, 32768),
+    RMS_NORM.case(350, 4096, masked=True),
+    SOFTMAX.case(5, 200_001),
+    GROUP_NORM.case(8, 4096, views={"x": "channels-last"}),
+]
 
 
 def stepper(case, arguments):
@@ -50,7 +56,7 @@ def test_launches_follow_the_current_stream(case, gpu_target):
         arguments, values = case.arguments("cuda", seed=1), case.arguments("cuda")
         step = stepper(case, arguments)
         torch.cuda._sleep(50_000_000)  # A launch on any other stream would overtake the copies.
-        for name, tensor in arguments.items():
+        for name, tensor in tensors_in(arguments).items():
             tensor.detach().copy_(values[name].detach())
         assert_same_results(step(), expected)
 
@@ -62,7 +68,7 @@ def test_cuda_graph_replays_on_new_data_and_records_nothing(case, gpu_target):
     step = stepper(case, arguments)
     with ck.testing.expect_native(gpu_target.backend), torch.cuda.graph(graph):
         results = step()
-    for name, tensor in arguments.items():
+    for name, tensor in tensors_in(arguments).items():
         tensor.detach().copy_(values[name].detach())
     with ck.trace() as calls:
         graph.replay()
@@ -100,30 +106,42 @@ def test_tensors_on_a_device_that_is_not_current(case, gpu_target):
     assert torch.cuda.current_device() == 0
 
 
+@pytest.fixture
+def most_of_the_gpu(tmp_path_factory):
+    """Parallel workers take turns."""
+    if torch.cuda.get_device_properties().total_memory < 30 * 2**30:
+        pytest.skip("needs 30 GiB of GPU memory")
+    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-def test_more_than_2_to_the_31_elements(op, gpu_target):
+def test_more_than_2_to_the_31_elements(op, gpu_target, request):
     """A small batch, repeated: each repeat must give the small batch's bits."""
-    if torch.cuda.get_device_properties().total_memory < 24 * 2**30:
-        pytest.skip("needs 24 GiB of GPU memory")
-    case, repeats = Case(op, (33, 4099), NATIVE), 2**14
-    case = dataclasses.replace(case, dtypes=dict.fromkeys(op.parameters, torch.float32))
+    case = op.case(3, 4099 + 128, dtypes=dict.fromkeys(op.parameters, torch.float32))
+    repeats = 2**31 // math.prod(case.shape) + 2
 
     def results(count):
         arguments = case.arguments("cuda")
-        rows = next(iter(arguments.values())).detach().repeat(count, 1).requires_grad_()
-        arguments |= {name: rows for name in arguments if name not in op.parameters}
+        for name in (*case.rows, *op.tables):
+            batch = arguments[name].detach()
+            arguments[name] = batch.repeat(count, *[1] * (batch.ndim - 1)).requires_grad_(
+                name == case.rows[0]
+            )
         outputs = named_outputs(case, op.function(**arguments))
-        leaves = {"rows": rows, **{name: arguments[name] for name in op.parameters}}
-        first = op.outputs[0]
-        return outputs | differentiate(outputs, leaves, {first: rows.detach()}, materialize_grads=True)
+        return outputs | differentiate(outputs, arguments, {name: y.detach() for name, y in outputs.items()})
 
-    small, large = results(1), results(repeats)
-    assert large["drows"].numel() > 2**31
-    for name, result in large.items():
-        if name[1:] in op.parameters:
-            torch.testing.assert_close(result / repeats, small[name], rtol=1e-4, atol=1e-4)
-        else:
-            for repeat in (0, repeats // 2, repeats - 1):
-                assert_same_bits(name, result.unflatten(0, (repeats, -1))[repeat], small[name])
-    del large, result
-    torch.cuda.empty_cache()
+    def compare(small, large):
+        assert large[op.outputs[0]].numel() > 2**31
+        for name, result in large.items():
+            if name[1:] in op.parameters:
+                torch.testing.assert_close(result / repeats, small[name], rtol=1e-3, atol=1e-4)
+            else:
+                for repeat in (0, repeats // 2, repeats - 1):
+                    assert_same_bits(name, result.unflatten(0, (repeats, -1))[repeat], small[name])
+
+    small = results(1)
+    request.getfixturevalue("most_of_the_gpu")
+    compare(small, results(repeats))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels.testing.cases import NATIVE, Case, Path
+from cutekernels.testing.cases import NATIVE, TOO_WIDE
 from cutekernels.testing.parity import check_parity
 from cutekernels.testing.table import CASES, OPS
 
@@ -32,13 +32,13 @@ def test_fallback_warns_and_strict_refuses(case):
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-def test_each_pass_is_native_up_to_the_limit_that_it_names(op):
-    calls = ck.explain(op.function, **Case(op, (1, 2**24), NATIVE).arguments("meta"))
-    limits = [int(re.search(r"exceeds the (\d+)", call.fallbacks[0].detail)[1]) for call in calls]
-    assert min(limits) >= 65536
-    for width in {limit + step for limit in limits for step in (0, 1)}:
-        path = Path(*(ck.Reason.SHAPE if width > limit else None for limit in limits))
-        check_parity(Case(op, (20, width), path))
+def test_each_op_is_native_up_to_the_limit_that_it_names(op):
+    [forward, _] = ck.explain(op.function, **op.widest(2**26).arguments("meta"))
+    if not forward.fallbacks:
+        return check_parity(op.widest(2**22))
+    limit = int(re.search(r"exceeds the (\d+)", forward.fallbacks[0].detail)[1])
+    check_parity(op.widest(limit))
+    check_parity(op.widest(limit + 2, TOO_WIDE))
 
 
 def test_float64_goes_to_torch():

@@ -97,22 +97,22 @@ def test_an_edit_changes_the_source_hash(tmp_path):
 def test_the_key_holds_all_that_shapes_the_code(jit, monkeypatch):
     plan, arch = plan_for(4), Arch(10, 0)
     keys = [
-        jit.cache_key(plan, arch),
-        jit.cache_key(plan, Arch(10, 3)),
-        jit.cache_key(plan_for(4, 128), arch),
+        jit.cache_key([plan], arch),
+        jit.cache_key([plan], Arch(10, 3)),
+        jit.cache_key([plan_for(4, 128)], arch),
     ]
-    assert jit.cache_key(plan_for(4001), arch) == keys[0]
-    keys.append(jit.cache_key(dataclasses.replace(plan, constants={"round_first": True}), arch))
+    assert jit.cache_key([plan_for(4001)], arch) == keys[0]
+    keys.append(jit.cache_key([dataclasses.replace(plan, constants={"round_first": True})], arch))
     for owner, name in [(jit, "SOURCE_HASH"), (jit.cutlass, "__version__"), (jit.cutlass, "CUDA_VERSION")]:
         monkeypatch.setattr(owner, name, "other")
-        keys.append(jit.cache_key(plan, arch))
+        keys.append(jit.cache_key([plan], arch))
     assert len(set(keys)) == len(keys)
 
 
 @pytest.mark.compiler
 def test_a_failed_compilation_raises_and_stores_nothing(jit, folder):
     with pytest.raises(AttributeError, match="no_such_kernel"):
-        jit.load(dataclasses.replace(plan_for(4), kernel="cutekernels:no_such_kernel"), Arch(10, 0))
+        jit.load([dataclasses.replace(plan_for(4), kernel="cutekernels:no_such_kernel")], Arch(10, 0))
     assert not folder.exists()
 
 
@@ -124,13 +124,13 @@ def test_eight_processes_share_one_cache(python, jit, folder, monkeypatch):
         from cutekernels.ops._cute import jit
         for width in (64, 100):
             [call] = ck.explain(ck.rms_norm, torch.empty(4, width, device="meta"), arch="sm_100")
-            assert callable(jit.load(call.plan, Arch(10, 0)))
+            assert callable(jit.load([call.plan], Arch(10, 0)))
     """
     for finish in [python(script) for _ in range(8)]:
         finish()
     assert [entry.suffix for entry in folder.iterdir()] == [".kernel", ".kernel"]
-    monkeypatch.setattr(jit, "compile_plan", lambda *args: never())
-    assert callable(jit.load(plan_for(9, 100), Arch(10, 0)))
+    monkeypatch.setattr(jit, "compile_plans", lambda *args: never())
+    assert callable(jit.load([plan_for(9, 100)], Arch(10, 0)))
 
 
 @pytest.mark.gpu
@@ -143,7 +143,7 @@ def test_new_row_counts_and_cached_kernels_compile_nothing(jit, monkeypatch, fre
         torch.testing.assert_close(y, x)
 
     step(1)
-    monkeypatch.setattr(jit, "compile_plan", lambda *args: never())
+    monkeypatch.setattr(jit, "compile_plans", lambda *args: never())
     monkeypatch.setattr(jit, "_loaded", {})
     for rows in (2, 16, 17, 5000):
         step(rows)

@@ -37,7 +37,7 @@ def layout_of(x, y, levels=3, realigns=True):
 def test_only_strided_columns_are_copied(view, sizes, aligned, copies):
     values = torch.zeros(2, 3, 4, 64, dtype=torch.bfloat16)
     layout = layout_of(laid_out(values, view), values)
-    assert (layout.sizes, layout.aligned, layout.copies) == (sizes, aligned, copies)
+    assert (layout.sizes, not layout.misaligned, tuple(layout.copies)) == (sizes, aligned, copies)
 
 
 def test_the_gradient_of_a_sum_is_copied_as_one_row():
@@ -46,7 +46,7 @@ def test_the_gradient_of_a_sum_is_copied_as_one_row():
 
 
 @given(
-    shape=st.lists(st.integers(1, 4), min_size=1, max_size=4),
+    shape=st.lists(st.integers(1, 4), min_size=2, max_size=4),
     width=st.sampled_from([1, 3, 8]),
     views=st.tuples(st.sampled_from([*VIEWS, "expanded"]), st.sampled_from(list(VIEWS))),
     levels=st.integers(1, 3),
@@ -56,7 +56,7 @@ def test_a_kernel_that_follows_the_layout_finds_every_row(shape, width, views, l
     x, y = (laid_out(torch.randn(*shape, width), view) for view in views)
     layout = layout_of(x, y, levels, realigns)
     assert len(layout.sizes) <= levels
-    assert layout.aligned or realigns or width % 8
+    assert not layout.misaligned or realigns or width % 8
 
     def kernel(*tensors):
         for index in itertools.product(*map(range, layout.sizes)):
@@ -66,7 +66,7 @@ def test_a_kernel_that_follows_the_layout_finds_every_row(shape, width, views, l
                     i * s for i, s in zip(index, layout.strides[name], strict=True)
                 )
                 rows.append(storage_of(tensor)[start : start + width])
-                assert not layout.aligned or rows[-1].data_ptr() % 32 == 0
+                assert name in layout.misaligned or rows[-1].data_ptr() % 32 == 0
             rows[1].copy_(rows[0])
 
     adapt(kernel, layout, COPY)(x, y)

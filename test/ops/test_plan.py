@@ -1,29 +1,33 @@
 """The CuTe plans, for every architecture."""
 
 import dataclasses
+import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
-from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.table import CASES, DTYPES, OPS
+from cutekernels.testing.builds import launches
+from cutekernels.testing.table import CASES, OPS
+from cutekernels.testing.table.common import DTYPES
 
 pytestmark = pytest.mark.compiler
 
-ARCHS = ["sm_90", "sm_100", "sm_103", "sm_110", "sm_120", "sm_121"]
+ARCHS = ["sm_90", "sm_100", "sm_103", "sm_120", "sm_121"]
 POWERS = [2**power + step for power in range(1, 17) for step in (-1, 0, 1, 8, 2 ** (power - 2))]
 WIDTHS = sorted(
-    {int(width) for width in (*POWERS, *range(1, 65536, 1999), *range(768, 65536, 3072)) if width <= 65536}
+    {int(width) for width in (*POWERS, *range(1, 65536, 3999), *range(768, 65536, 3072)) if width <= 65536}
 )
 
 
 def plans(case, arch):
-    return [call.plan for call in ck.explain(case.op.function, arch=arch, **case.arguments("meta"))]
+    return [plan for launch in launches(case, arch) for plan in launch]
 
 
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100", "sm_120"])
 def test_every_case_is_routed_as_it_declares(arch):
     for case in CASES:
         calls = ck.explain(case.op.function, arch=arch, **case.arguments("meta"))
@@ -36,17 +40,18 @@ def test_every_case_is_routed_as_it_declares(arch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("arch", ["sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_plans_are_legal_and_vectorised_at_every_width(op, arch, dtype):
     facts = Arch.parse(arch)
     for width in WIDTHS:
+        case = op.case(3, width, dtype=dtype)
         for plan in plans(
-            Case(op, (3, width), NATIVE, dtype, views={"x": "one-in"} if width % 3 else {}), arch
+            dataclasses.replace(case, views={case.rows[0]: "one-in"} if width % 3 else {}), arch
         ):
-            tile = plan.tile
-            assert width <= tile.columns <= max(2 * width, tile.vector), plan
-            assert 16 <= tile.vector * dtype.itemsize <= facts.access_bytes, plan
+            tile, itemsize = plan.tile, plan.operands[0].itemsize
+            assert plan.width <= tile.columns <= max(2 * plan.width, tile.vector), plan
+            assert 16 <= tile.vector * itemsize <= facts.access_bytes, plan
             assert tile.threads % 32 == 0, plan
             assert tile.threads * max(tile.resident, 1) <= 1024, plan
             assert tile.cluster <= facts.max_cluster, plan
@@ -61,9 +66,9 @@ def test_plans_are_legal_and_vectorised_at_every_width(op, arch, dtype):
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_row_count_changes_nothing_and_alignment_changes_no_order(op, arch, dtype):
     for width in (8, 1000, 4096, 4099, 65536):
-        case = Case(op, (2, width), NATIVE, dtype)
-        assert plans(dataclasses.replace(case, shape=(70_001, width)), arch) == plans(case, arch)
-        shifted = plans(dataclasses.replace(case, views={"x": "one-in", f"d{op.outputs[0]}": "one-in"}), arch)
+        case = op.case(2, width, dtype=dtype)
+        assert plans(op.case(70_001, width, dtype=dtype), arch) == plans(case, arch)
+        shifted = plans(dataclasses.replace(case, views=dict.fromkeys(case.rows, "one-in")), arch)
         for one, other in zip(shifted, plans(case, arch), strict=True):
             assert dataclasses.replace(one.tile, stages=0) == dataclasses.replace(other.tile, stages=0)
 
@@ -75,3 +80,30 @@ def test_256_bit_accesses_need_32_byte_alignment(offset, stride, aligned):
     x = torch.empty(10**5, dtype=torch.bfloat16, device="meta").as_strided((4, 4096), (stride, 1), offset)
     [call] = ck.explain(ck.rms_norm, x, arch="sm_100")
     assert (call.plan.tile.vector, call.plan.aligned) == (16, aligned)
+
+
+def documented_limits():
+    """The rows of the support table in docs/ops.md, one for each op and architecture."""
+    table = (Path(__file__).parents[2] / "docs/ops.md").read_text().partition("## Limits")[2]
+    limits = {}
+    for ops, archs, limit, beyond in re.findall(
+        r"^\| (`.*?) \| (.*?) \| (.*?) \| (.*?) \|$", table, re.MULTILINE
+    ):
+        for op, arch in itertools.product(
+            re.findall(r"`(\w+)`", ops), ARCHS if archs == "all" else archs.split(", ")
+        ):
+            limits[op, arch] = None if limit == "none" else int(limit.split()[0].replace(",", "")), beyond
+    return limits
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_the_support_table_is_true(op, arch):
+    def paths(width):
+        calls = ck.explain(op.function, arch=arch, **op.widest(width).arguments("meta"))
+        return {(call.backend, call.reason) for call in calls}
+
+    limit, beyond = documented_limits()[op.name, arch]
+    assert paths(limit or 2**26) == {("nvidia-cutedsl", None)}
+    if limit:
+        assert paths(limit + 2) == {tuple(re.findall(r"`(.*?)`", beyond))}

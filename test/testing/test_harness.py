@@ -10,7 +10,7 @@ import torch
 import cutekernels as ck
 from cutekernels.dispatch import stage
 from cutekernels.dispatch.signature import Refusal
-from cutekernels.ops import norm
+from cutekernels.ops.norm import rms
 from cutekernels.testing import oracles
 from cutekernels.testing.accuracy import tolerance
 from cutekernels.testing.cases import NATIVE, TOO_WIDE, Case
@@ -92,7 +92,7 @@ def test_a_wrong_kernel_fails(device, plant, backend, phase, tamper, message):
 
 def test_a_dropped_gradient_fails(device, monkeypatch):
     monkeypatch.setattr(
-        norm._RmsNorm, "input_gradients", lambda self, needs, found: (found[0], None, found[2], None)
+        rms._RmsNorm, "input_gradients", lambda self, needs, found: (found[0], None, found[2], None)
     )
     with pytest.raises(AssertionError, match="dresidual on nvidia-cutedsl is missing"):
         check_parity(CASE, device)

@@ -1,7 +1,7 @@
 """Turns a kernel body into an implementation for the dispatcher."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -11,7 +11,7 @@ from cutekernels.dispatch.signature import Launcher, Refusal, Signature
 from cutekernels.ops._cute.plan import Operand, RowPlan
 from cutekernels.ops._layout import Layout, adapt, lay_out, width_of, zero_outputs
 from cutekernels.ops._operands import Operands, Role
-from cutekernels.ops._plan import Tile, Tiling, ceil_div, max_width
+from cutekernels.ops._plan import Tile, Tiling, ceil_div, next_power_of_two
 
 MAX_LEVELS = 3
 MAX_STAGES = 4
@@ -20,58 +20,86 @@ BYTES_IN_FLIGHT = 48 * 1024  # On each SM: enough to cover the latency of memory
 
 @dataclasses.dataclass(frozen=True)
 class RowKernel:
-    """A kernel that loads each row once, reduces it and writes it."""
+    """A kernel that loads rows, reduces them and writes them."""
 
     body: Callable[..., None]  # Takes the Rows, the options and then the operands but for the mask.
     operands: Operands
     tiling: Tiling
+    sums: int
 
     def plan(self, signature: Signature, arch: Arch) -> RowPlan | Refusal:
-        width, limit = width_of(signature), max_width(arch)
-        if width > limit:
-            detail = f"row of {width} elements exceeds the {limit} that a cluster holds on {arch}"
+        width, roles = width_of(signature), self.operands.roles
+        if self.tiling.max_width and width > (limit := self.tiling.max_width(arch)):
+            detail = (
+                f"row of {width} elements exceeds the {limit} that a {self.tiling.holder} holds on {arch}"
+            )
             return Refusal(Reason.SHAPE, detail)
-        roles = self.operands.roles
-        operands = tuple(Operand(name, roles[name], spec.dtype) for name, spec in signature.tensors.items())
-        widest = max((op.dtype for op in operands if op.role is Role.READ), key=lambda dtype: dtype.itemsize)
-        tile = next(
-            tile for tile in self.tiling(width, widest.itemsize, arch) if self._fits(tile, widest, arch)
-        )
+        read = (spec.dtype for name, spec in signature.tensors.items() if roles[name] is Role.READ)
+        widest = max(read, key=lambda dtype: dtype.itemsize)
+        tile = next(t for t in self.tiling.tiles(width, widest.itemsize, arch) if self._fits(t, widest, arch))
         layout = self._layout(signature, tile.vector)
-        options = signature.options._asdict()
+        operands = tuple(
+            Operand(name, roles[name], spec.dtype, spec.shape[-1], name not in layout.misaligned)
+            if roles[name] is Role.TABLE
+            else Operand(name, roles[name], spec.dtype)
+            for name, spec in signature.tensors.items()
+        )
+        options = signature.options._asdict() if signature.options else {}
         plan = RowPlan(
             kernel=f"{self.body.__module__}:{self.body.__name__}",
             width=width,
             tile=tile,
-            aligned=layout.aligned,
+            sums=self.sums,
+            aligned=layout.misaligned.isdisjoint(self.operands.named(Role.READ, Role.WRITE)),
             levels=len(layout.sizes),
             operands=operands,
             scalars=tuple(name for name, value in options.items() if isinstance(value, float)),
             constants={name: value for name, value in options.items() if not isinstance(value, float)},
-            copies=layout.copies,
+            batched=any(
+                roles[n] is Role.COLUMN_SUM and len(s.shape) > 1 for n, s in signature.tensors.items()
+            ),
+            copies=tuple(layout.copies),
         )
         return dataclasses.replace(plan, tile=dataclasses.replace(tile, stages=_stages(plan, arch)))
 
     def build(self, plan: RowPlan, signature: Signature) -> Launcher:
-        from cutekernels.ops._cute.launch import launcher
+        return self.build_together([(plan, signature)])
 
-        layout = self._layout(signature, plan.tile.vector)
-        if not layout.rows * layout.width:
+    def build_together(self, calls: Sequence[tuple[RowPlan, Signature]]) -> Launcher:
+        """One launch for calls of one width and dtype. It takes the operands of each in turn."""
+        from cutekernels.ops._cute.launch import Share, launcher
+
+        shares = [Share(plan, self._layout(sign, plan.tile.vector), sign) for plan, sign in calls]
+        count = len(self.operands.roles)
+        if all(share.layout.rows * share.layout.width for share in shares):
+            launch = launcher(shares)
+            for index, share in enumerate(shares):
+                launch = adapt(launch, share.layout, self.operands, index * count)
+            return launch
+        if len(calls) == 1:
             return zero_outputs(self.operands)
-        return adapt(launcher(plan, layout, signature), layout, self.operands)
+        launches = [self.build(*call) for call in calls]
+        return lambda *tensors: [
+            each(*tensors[i * count : (i + 1) * count]) for i, each in enumerate(launches)
+        ]
 
     def _fits(self, tile: Tile, dtype: torch.dtype, arch: Arch) -> bool:
         """Judged for misaligned rows of every operand, so that the choice of tile depends on neither."""
         operands = tuple(Operand(name, role, dtype) for name, role in self.operands.roles.items())
-        worst = RowPlan("", tile.columns, dataclasses.replace(tile, stages=1), False, 1, operands, (), {})
+        worst = RowPlan(
+            "", tile.columns, dataclasses.replace(tile, stages=1), self.sums, False, 1, operands, (), {}
+        )
         return worst.shared_bytes <= arch.shared_bytes_each(max(tile.resident, 1))
 
     def _layout(self, signature: Signature, vector: int) -> Layout:
         return lay_out(signature, self.operands, vector=vector, levels=MAX_LEVELS, realigns=True)
 
 
-def row_kernel(operands: Operands, tiling: Tiling) -> Callable[[Callable[..., None]], RowKernel]:
-    return lambda body: RowKernel(body, operands, tiling)
+def row_kernel(
+    operands: Operands, tiling: Tiling, sums: int = 0
+) -> Callable[[Callable[..., None]], RowKernel]:
+    """`sums` is the most values that the body reduces over a row at once."""
+    return lambda body: RowKernel(body, operands, tiling, sums and next_power_of_two(sums))
 
 
 def _stages(plan: RowPlan, arch: Arch) -> int:

@@ -20,8 +20,7 @@ def arithmetic(arch: Arch, name: str, *operands: Sequence[Value]) -> list[Value]
         packed = getattr(cute.arch, f"{name}_packed_f32x2")
         pairs = ([(values[i], values[i + 1]) for values in operands] for i in range(0, count, 2))
         return [Float32(value) for pair in pairs for value in packed(*pair, rnd="rn", ftz=False)]
-    text = f"{name}.rn.f32 {ptx.registers(0, len(operands) + 1)[1:-1]};"
-    return [ptx.asm(text, *values, outputs=[Float32], pure=True)[0] for values in zip(*operands, strict=True)]
+    return [ptx.function(f"{name}.rn", *values) for values in zip(*operands, strict=True)]
 
 
 def load_global(arch: Arch, address: Value, count: int, predicate: Value, *, reused: bool) -> Words:

@@ -21,26 +21,24 @@ class Partial:
 
     def __init__(self, thread: Thread) -> None:
         self.thread = thread
-        self.count = thread.tile.steps * thread.tile.vector
-        self.sums = cute.make_rmem_tensor(self.count, Float32)
-        self.sums.fill(0.0)
+        self.sums = ptx.Variable([Float32(0)] * (thread.tile.steps * thread.tile.vector))
 
     def add(self, fragment: Fragment, live: Value) -> None:
-        old = [self.sums[i] for i in range(self.count)]
-        for i, new in enumerate((fragment + Fragment(fragment.arch, old)).values):
-            self.sums[i] = ptx.select(live, new, old[i])
+        old = self.sums.get()
+        new = (fragment + Fragment(fragment.arch, old)).values
+        self.sums.set([ptx.select(live, *choices) for choices in zip(new, old, strict=True)])
 
     def flush(self, partials: Value) -> None:
         """Add up the block's rows, and write them as the cluster's row of `partials`."""
-        thread, tile = self.thread, self.thread.tile
+        thread, tile, sums = self.thread, self.thread.tile, self.sums.get()
         scratch, block_column = thread.shared + thread.plan.staging_offset, thread.block * tile.block_columns
         mine = scratch + 4 * (thread.row * tile.block_columns + thread.column - block_column)
         cute.arch.sync_threads()
         for step in range(tile.steps):
-            vector = [self.sums[step * tile.vector + i] for i in range(tile.vector)]
+            vector = sums[step * tile.vector : (step + 1) * tile.vector]
             ptx.store_shared(mine + 4 * step * thread.span, vector)
         cute.arch.sync_threads()
-        target = partials + 4 * Int64(thread.cluster * tile.columns + block_column)
+        target = partials + 4 * (Int64(thread.cluster) * tile.columns + Int64(block_column))
         for column in ptx.loop(thread.index, tile.block_columns, tile.threads):
             total = _sum_shared(scratch + 4 * column, tile.rows, 4 * tile.block_columns)
             ptx.store("st.global.b32", target + Int64(4 * column), [total])
@@ -60,18 +58,21 @@ class SecondStage:
 
     def trace(self, operand: Operand, partials: Value, clusters: Value, output: Value) -> None:
         index, shared = cute.arch.thread_idx()[0], shared_memory()
-        column = cute.arch.block_idx()[0] * self.columns + index % self.columns
+        block = cute.arch.block_idx()[0]
+        if self.plan.batched:
+            batch, block = Int64(block // self.blocks), block % self.blocks
+            partials += batch * Int64(clusters) * (4 * self.plan.tile.columns)
+            output += batch * (self.plan.width * operand.itemsize)
+        column = block * self.columns + index % self.columns
         inside = column < self.plan.width
-        total = cute.make_rmem_tensor(1, Float32)
-        total[0] = Float32(0)
+        total = ptx.Variable([Float32(0)])
         for first in ptx.loop(index // self.columns, clusters, self.groups * _LOADS_IN_FLIGHT):
             words = []
             for cluster in (first + i * self.groups for i in range(_LOADS_IN_FLIGHT)):
                 address = partials + 4 * Int64(cluster * self.plan.tile.columns + column)
                 words += ptx.load("ld.global.cg.b32", address, predicate=inside & (cluster < clusters))
-            total[0] += _sum_pairwise([ptx.as_float(word) for word in words])
-        cute.arch.sync_threads()
-        ptx.store_shared(shared + 4 * index, [total[0]])
+            total.set([total.get()[0] + _sum_pairwise([ptx.as_float(word) for word in words])])
+        ptx.store_shared(shared + 4 * index, total.get())
         cute.arch.sync_threads()
         with ptx.when(inside & (index < self.columns)):
             result = _sum_shared(shared + 4 * index, self.groups, 4 * self.columns)

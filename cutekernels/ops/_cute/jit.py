@@ -1,10 +1,10 @@
-"""From a plan to a callable kernel, by way of the disk cache."""
+"""From the plans of one launch to a callable kernel, by way of the disk cache."""
 
 import contextlib
 import os
 import platform
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,32 +24,32 @@ _loaded: dict[str, Callable[..., None]] = {}
 _lock = threading.Lock()  # The compiler keeps global state.
 
 
-def load(plan: RowPlan, arch: Arch) -> Callable[..., None]:
+def load(plans: Sequence[RowPlan], arch: Arch) -> Callable[..., None]:
     """The compiled kernel, from this process, else from the disk cache, else from the compiler."""
-    key = cache_key(plan, arch)
+    key = cache_key(plans, arch)
     with _lock:
         if key not in _loaded:
             with _memory_file() as path:
-                path.write_bytes(cache.fetch(key, lambda: _object_code(plan, arch)))
+                path.write_bytes(cache.fetch(key, lambda: _object_code(plans, arch)))
                 _loaded[key] = cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
         return _loaded[key]
 
 
-def cache_key(plan: RowPlan, arch: Arch) -> str:
+def cache_key(plans: Sequence[RowPlan], arch: Arch) -> str:
     versions = (cutlass.__version__, cutlass.CUDA_VERSION, tvm_ffi.__version__)
-    return repr((SOURCE_HASH, plan, arch.target, versions, platform.machine()))
+    return repr((SOURCE_HASH, *plans, arch.target, versions, platform.machine()))
 
 
-def compile_plan(plan: RowPlan, arch: Arch, options: str = "") -> Any:
+def compile_plans(plans: Sequence[RowPlan], arch: Arch, options: str = "") -> Any:
     """Compile for any architecture. Needs no GPU, and caches nothing."""
-    program = RowProgram(plan, arch)
+    program = RowProgram(plans, arch)
     options = f"--enable-tvm-ffi --gpu-arch {arch.target} {options}"
     return cute.compile(program.launch, *program.placeholders(), options=options)
 
 
-def _object_code(plan: RowPlan, arch: Arch) -> bytes:
+def _object_code(plans: Sequence[RowPlan], arch: Arch) -> bytes:
     with _memory_file() as path:
-        compile_plan(plan, arch).export_to_c(str(path), function_name=_SYMBOL)
+        compile_plans(plans, arch).export_to_c(str(path), function_name=_SYMBOL)
         return path.read_bytes()
 
 

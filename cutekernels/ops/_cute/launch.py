@@ -1,5 +1,8 @@
 """The host side of a row kernel: its grid, its scratch memory and its arguments."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 import tvm_ffi
 from torch import Tensor
@@ -10,27 +13,43 @@ from cutekernels.ops._cute import jit
 from cutekernels.ops._cute.occupancy import resident_clusters
 from cutekernels.ops._cute.plan import RowPlan
 from cutekernels.ops._layout import Layout, rank_rows
-from cutekernels.ops._operands import Role
+from cutekernels.ops._operands import STRIDED, Role
 from cutekernels.ops._plan import ceil_div
 
+# The rows of a batch are shared out by their number alone, so that no batch depends on the others.
+_BATCH_TURNS = 32
+_MAX_BATCH_CLUSTERS = 128
 
-def launcher(plan: RowPlan, layout: Layout, signature: Signature) -> Launcher:
-    """Tensors go to the kernel as bare addresses. All else is fixed by the signature, and packed once."""
-    tile, device = plan.tile, signature.device
+
+class Share(NamedTuple):
+    """One call's share of a launch."""
+
+    plan: RowPlan
+    layout: Layout
+    signature: Signature
+
+
+def launcher(shares: Sequence[Share]) -> Launcher:
+    """Tensors go to the kernel as bare addresses. All else is fixed by the signatures, and packed once."""
+    device = shares[0].signature.device
     index = device.index
-    kernel = jit.load(plan, Arch(*torch.cuda.get_device_capability(device)))
+    kernel = jit.load([share.plan for share in shares], Arch(*torch.cuda.get_device_capability(device)))
 
-    clusters = ceil_div(layout.rows, tile.rows)
-    if tile.resident:
-        clusters = min(clusters, resident_clusters(index, tile.cluster, tile.resident))
-    strides = [
-        stride * operand.itemsize
-        for operand in plan.having(Role.READ, Role.WRITE)
-        for stride in layout.strides[operand.name]
-    ]
-    scalars = [getattr(signature.options, name) for name in plan.scalars]
-    fixed = tvm_ffi.convert((clusters, layout.rows, *layout.sizes, *strides, *scalars))
-    partials = len(plan.having(Role.COLUMN_SUM)) * clusters * tile.columns
+    values: list[float] = []
+    partials, all_rows = 0, sum(share.layout.rows for share in shares)
+    for plan, layout, signature in shares:
+        rows = layout.rows // layout.batches
+        clusters = ceil_div(rows, plan.tile.rows)
+        if plan.batched:
+            clusters = min(ceil_div(clusters, _BATCH_TURNS), _MAX_BATCH_CLUSTERS)
+        elif plan.tile.resident:
+            resident = resident_clusters(index, plan.tile.cluster, plan.tile.resident)
+            clusters = min(clusters, max(resident * rows // all_rows, 1))
+        values += [clusters, layout.batches, rows, 4 * partials, *layout.sizes]
+        values += [stride * op.itemsize for op in plan.having(*STRIDED) for stride in layout.strides[op.name]]
+        values += [getattr(signature.options, name) for name in plan.scalars]
+        partials += len(plan.having(Role.COLUMN_SUM)) * layout.batches * clusters * plan.tile.columns
+    fixed = tvm_ffi.convert(tuple(values))
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def launch(*tensors: Tensor | None) -> None:
@@ -41,6 +60,7 @@ def launcher(plan: RowPlan, layout: Layout, signature: Signature) -> Launcher:
             tensors += (torch.empty(partials, dtype=torch.float32, device=device),)
         kernel(fixed, current_stream(index), *[t.data_ptr() for t in tensors if t is not None])
 
+    plan = shares[0].plan
     if not plan.ranked:
         return launch
     mask = [operand.role for operand in plan.operands].index(Role.MASK)

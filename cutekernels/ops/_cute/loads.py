@@ -8,17 +8,19 @@ from cutekernels.ops._cute import blackwell, ptx
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._cute.ptx import Value, Words
 from cutekernels.ops._cute.thread import Thread
+from cutekernels.ops._operands import Role
 
 
-def load_aligned(thread: Thread, operand: Operand, row: Value, live: Value, *, reused: bool = False) -> Words:
+def load_aligned(thread: Thread, operand: Operand, row: Value, live: Value) -> Words:
     """The whole vectors of the aligned row at address `row`."""
-    size = operand.itemsize
-    first, count = row + Int64(thread.column * size), thread.tile.vector * size // 4
+    size, width = operand.itemsize, operand.width or thread.plan.width
+    first, count = row + Int64(thread.column) * size, thread.tile.vector * size // 4
     words = []
     for step in range(thread.tile.steps):
-        predicate = ptx.both(live, thread.has_vector(step))
+        predicate = ptx.both(live, thread.is_before(width, step, thread.tile.vector - 1))
+        address = first + step * thread.span * size
         words += blackwell.load_global(
-            thread.arch, first + step * thread.span * size, count, predicate, reused=reused
+            thread.arch, address, count, predicate, reused=operand.role is not Role.READ
         )
     return words
 
@@ -26,7 +28,7 @@ def load_aligned(thread: Thread, operand: Operand, row: Value, live: Value, *, r
 def load_parameter(thread: Thread, operand: Operand, address: Value) -> Words:
     """An aligned row of any width, which all blocks read."""
     tile, width, size = thread.tile, thread.plan.width, operand.itemsize
-    words = load_aligned(thread, operand, address, True, reused=True)
+    words = load_aligned(thread, operand, address, True)
     tail = width - width % tile.vector
     step = tail // thread.span % tile.steps
     holds_tail = thread.column == tail - step * thread.span
@@ -35,6 +37,28 @@ def load_parameter(thread: Thread, operand: Operand, address: Value) -> Words:
         word, byte = divmod((step * tile.vector + column - tail) * size, 4)
         words[word] |= element << Uint32(8 * byte)
     return words
+
+
+def load_table(thread: Thread, operand: Operand, row: Value, live: Value) -> list[Value]:
+    """A table's row as Float32s. Tables are small and stay in cache, so a misaligned one is read singly."""
+    if operand.aligned:
+        return ptx.unpack(load_aligned(thread, operand, row, live), operand.dtype)
+
+    def element(address: Value, wanted: Value) -> Value:
+        return ptx.unpack(
+            ptx.load(f"ld.global.nc.u{8 * operand.itemsize}", address, 1, wanted), operand.dtype
+        )[0]
+
+    if operand.width == 1:
+        return [element(row, live)]
+    first = row + Int64(thread.column) * operand.itemsize
+    return [
+        element(
+            first + (step * thread.span + i) * operand.itemsize,
+            ptx.both(live, thread.is_before(operand.width, step, i)),
+        )
+        for step, i in itertools.product(range(thread.tile.steps), range(thread.tile.vector))
+    ]
 
 
 class Staging:

@@ -10,7 +10,6 @@ from cutekernels.ops._plan import Tile, round_up
 
 GRANULE_BYTES = 16  # The unit of asynchronous copies and of realigned stores.
 BARRIER_BYTES = 16  # Two mbarriers, at the start of shared memory.
-MAX_SUMS = 2  # Values that one reduction can carry.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +17,8 @@ class Operand:
     name: str
     role: Role
     dtype: torch.dtype
+    width: int = 0  # Of a table.
+    aligned: bool = True  # Whether a table's rows are whole aligned vectors.
 
     @property
     def itemsize(self) -> int:
@@ -31,11 +32,13 @@ class RowPlan:
     kernel: str  # "module:name"
     width: int
     tile: Tile
+    sums: int  # The most values that one reduction carries: 0, 1, 2 or 4.
     aligned: bool
     levels: int  # Strides that it takes to find a row.
     operands: tuple[Operand, ...]  # Those present, in launch order.
     scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
     constants: dict[str, Any]  # The other options.
+    batched: bool = False  # Whether its column sums have a leading dimension.
     copies: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
@@ -44,6 +47,11 @@ class RowPlan:
 
     def having(self, *roles: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]
+
+    @property
+    def spread(self) -> int:
+        """Blocks that take a part of the same row each, and never meet."""
+        return 1 if self.sums else self.tile.parts
 
     @property
     def ranked(self) -> bool:
@@ -56,7 +64,7 @@ class RowPlan:
     @property
     def slot_bytes(self) -> int:
         """The size of one set of reduction slots."""
-        return 4 * MAX_SUMS * self.tile.rows * self.tile.strips if self.tile.strips > 1 else 0
+        return 4 * self.sums * self.tile.rows * self.tile.strips if self.tile.strips > 1 else 0
 
     @property
     def staging_offset(self) -> int:

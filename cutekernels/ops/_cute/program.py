@@ -2,57 +2,65 @@
 
 import itertools
 import pkgutil
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, Uint32
 
 from cutekernels.dispatch.arch import Arch
+from cutekernels.ops._cute import ptx
 from cutekernels.ops._cute.column_sum import SecondStage
 from cutekernels.ops._cute.plan import RowPlan
+from cutekernels.ops._cute.ptx import Value
 from cutekernels.ops._cute.rows import Memory, Rows
 from cutekernels.ops._cute.thread import Thread
-from cutekernels.ops._operands import Role
+from cutekernels.ops._operands import STRIDED, Role
 
 
 class RowProgram:
-    """`fixed` holds the number of clusters, of rows, the sizes, the strides and the float options.
+    """Each plan gets its own run of blocks.
 
-    `addresses` holds one for each operand present, and then one for the partials of any column sums.
+    For each plan in turn, `fixed` holds the numbers of clusters, batches and rows, the offset of its
+    partials, the sizes, the strides and the float options; and `addresses` holds one for each operand
+    present. The address of the partials of any column sums comes last.
     """
 
-    def __init__(self, plan: RowPlan, arch: Arch) -> None:
-        self.plan, self.arch = plan, arch
-        self.kernel = pkgutil.resolve_name(plan.kernel)
-        self.second_stage = SecondStage(plan)
+    def __init__(self, plans: Sequence[RowPlan], arch: Arch) -> None:
+        self.plans, self.arch = plans, arch
+        self.kernel = pkgutil.resolve_name(plans[0].kernel)
+        self.sums_columns = any(plan.having(Role.COLUMN_SUM) for plan in plans)
 
     def placeholders(self) -> tuple[Any, ...]:
         """Arguments of the right types for compiling `launch`."""
-        plan = self.plan
-        counts = 1 + plan.levels * (1 + len(plan.having(Role.READ, Role.WRITE)))
-        fixed = (Int32(0), *[Int64(0)] * counts, *[Float32(0)] * len(plan.scalars))
-        addresses = [Int64(0)] * (len(plan.operands) + bool(plan.having(Role.COLUMN_SUM)))
-        return fixed, cute.runtime.make_fake_stream(), *addresses
+        fixed = []
+        for plan in self.plans:
+            counts = 2 + plan.levels * (1 + len(plan.having(*STRIDED)))
+            fixed += [Int32(0), Int32(0), *[Int64(0)] * counts, *[Float32(0)] * len(plan.scalars)]
+        addresses = [Int64(0)] * (sum(len(plan.operands) for plan in self.plans) + self.sums_columns)
+        return tuple(fixed), cute.runtime.make_fake_stream(), *addresses
 
     @cute.jit(preprocess=False)
     def launch(self, fixed: Any, stream: Any, *addresses: Any) -> None:
-        tile, second = self.plan.tile, self.second_stage
+        tile, shares = self.plans[0].tile, self._unpack(fixed, addresses)
         self.rows(fixed, addresses).launch(
-            grid=[fixed[0] * tile.cluster, 1, 1],
+            grid=[sum(share.blocks for share in shares), 1, 1],
             block=[tile.threads, 1, 1],
             cluster=[tile.cluster, 1, 1] if tile.cluster > 1 else None,
-            smem=self.plan.shared_bytes,
-            # Without a bound, the assembler would spill a realigning kernel to fit more blocks.
-            min_blocks_per_mp=tile.resident or int(not self.plan.aligned),
+            smem=max(plan.shared_bytes for plan in self.plans),
+            # Without a bound, the assembler may spill to fit more blocks.
+            min_blocks_per_mp=max(tile.resident, 1),
             # Left to choose the carveout for several blocks, the compiler would ask a GPU.
             preferred_smem_carveout=100 if tile.resident > 1 else None,
             stream=stream,
         )
-        if self.plan.having(Role.COLUMN_SUM):
+        if self.sums_columns:
             # A dependent launch: its blocks start early and wait, which hides the gap between the kernels.
+            second = SecondStage(self.plans[0])
+            sums = sum(len(share.memory.partials) for share in shares)
             self.column_sums(fixed, addresses).launch(
-                grid=[second.blocks, 1, 1],
+                grid=[second.blocks * shares[0].memory.batches, sums, 1],
                 block=[second.threads, 1, 1],
                 smem=second.shared_bytes,
                 use_pdl=True,
@@ -61,32 +69,52 @@ class RowProgram:
 
     @cute.kernel(preprocess=False)
     def rows(self, fixed: Any, addresses: Any) -> None:
-        memory, options = self._unpack(fixed, addresses)
-        if memory.partials:
+        if self.sums_columns:
             cute.arch.griddepcontrol_launch_dependents()
-        present = {operand.name: operand for operand in self.plan.operands}
-        roles = self.kernel.operands.roles
-        operands = [present.get(name) for name, role in roles.items() if role is not Role.MASK]
-        self.kernel.body(Rows(Thread(self.plan, self.arch), memory), options, *operands)
+        block = cute.arch.block_idx()[0]
+        for plan, memory, options, blocks in self._unpack(fixed, addresses):
+            present = {operand.name: operand for operand in plan.operands}
+            roles = self.kernel.operands.roles
+            operands = [present.get(name) for name, role in roles.items() if role is not Role.MASK]
+            with ptx.when(len(self.plans) == 1 or Uint32(block) < Uint32(blocks)):
+                self.kernel.body(Rows(Thread(plan, self.arch, block), memory), options, *operands)
+            block -= blocks
 
     @cute.kernel(preprocess=False)
     def column_sums(self, fixed: Any, addresses: Any) -> None:
-        memory, _ = self._unpack(fixed, addresses)
         cute.arch.griddepcontrol_wait()
-        for operand, partials in memory.partials.items():
-            self.second_stage.trace(operand, partials, memory.clusters, memory.addresses[operand])
+        sums = [
+            (share, operand) for share in self._unpack(fixed, addresses) for operand in share.memory.partials
+        ]
+        for index, ((plan, memory, _, _), operand) in enumerate(sums):
+            with ptx.when(len(sums) == 1 or cute.arch.block_idx()[1] == index):
+                SecondStage(plan).trace(
+                    operand, memory.partials[operand], memory.clusters, memory.addresses[operand]
+                )
 
-    def _unpack(self, fixed: Any, addresses: Any) -> tuple[Memory, SimpleNamespace]:
-        plan, values = self.plan, iter(fixed)
-        clusters, rows = next(values), next(values)
-        sizes = list(itertools.islice(values, plan.levels))
-        strides = {
-            op: list(itertools.islice(values, plan.levels)) for op in plan.having(Role.READ, Role.WRITE)
-        }
-        options = SimpleNamespace(**dict(zip(plan.scalars, values, strict=True)), **plan.constants)
-        partials = {
-            operand: addresses[-1] + Int64(clusters) * (4 * index * plan.tile.columns)
-            for index, operand in enumerate(plan.having(Role.COLUMN_SUM))
-        }
-        located = dict(zip(plan.operands, addresses, strict=False))
-        return Memory(clusters, rows, sizes, strides, located, partials), options
+    def _unpack(self, fixed: Any, addresses: Any) -> list["_Share"]:
+        values, places, shares = iter(fixed), iter(addresses), []
+        for plan in self.plans:
+            clusters, batches, rows, offset = itertools.islice(values, 4)
+            sizes = list(itertools.islice(values, plan.levels))
+            strides = {
+                operand: list(itertools.islice(values, plan.levels)) for operand in plan.having(*STRIDED)
+            }
+            options = SimpleNamespace(**dict(zip(plan.scalars, values, strict=False)), **plan.constants)
+            partials = {
+                operand: addresses[-1] + offset + Int64(batches * clusters) * (4 * index * plan.tile.columns)
+                for index, operand in enumerate(plan.having(Role.COLUMN_SUM))
+            }
+            located = dict(zip(plan.operands, places, strict=False))
+            memory = Memory(clusters, batches, rows, sizes, strides, located, partials)
+            shares.append(
+                _Share(plan, memory, options, batches * clusters * (plan.tile.cluster * plan.spread))
+            )
+        return shares
+
+
+class _Share(NamedTuple):
+    plan: RowPlan
+    memory: Memory
+    options: SimpleNamespace
+    blocks: Value

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import cutlass.cute as cute
 import torch
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 from cutlass._mlir import ir
@@ -38,6 +39,9 @@ def vector_suffix(count: int) -> str:
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
     """A branch taken at run time. Values made inside it cannot be used after it."""
+    if condition is True:
+        yield
+        return
     branch = scf.IfOp(Boolean(condition).ir_value())
     with ir.InsertionPoint(branch.then_block):
         yield
@@ -56,31 +60,35 @@ def loop(start: Value, stop: Value, step: Value = 1) -> Iterator[Value]:
 
 
 def both(first: Value, second: Value) -> Value:
-    """`and`, which stays a Python True where both are."""
+    """`and`, which stays a Python bool where it can."""
+    if first is False or second is False:
+        return False
     return second if first is True else first if second is True else first & second
 
 
 def select(condition: Value, chosen: Value, otherwise: Value) -> Value:
-    if condition is True:
-        return chosen
+    if isinstance(condition, bool):
+        return chosen if condition else type(chosen)(otherwise)
     kind = type(chosen)
     return kind(arith.select(condition.ir_value(), chosen.ir_value(), kind(otherwise).ir_value()))
 
 
-def load(opcode: str, address: Value, count: int = 1, predicate: Value = True, pure: bool = False) -> Words:
+def load(opcode: str, address: Value, count: int = 1, predicate: Value = True) -> Words:
     """`count` registers from one load instruction, and zeros where the predicate is false."""
+    if predicate is False:
+        return [Uint32(0)] * count
     text = f"{opcode} {registers(0, count)}, [${count}];"
     if predicate is True:
-        return asm(text, address, outputs=[Uint32] * count, pure=pure)
+        return asm(text, address, outputs=[Uint32] * count)
     zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
-    return asm(f"{zeros}@${count + 1} {text}", address, predicate, outputs=[Uint32] * count, pure=pure)
+    return asm(f"{zeros}@${count + 1} {text}", address, predicate, outputs=[Uint32] * count)
 
 
 def store(opcode: str, address: Value, values: Sequence[Value], predicate: Value = True) -> None:
     text = f"{opcode} [$0], {registers(1, len(values))};"
     if predicate is True:
         asm(text, address, *values)
-    else:
+    elif predicate is not False:
         asm(f"@${len(values) + 1} {text}", address, *values, predicate)
 
 
@@ -116,6 +124,28 @@ def post_to_block(block: Value, address: Value, values: Sequence[Value], barrier
         barrier,
         *values,
     )
+
+
+class Variable:
+    """Registers that keep their values from one turn of a loop to the next."""
+
+    def __init__(self, initial: Sequence[Value]) -> None:
+        self._count = len(initial)
+        self._registers = cute.make_rmem_tensor(self._count, type(initial[0]))
+        self.set(initial)
+
+    def get(self) -> list[Value]:
+        return [self._registers[i] for i in range(self._count)]
+
+    def set(self, values: Sequence[Value]) -> None:
+        for i, value in enumerate(values):
+            self._registers[i] = value
+
+
+def function(opcode: str, *values: Value) -> Value:
+    """One instruction from Float32s to a Float32."""
+    operands = ", ".join(f"${i}" for i in range(len(values) + 1))
+    return asm(f"{opcode}.f32 {operands};", *values, outputs=[Float32], pure=True)[0]
 
 
 def as_float(word: Value) -> Value:

@@ -1,26 +1,48 @@
-"""Sums over a row: thread, then warp, then block or cluster. Every thread ends with the same bits."""
+"""Reductions over a row: thread, then warp, then block or cluster. Every thread ends with the same bits."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import AddressSpace, Float32, Int32, Int64
 
 from cutekernels.ops._cute import ptx
-from cutekernels.ops._cute.plan import BARRIER_BYTES, MAX_SUMS
+from cutekernels.ops._cute.fragment import Fragment, maximum
+from cutekernels.ops._cute.plan import BARRIER_BYTES
 from cutekernels.ops._cute.ptx import Value
 from cutekernels.ops._cute.thread import Thread
 from cutekernels.ops._plan import WARP, next_power_of_two
 
 
-def warp_sum(value: Value, lanes: int) -> Value:
-    """The sum over each aligned group of `lanes` lanes."""
-    for bit in range(lanes.bit_length() - 1):
-        value += Float32(cute.arch.shuffle_sync_bfly(value, 1 << bit))
-    return value
+class Lanes(NamedTuple):
+    """Reduces a fragment's values over each aligned group of this many lanes."""
+
+    size: int
+
+    def sum(self, fragment: Fragment) -> Fragment:
+        return self._butterfly(operator.add, fragment.thread_sum())
+
+    def max(self, fragment: Fragment) -> Fragment:
+        return self._butterfly(maximum, fragment.thread_max())
+
+    def _butterfly(self, merge: Callable[[Value, Value], Value], fragment: Fragment) -> Fragment:
+        [value] = fragment.values
+        for bit in range(self.size.bit_length() - 1):
+            value = merge(value, Float32(cute.arch.shuffle_sync_bfly(value, 1 << bit)))
+        return Fragment(fragment.arch, [value])
+
+
+# Merges partial results into one. It takes the Lanes, and then a fragment of candidates for each value.
+Merge = Callable[..., Sequence[Fragment]]
+
+
+def add_up(lanes: Lanes, *terms: Fragment) -> list[Fragment]:
+    return [lanes.sum(term) for term in terms]
 
 
 class Reducer:
-    """Each strip posts its sum to a slot in every block of the row, and then reads all the slots.
+    """Each strip posts its result to a slot in every block of the row, and then reads all the slots.
 
     Rounds alternate between two sets of slots. No warp can be two rounds ahead of another, so one wait in
     each round is enough.
@@ -28,9 +50,8 @@ class Reducer:
 
     def __init__(self, thread: Thread) -> None:
         self.thread, self.tile = thread, thread.tile
-        self.round = cute.make_rmem_tensor(1, Int32)
-        self.round[0] = Int32(0)
-        self.joined = self.tile.cluster == 1
+        self.round = ptx.Variable([Int32(0)])
+        self.joined = self.tile.cluster == 1 or not thread.plan.sums
         if not self.joined:
             with ptx.when(thread.index < 2):
                 cute.arch.mbarrier_init(self._barrier(thread.index), 1)
@@ -43,14 +64,18 @@ class Reducer:
             cute.arch.cluster_wait()
             self.joined = True
 
-    def sum(self, values: Sequence[Value]) -> list[Value]:
-        assert len(values) <= MAX_SUMS
+    def reduce(
+        self, merge: Merge, partials: Sequence[Fragment], identity: Sequence[float]
+    ) -> Sequence[Fragment]:
         thread, tile = self.thread, self.tile
-        values = [warp_sum(value, tile.strip_lanes) for value in values]
+        assert len(partials) <= thread.plan.sums
+        partials = merge(Lanes(tile.strip_lanes), *partials)
         if tile.strips == 1:
-            return values
-        round_ = self.round[0]
-        self.round[0] = round_ + 1
+            return partials
+        [round_] = self.round.get()
+        self.round.set([round_ + 1])
+        values = [partial.values[0] for partial in partials]
+        values += [Float32(0)] * (next_power_of_two(len(values)) - len(values))
         slot = 4 * len(values)
         slots = thread.shared + BARRIER_BYTES + (round_ & 1) * thread.plan.slot_bytes
         slots += thread.row * (tile.strips * slot)
@@ -61,17 +86,18 @@ class Reducer:
             self._post_to_cluster(slots + thread.strip * slot, values, round_)
 
         lanes = min(next_power_of_two(tile.strips), WARP)
-        totals: list[Value] = []
-        for first in range(0, tile.strips, lanes):
+        posted = []
+        for first in range(0, next_power_of_two(tile.strips), lanes):
             strip = first + thread.lane % lanes
-            exists = True if first + lanes <= tile.strips else strip < tile.strips
-            posted = [
-                ptx.as_float(word) for word in ptx.load_shared(slots + strip * slot, len(values), exists)
-            ]
-            totals = (
-                [total + value for total, value in zip(totals, posted, strict=True)] if totals else posted
+            exists = first + lanes <= tile.strips or (first < tile.strips and strip < tile.strips)
+            words = ptx.load_shared(slots + strip * slot, len(values), exists)
+            posted.append(
+                [
+                    ptx.select(exists, ptx.as_float(word), blank)
+                    for word, blank in zip(words, identity, strict=False)
+                ]
             )
-        return [warp_sum(total, lanes) for total in totals]
+        return merge(Lanes(lanes), *(Fragment(thread.arch, column) for column in zip(*posted, strict=True)))
 
     def _post_to_cluster(self, slot: Value, values: Sequence[Value], round_: Value) -> None:
         thread, tile = self.thread, self.tile

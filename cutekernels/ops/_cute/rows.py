@@ -1,4 +1,4 @@
-"""What a kernel body sees: rows to load, sum and store, with tails, alignment and barriers out of sight."""
+"""The rows that a thread visits: where they lie, and their prefetching."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from cutekernels.ops._cute.loads import Staging, load_aligned, load_parameter
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._cute.ptx import Value, Words
 from cutekernels.ops._cute.reduce import Reducer
-from cutekernels.ops._cute.stores import store_row
+from cutekernels.ops._cute.row import Place, Row
 from cutekernels.ops._cute.thread import Thread
 from cutekernels.ops._operands import Role
 
@@ -22,91 +22,82 @@ from cutekernels.ops._operands import Role
 class Memory(NamedTuple):
     """The launch's arguments: where the operands lie."""
 
-    clusters: Value  # In the grid.
-    rows: Value
+    clusters: Value  # For each batch.
+    batches: Value
+    rows: Value  # In each batch.
     sizes: Sequence[Value]
     strides: Mapping[Operand, Sequence[Value]]  # In bytes.
     addresses: Mapping[Operand, Value]
     partials: Mapping[Operand, Value]
 
 
-class _Place(NamedTuple):
-    addresses: Mapping[Operand, Value]
-    present: Value  # False past the last row.
-    live: Value  # Present, and not masked.
-
-
 class Rows:
-    """Iterates over the rows that this thread has a share in."""
+    """What a kernel body is given. Iterates over the rows that this thread has a share in."""
 
     def __init__(self, thread: Thread, memory: Memory) -> None:
         self.thread, self.memory = thread, memory
         self.width = thread.plan.width
         self.reducer = Reducer(thread)
         self.partials = {operand: Partial(thread) for operand in memory.partials}
+        self._batch = thread.cluster // memory.clusters if thread.plan.batched else Int32(0)
+        self._cluster = thread.cluster - self._batch * memory.clusters  # Within the batch.
 
     def parameter(self, operand: Operand) -> Fragment:
         """This thread's columns of a parameter."""
         words = load_parameter(self.thread, operand, self.memory.addresses[operand])
         return Fragment(self.thread.arch, ptx.unpack(words, operand.dtype))
 
-    def __iter__(self) -> Iterator["Row"]:
-        yield from self._staged() if self.thread.tile.stages else self._direct()
+    def __iter__(self) -> Iterator[Row]:
+        thread, tile = self.thread, self.thread.tile
+        if tile.resident and tile.stages:
+            yield from self._prefetched()
+        else:
+            for turn in self._turns():
+                at = self._locate(turn)
+                yield Row(
+                    self, thread, at, None if tile.parts > thread.plan.spread else self.load(thread, at)
+                )
         for operand, partial in self.partials.items():
             partial.flush(self.memory.partials[operand])
 
-    def _direct(self) -> Iterator["Row"]:
-        inputs = self.thread.plan.having(Role.READ)
+    def load(self, thread: Thread, at: Place) -> dict[Operand, Words]:
+        """Every input's words in the part of the row where `thread` stands."""
+        if not thread.tile.stages:
+            return {
+                op: load_aligned(thread, op, at.addresses[op], at.live)
+                for op in thread.plan.having(Role.READ)
+            }
+        staging = _Stagings(thread)
+        staging.fetch(0, at)
+        return staging.read(0, at)
+
+    def _prefetched(self) -> Iterator[Row]:
+        staging, stages = _Stagings(self.thread), self.thread.tile.stages
+        for turn in range(stages):
+            staging.fetch(turn, self._locate(turn, ahead=True))
         for turn in self._turns():
             at = self._locate(turn)
-            yield Row(
-                self, at, {op: load_aligned(self.thread, op, at.addresses[op], at.live) for op in inputs}
-            )
-
-    def _staged(self) -> Iterator["Row"]:
-        plan, tile = self.thread.plan, self.thread.tile
-        stagings, offset = {}, plan.staging_offset
-        for operand in plan.having(Role.READ):
-            stagings[operand] = Staging(self.thread, operand, offset)
-            offset += plan.staged_bytes(operand)
-
-        def fetch(turn: Value, stage: Value) -> None:
-            at = self._locate(turn, ahead=bool(tile.resident))
-            for operand, staging in stagings.items():
-                staging.fetch(stage, at.addresses[operand], at.live)
-            cute.arch.cp_async_commit_group()
-
-        for turn in range(tile.stages):
-            fetch(turn, turn * plan.stage_bytes)
-        for turn in self._turns():
-            at, stage = self._locate(turn), turn % tile.stages * plan.stage_bytes
-            cute.arch.cp_async_wait_group(tile.stages - 1)
-            cute.arch.sync_warp()
-            words = {
-                operand: staging.read(stage, at.addresses[operand]) for operand, staging in stagings.items()
-            }
-            if tile.resident:
-                cute.arch.sync_warp()
-                fetch(turn + tile.stages, stage)
-            yield Row(self, at, words)
+            words = staging.read(turn % stages, at)
+            staging.fetch(turn % stages, self._locate(turn + stages, ahead=True))
+            yield Row(self, self.thread, at, words)
         cute.arch.cp_async_wait_group(0)
 
     def _turns(self) -> Iterator[Value]:
         """The same number for all threads of a cluster, so that they can wait for each other."""
-        thread, memory = self.thread, self.memory
-        if not thread.tile.resident:
+        if not self.thread.tile.resident:
             yield 0
             return
         self.reducer.join_cluster()
-        last_tile = Int32((memory.rows - 1) // thread.tile.rows)
-        yield from ptx.loop(0, (last_tile - thread.cluster) // memory.clusters + 1)
+        last_tile = Int32((self.memory.rows - 1) // self.thread.tile.rows)
+        yield from ptx.loop(0, (last_tile - self._cluster) // self.memory.clusters + 1)
 
-    def _locate(self, turn: Value, ahead: bool = False) -> _Place:
+    def _locate(self, turn: Value, ahead: bool = False) -> Place:
         thread, memory, plan = self.thread, self.memory, self.thread.plan
-        index = (Int64(turn) * Int64(memory.clusters) + Int64(thread.cluster)) * plan.tile.rows + Int64(
+        index = (Int64(turn) * Int64(memory.clusters) + Int64(self._cluster)) * plan.tile.rows + Int64(
             thread.row
         )
         live = present = index < memory.rows if ahead or plan.tile.rows > 1 else True
+        index += Int64(self._batch) * memory.rows
         for mask in plan.having(Role.MASK):
             if plan.ranked:
                 low, high = ptx.load("ld.global.nc.v2.b32", memory.addresses[mask] + 8 * index, 2, present)
@@ -124,30 +115,30 @@ class Rows:
             operand: sum(map(operator.mul, (index, *coordinates), strides), memory.addresses[operand])
             for operand, strides in memory.strides.items()
         }
-        return _Place(addresses, present, live)
+        return Place(addresses, present, live)
 
 
-class Row:
-    """One row of every operand. Masked rows read as zeros, are written as zeros and join no column sum."""
+class _Stagings:
+    """All inputs' way through shared memory. Stages are read in the order in which they were fetched."""
 
-    def __init__(self, rows: Rows, place: _Place, words: Mapping[Operand, Words]) -> None:
-        self._rows, self._thread, self._place, self._words = rows, rows.thread, place, words
+    def __init__(self, thread: Thread) -> None:
+        self.plan, self.each = thread.plan, {}
+        offset = self.plan.staging_offset
+        for operand in self.plan.having(Role.READ):
+            self.each[operand] = Staging(thread, operand, offset)
+            offset += self.plan.staged_bytes(operand)
 
-    def load(self, operand: Operand) -> Fragment:
-        """In fp32, with zeros past the row's end."""
-        return Fragment(self._thread.arch, ptx.unpack(self._words[operand], operand.dtype))
+    def fetch(self, stage: Value, at: Place) -> None:
+        for operand, staging in self.each.items():
+            staging.fetch(stage * self.plan.stage_bytes, at.addresses[operand], at.live)
+        cute.arch.cp_async_commit_group()
 
-    def sum(self, *fragments: Fragment) -> list[Fragment]:
-        """The sum of each fragment over the whole row. Several together cost little more than one."""
-        totals = self._rows.reducer.sum([fragment.thread_sum() for fragment in fragments])
-        return [Fragment(self._thread.arch, [total]) for total in totals]
-
-    def store(self, operand: Operand, fragment: Fragment) -> None:
-        words = ptx.pack(fragment.values, operand.dtype)
-        if self._thread.plan.having(Role.MASK):
-            words = [ptx.select(self._place.live, word, 0) for word in words]
-        store_row(self._thread, operand, self._place.addresses[operand], words, self._place.present)
-
-    def accumulate(self, operand: Operand, fragment: Fragment) -> None:
-        """Add this row's term to a column sum."""
-        self._rows.partials[operand].add(fragment, self._place.live)
+    def read(self, stage: Value, at: Place) -> dict[Operand, Words]:
+        """Wait for a stage and empty it."""
+        cute.arch.cp_async_wait_group(self.plan.tile.stages - 1)
+        cute.arch.sync_warp()
+        words = {
+            op: each.read(stage * self.plan.stage_bytes, at.addresses[op]) for op, each in self.each.items()
+        }
+        cute.arch.sync_warp()
+        return words

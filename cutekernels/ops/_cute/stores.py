@@ -17,7 +17,7 @@ def store_row(thread: Thread, operand: Operand, row: Value, words: Words, presen
     vectors = [words[start : start + count] for start in range(0, len(words), count)]
     if not thread.plan.aligned:
         return _store_realigned(thread, operand, row, vectors, present)
-    first = row + Int64(thread.column * size)
+    first = row + Int64(thread.column) * size
     for step, vector in enumerate(vectors):
         predicate = ptx.both(present, thread.has_vector(step))
         blackwell.store_global(thread.arch, first + step * thread.span * size, vector, predicate)
@@ -43,7 +43,11 @@ def _store_realigned(
     vector_bytes = thread.tile.vector * size
     ragged = {0} | {end - end % step_bytes + end % vector_bytes for end in ends}
 
-    passed = [[_from_previous_lane(thread, word) for word in vector[-granule // 4 :]] for vector in vectors]
+    previous = thread.lane_after(-1)
+    passed = [
+        [Uint32(cute.arch.shuffle_sync(word, previous)) for word in vector[-granule // 4 :]]
+        for vector in vectors
+    ]
     for step, vector in enumerate(vectors):
         before = [
             ptx.select(thread.lane == 0, *pair) for pair in zip(passed[step - 1], passed[step], strict=True)
@@ -60,13 +64,6 @@ def _store_realigned(
                         at = ptx.select(wrapped > byte, Int32(strip_bytes), 0) + (offset + byte)
                         element = piece[byte // 4] >> Uint32(8 * (byte % 4))
                         ptx.store(f"st.global.b{8 * size}", first + Int64(at), [element], at < left)
-
-
-def _from_previous_lane(thread: Thread, word: Value) -> Value:
-    lanes = thread.tile.strip_lanes
-    return Uint32(
-        cute.arch.shuffle_sync(word, (thread.index & (32 - lanes)) | ((thread.lane - 1) & (lanes - 1)))
-    )
 
 
 def _delay(words: Words, delay: Value, granule: int, size: int) -> Words:

@@ -1,12 +1,15 @@
 """A thread's place in its tile."""
 
+import copy
+
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, Uint32
 
 from cutekernels.dispatch.arch import Arch
 from cutekernels.ops._cute.plan import RowPlan
 from cutekernels.ops._cute.ptx import Value
+from cutekernels.ops._plan import round_up
 
 
 def shared_memory() -> Value:
@@ -17,32 +20,55 @@ def shared_memory() -> Value:
 class Thread:
     """In step `i`, the lanes of a strip hold adjacent vectors, starting `i * span` columns into it."""
 
-    def __init__(self, plan: RowPlan, arch: Arch) -> None:
+    def __init__(self, plan: RowPlan, arch: Arch, block: Value) -> None:
+        """`block` counts from the first that has this plan."""
         self.plan, self.arch = plan, arch
         self.tile = tile = plan.tile
         self.shared = shared_memory()
         self.span = tile.strip_lanes * tile.vector
 
         self.index = cute.arch.thread_idx()[0]
-        block = cute.arch.block_idx()[0]
-        self.cluster, self.block = (
-            block // tile.cluster,
-            block % tile.cluster,
-        )  # `block` is within the cluster.
+        self.cluster = Int32(Uint32(block) // (tile.cluster * plan.spread))
+        self.block = block & (tile.cluster - 1)  # Within the cluster.
         self.row = self.index // tile.lanes if tile.rows > 1 else Int32(0)  # Within the block.
         self.lane = self.index % tile.strip_lanes  # Within the strip.
         self.strip = (
             self.block * tile.lanes + self.index % tile.lanes
-        ) // tile.strip_lanes  # Within the row.
-        self.strip_column = self.strip * (tile.steps * self.span)
-        self.column = self.strip_column + self.lane * tile.vector
+        ) // tile.strip_lanes  # Within the part.
+        self._move_to(Int32(Uint32(block) % plan.spread))
+
+    def in_part(self, part: Value) -> "Thread":
+        moved = copy.copy(self)
+        moved._move_to(part)
+        return moved
+
+    def _move_to(self, part: Value) -> None:
+        self.strip_column = (part * self.tile.strips + self.strip) * (self.tile.steps * self.span)
+        self.column = self.strip_column + self.lane * self.tile.vector
+
+    def lane_after(self, count: int) -> Value:
+        """The lane of the warp that is `count` further round this strip."""
+        lanes = self.tile.strip_lanes
+        return (self.index & (32 - lanes)) | ((self.lane + count) & (lanes - 1))
 
     def never_ends_before(self, columns: int) -> bool:
         """Whether every strip has this many columns inside the row."""
-        return self.tile.columns - self.tile.steps * self.span + columns <= self.plan.width
+        return self._last_strip + columns <= self.plan.width
+
+    def is_before(self, limit: int, step: int, element: int) -> Value:
+        """Whether this element of this step's vector is in a column before `limit`. A bool where possible."""
+        offset = step * self.span + element
+        if self._last_strip + offset + self.span - self.tile.vector < limit:
+            return True
+        if offset >= limit:
+            return False
+        # In whole vectors, so that a vector's elements mostly share one comparison.
+        return self.column < round_up(limit - offset, self.tile.vector)
 
     def has_vector(self, step: int) -> Value:
         """Whether all of this step's vector lies inside the row."""
-        if self.never_ends_before((step + 1) * self.span):
-            return True
-        return self.column <= self.plan.width - self.tile.vector - step * self.span
+        return self.is_before(self.plan.width, step, self.tile.vector - 1)
+
+    @property
+    def _last_strip(self) -> int:
+        return self.tile.columns - self.tile.steps * self.span

@@ -10,7 +10,7 @@ import torch
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.signature import Launcher, Signature
 from cutekernels.ops._layout import Layout, adapt, lay_out, zero_outputs
-from cutekernels.ops._operands import Operands
+from cutekernels.ops._operands import Operands, Role
 from cutekernels.ops._plan import ceil_div, next_power_of_two
 
 # Triton picks the order of a sum from what it knows of alignment. So that it knows the same for every
@@ -57,13 +57,19 @@ class RowKernel:
 
     function: str  # "module:name" of a function of a Grid and of the operands by name.
     operands: Operands
+    max_block: int = MAX_BLOCK
+    levels: int = 1  # Leading strides that the kernels can follow, up to three.
 
     def plan(self, signature: Signature, arch: Arch | None) -> TritonPlan:
         layout = self._layout(signature)
-        block = next_power_of_two(layout.width) if layout.width <= MAX_BLOCK else SPLIT_BLOCK
+        block = (
+            next_power_of_two(layout.width)
+            if layout.width <= self.max_block
+            else min(SPLIT_BLOCK, self.max_block)
+        )
         rows = max(1, min(MIN_TILE // block, 128))
         warps = max(4, min(block // 512, 16))
-        return TritonPlan(layout.width, block, rows, warps, layout.aligned, layout.copies)
+        return TritonPlan(layout.width, block, rows, warps, not layout.misaligned, tuple(layout.copies))
 
     def build(self, plan: TritonPlan, signature: Signature) -> Launcher:
         layout, device = self._layout(signature), signature.device
@@ -78,27 +84,21 @@ class RowKernel:
         return adapt(launch, layout, self.operands)
 
     def _layout(self, signature: Signature) -> Layout:
-        return lay_out(signature, self.operands, vector=VECTOR, levels=1, realigns=False)
+        return lay_out(signature, self.operands, vector=VECTOR, levels=self.levels, realigns=False)
 
     def _grid(self, plan: TritonPlan, layout: Layout, signature: Signature) -> Grid:
         device = signature.device
         sms = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
         tiles, blocks = ceil_div(layout.rows, plan.rows), ceil_div(plan.width, plan.block)
         residents = min(tiles, ceil_div(sms * 16 // plan.warps, blocks))
-        unit = VECTOR if plan.aligned else 1
-        strides = {
-            f"{name}_stride": layout.strides.get(name, (0,))[0] // unit for name in self.operands.roles
-        }
-        shape = {
-            "count": layout.rows,
-            "WIDTH": plan.width,
-            "BLOCK": plan.block,
-            "ROWS": plan.rows,
-            "UNIT": unit,
-        }
-        return Grid(
-            tiles,
-            blocks,
-            residents,
-            signature.options._asdict() | strides | shape | {"num_warps": plan.warps},
-        )
+        arguments = {"count": layout.rows, "WIDTH": plan.width, "BLOCK": plan.block, "ROWS": plan.rows}
+        arguments |= {"num_warps": plan.warps, "UNIT": VECTOR if plan.aligned else 1}
+        *_, arguments["middle_count"], arguments["inner_count"] = 1, *layout.sizes
+        for name, role in self.operands.roles.items():
+            strides = (0, 0, 0, *layout.strides.get(name, ()))[-3:]
+            for level, stride in zip(("_outer", "_middle", ""), strides, strict=True):
+                arguments[f"{name}{level}_stride"] = stride // arguments["UNIT"]
+            if role is Role.TABLE and name in signature.tensors:
+                arguments["TABLE_WIDTH"] = signature.tensors[name].shape[-1]
+        options = signature.options._asdict() if signature.options else {}
+        return Grid(tiles, blocks, residents, {"TABLE_WIDTH": 0} | options | arguments)

@@ -20,7 +20,7 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 def row_kernel(function: Any) -> Any:
     """`triton.jit`, with no recompilation for a new row count or stride."""
     names = inspect.signature(function).parameters
-    return triton.jit(function, do_not_specialize=[n for n in names if n == "count" or n.endswith("_stride")])
+    return triton.jit(function, do_not_specialize=[n for n in names if n.endswith(("count", "_stride"))])
 
 
 @triton.jit
@@ -53,6 +53,27 @@ def locate(tile: tl.tensor, count: tl.tensor, mask: tl.tensor, ROWS: tl.constexp
 
 
 @triton.jit
+def locate_block(count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr) -> tuple:
+    """With one program for each block of each tile: its rows, its columns and which of those exist."""
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row, present, _ = locate(tl.program_id(0) // blocks, count, None, ROWS)
+    columns = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return row, columns, present & (columns < WIDTH)
+
+
+@triton.jit
+def split_index(row: tl.tensor, middle_count: tl.tensor, inner_count: tl.tensor, UNIT: tl.constexpr) -> tuple:
+    """A row's three indices, for a kernel that follows three strides; ready to multiply by them."""
+    outer = row // inner_count
+    return outer // middle_count * UNIT, outer % middle_count * UNIT, row % inner_count * UNIT
+
+
+@triton.jit
+def start_of(index: tl.tuple, outer: tl.tensor, middle: tl.tensor, inner: tl.tensor) -> tl.tensor:
+    return index[0] * outer + index[1] * middle + index[2] * inner
+
+
+@triton.jit
 def load(pointer: tl.tensor, start: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """In fp32, with zeros where not `wanted`."""
     return tl.load(pointer + start + columns, wanted, other=0.0).to(tl.float32)
@@ -65,6 +86,16 @@ def store(
     if INTERPRETED:
         values = rounded(values, pointer.dtype.element_ty)
     tl.store(pointer + start + columns, values, wanted)
+
+
+@triton.jit
+def scaled(
+    values: tl.tensor, weight: tl.tensor, offset: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Times `offset + weight`, if there is a weight."""
+    if weight is not None:
+        values *= load(weight, 0, columns, columns < WIDTH) + offset
+    return values
 
 
 @row_kernel

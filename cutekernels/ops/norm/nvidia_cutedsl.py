@@ -4,14 +4,38 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import accumulating, streaming
-from cutekernels.ops.norm.operands import RMS_BACKWARD, RMS_FORWARD, RmsOptions
+from cutekernels.ops._plan import ACCUMULATING, ACCUMULATING_TWICE, STREAMING
+from cutekernels.ops.norm.operands import (
+    LAYER_BACKWARD,
+    LAYER_FORWARD,
+    RMS_BACKWARD,
+    RMS_FORWARD,
+    LayerOptions,
+    RmsOptions,
+)
 
 if TYPE_CHECKING:
+    from cutekernels.ops._cute.fragment import Fragment
+    from cutekernels.ops._cute.row import Row
     from cutekernels.ops._cute.rows import Rows
 
 
-@row_kernel(RMS_FORWARD, streaming)
+def rms_normed(row: "Row", x: "Fragment", eps: float) -> "Fragment":
+    [squares] = row.sum(x * x)
+    return x * (squares * (1 / row.width) + eps).rsqrt()
+
+
+def rms_gradient(row: "Row", x: "Fragment", dnormed: "Fragment", eps: float) -> tuple["Fragment", "Fragment"]:
+    """The normalised row, and the gradient of `x` from that of the normalised row."""
+    squares, overlap = row.sum(x * x, x * dnormed)
+    rstd = (squares * (1 / row.width) + eps).rsqrt()
+    normed = x * rstd
+    if row.width == 1:
+        return normed, dnormed * (rstd * eps * rstd) * rstd
+    return normed, (dnormed + normed * (overlap * rstd * (-1 / row.width))) * rstd
+
+
+@row_kernel(RMS_FORWARD, STREAMING, sums=1)
 def rms_forward(
     rows: "Rows",
     options: RmsOptions,
@@ -26,14 +50,13 @@ def rms_forward(
         if R:
             x = (x + row.load(R)).rounded(S.dtype)
             row.store(S, x)
-        [squares] = row.sum(x * x)
-        y = x * (squares * (1 / rows.width) + options.eps).rsqrt()
+        y = rms_normed(row, x, options.eps)
         if options.round_first:
             y = y.rounded((S or X).dtype)
         row.store(Y, y * (rows.parameter(W) + options.offset) if W else y)
 
 
-@row_kernel(RMS_BACKWARD, accumulating)
+@row_kernel(RMS_BACKWARD, ACCUMULATING, sums=2)
 def rms_backward(
     rows: "Rows",
     options: RmsOptions,
@@ -47,18 +70,60 @@ def rms_backward(
 ) -> None:
     scale = rows.parameter(W) + options.offset if W else None
     for row in rows:
-        x, dy = row.load(X), row.load(DY)
-        dnormed = dy * scale if scale else dy
-        squares, overlap = row.sum(x * x, x * dnormed)
-        rstd = (squares * (1 / rows.width) + options.eps).rsqrt()
-        normed = x * rstd
+        dy = row.load(DY)
+        normed, dx = rms_gradient(row, row.load(X), dy * scale if scale else dy, options.eps)
         if DW:
             row.accumulate(DW, dy * (normed.rounded(X.dtype) if options.round_first else normed))
-        if rows.width == 1:
-            dx = dnormed * (rstd * options.eps * rstd) * rstd
-        else:
-            dx = (dnormed + normed * (overlap * rstd * (-1 / rows.width))) * rstd
         if DS:
             dx += row.load(DS)
         for output in filter(None, (DX, DR)):
             row.store(output, dx)
+
+
+# A large mean is rounded at a coarse place. `drift`, the mean of what is left, recovers the rest of it.
+
+
+@row_kernel(LAYER_FORWARD, STREAMING, sums=2)
+def layer_forward(
+    rows: "Rows", options: LayerOptions, X: Operand, W: Operand | None, B: Operand | None, Y: Operand
+) -> None:
+    for row in rows:
+        x = row.load(X)
+        centred = row.inside(x - row.mean(x)[0])
+        drift, squares = row.mean(centred, centred * centred)
+        rstd = (squares - drift * drift + options.eps).rsqrt()
+        y = centred * rstd - drift * rstd
+        if W:
+            y *= rows.parameter(W)
+        row.store(Y, y + rows.parameter(B) if B else y)
+
+
+@row_kernel(LAYER_BACKWARD, ACCUMULATING_TWICE, sums=3)
+def layer_backward(
+    rows: "Rows",
+    options: LayerOptions,
+    X: Operand,
+    W: Operand | None,
+    B: Operand | None,
+    DY: Operand,
+    DX: Operand | None,
+    DW: Operand | None,
+    DB: Operand | None,
+) -> None:
+    weight = rows.parameter(W) if W else None
+    for row in rows:
+        x, dy = row.load(X), row.load(DY)
+        dnormed = dy * weight if weight else dy
+        mean, lift = row.mean(x, dnormed)
+        centred = row.inside(x - mean)
+        drift, squares, overlap = row.mean(centred, centred * centred, centred * dnormed)
+        rstd = (squares - drift * drift + options.eps).rsqrt()
+        normed = centred * rstd - drift * rstd
+        if DW:
+            row.accumulate(DW, dy * normed)
+        if DB:
+            row.accumulate(DB, dy)
+        if DX:
+            dx = (dnormed + (normed * ((drift * lift - overlap) * rstd) - lift)) * rstd
+            # A row of one has no gradient, but the fused subtraction would leave a rounding error.
+            row.store(DX, dx * 0.0 if rows.width == 1 else dx)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutekernels.ops._operands import Operands, Role
+from cutekernels.ops._operands import COLUMN_SUM, MASK, PARAMETER, READ, WRITE, operands
 
 
 class RmsOptions(NamedTuple):
@@ -11,29 +11,34 @@ class RmsOptions(NamedTuple):
     round_first: bool  # Round the normalised value to the normalised tensor's dtype before scaling it.
 
 
-RMS_FORWARD = Operands(
-    "rms_forward",
-    {
-        "x": Role.READ,
-        "residual": Role.READ,
-        "weight": Role.PARAMETER,
-        "row_mask": Role.MASK,
-        "y": Role.WRITE,
-        "s": Role.WRITE,
-    },
+class LayerOptions(NamedTuple):
+    eps: float
+
+
+RMS_FORWARD = operands(
+    "rms_forward", x=READ, residual=READ, weight=PARAMETER, row_mask=MASK, y=WRITE, s=WRITE
+)
+# `x` is the tensor that was normalised: `s`, after a residual. `dx` and `dresidual` differ only in dtype.
+RMS_BACKWARD = operands(
+    "rms_backward",
+    x=READ,
+    weight=PARAMETER,
+    row_mask=MASK,
+    dy=READ,
+    ds=READ,
+    dx=WRITE,
+    dresidual=WRITE,
+    dweight=COLUMN_SUM,
 )
 
-# `x` is the tensor that was normalised: `s`, after a residual. `dx` and `dresidual` differ only in dtype.
-RMS_BACKWARD = Operands(
-    "rms_backward",
-    {
-        "x": Role.READ,
-        "weight": Role.PARAMETER,
-        "row_mask": Role.MASK,
-        "dy": Role.READ,
-        "ds": Role.READ,
-        "dx": Role.WRITE,
-        "dresidual": Role.WRITE,
-        "dweight": Role.COLUMN_SUM,
-    },
+LAYER_FORWARD = operands("layer_forward", x=READ, weight=PARAMETER, bias=PARAMETER, y=WRITE)
+LAYER_BACKWARD = operands(
+    "layer_backward",
+    x=READ,
+    weight=PARAMETER,
+    bias=PARAMETER,
+    dy=READ,
+    dx=WRITE,
+    dweight=COLUMN_SUM,
+    dbias=COLUMN_SUM,
 )

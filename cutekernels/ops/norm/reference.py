@@ -3,8 +3,15 @@
 import torch
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, sum_rows, widen, working_dtype
-from cutekernels.ops.norm.operands import RmsOptions
+from cutekernels.ops._torch import (
+    Formula,
+    standardised,
+    standardised_gradient,
+    sum_rows,
+    widen,
+    working_dtype,
+)
+from cutekernels.ops.norm.operands import LayerOptions, RmsOptions
 
 
 def _masked(rows: Tensor, row_mask: Tensor | None) -> Tensor:
@@ -69,3 +76,34 @@ def rms_backward(
     for gradient in (dx, dresidual):
         if gradient is not None:
             gradient.copy_(_masked(result, row_mask))
+
+
+@Formula
+def layer_forward(
+    options: LayerOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None, y: Tensor
+) -> None:
+    result, _ = standardised(widen(x, working_dtype(x, weight, bias)), options.eps)
+    if weight is not None:
+        result *= weight
+    y.copy_(result if bias is None else result + bias)
+
+
+@Formula
+def layer_backward(
+    options: LayerOptions,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dy: Tensor,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+) -> None:
+    dtype = working_dtype(x, weight, bias)
+    (normed, rstd), upstream = standardised(widen(x, dtype), options.eps), widen(dy, dtype)
+    if dweight is not None:
+        dweight.copy_(sum_rows(upstream * normed))
+    if dbias is not None:
+        dbias.copy_(sum_rows(upstream))
+    if dx is not None:
+        dx.copy_(standardised_gradient(normed, rstd, upstream if weight is None else upstream * weight))

@@ -3,12 +3,20 @@
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 
 from cutekernels.ops._layout import rank_rows
 from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import add_partials, load, locate, new_partials, rounded, row_kernel, store
+from cutekernels.ops._triton.rows import (
+    add_partials,
+    load,
+    locate,
+    new_partials,
+    rounded,
+    row_kernel,
+    scaled,
+    store,
+)
 
 
 def forward(grid: Grid, **tensors: Any) -> None:
@@ -25,15 +33,6 @@ def backward(grid: Grid, dweight: Any, **tensors: Any) -> None:
     partials = new_partials(grid.residents, dweight)
     grid.launch(_backward, (grid.blocks, grid.residents), sums=sums, partials=partials, **tensors)
     add_partials(partials, dweight)
-
-
-@triton.jit
-def _scaled(
-    values: tl.tensor, weight: tl.tensor, offset: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    if weight is not None:
-        values *= load(weight, 0, columns, columns < WIDTH) + offset
-    return values
 
 
 @row_kernel
@@ -70,7 +69,7 @@ def _forward(
         normed = values * rstd
         if round_first:
             normed = rounded(normed, (x if s is None else s).dtype.element_ty)
-        result = tl.where(live, _scaled(normed, weight, offset, columns, WIDTH), 0.0)
+        result = tl.where(live, scaled(normed, weight, offset, columns, WIDTH), 0.0)
         store(y, row * y_stride, columns, result, present & (columns < WIDTH))
 
 
@@ -88,7 +87,7 @@ def _row_sums(
         values = load(x, row * UNIT * x_stride, columns, live & (columns < WIDTH))
         upstream = load(dy, row * UNIT * dy_stride, columns, live & (columns < WIDTH))
         squares += values * values
-        overlap += values * _scaled(upstream, weight, offset, columns, WIDTH)
+        overlap += values * scaled(upstream, weight, offset, columns, WIDTH)
     tl.store(sums + 2 * row, tl.sum(squares, 1, keep_dims=True), present)
     tl.store(sums + 2 * row + 1, tl.sum(overlap, 1, keep_dims=True), present)
 
@@ -104,7 +103,7 @@ def _backward(
 ) -> None:  # fmt: skip
     columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = columns < WIDTH
-    scale = _scaled(tl.full((1, BLOCK), 1.0, tl.float32), weight, offset, columns, WIDTH)
+    scale = scaled(tl.full((1, BLOCK), 1.0, tl.float32), weight, offset, columns, WIDTH)
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in range(tl.program_id(1), tl.cdiv(count, ROWS), tl.num_programs(1)):
         row, present, live = locate(tl.cast(tile, tl.int64), count, row_mask, ROWS)

@@ -1,8 +1,9 @@
-"""The table of ops and cases. An op that is listed here inherits every suite."""
+"""The norms."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import bfloat16, float16, float32
@@ -10,33 +11,56 @@ from torch import bfloat16, float16, float32
 import cutekernels as ck
 from cutekernels.testing import oracles
 from cutekernels.testing.cases import NATIVE, TOO_WIDE, BadCall, Case, OpSpec, Shape
+from cutekernels.testing.table.common import (
+    DTYPES,
+    bad_eps,
+    bad_first,
+    bad_parameter,
+    gradient_cases,
+    row_cases,
+)
 from cutekernels.testing.views import VIEWS
 
-DTYPES = (bfloat16, float16, float32)
-
 _BAD_NORM_CALLS = (
-    BadCall("x", TypeError, lambda good: good["x"].tolist()),
-    BadCall("x", TypeError, lambda good: good["x"].long()),
-    BadCall("x", TypeError, lambda good: good["x"].detach().to_sparse()),
-    BadCall("x", ValueError, lambda good: good["x"].sum()),
-    BadCall("weight", TypeError, lambda good: (good["x"].shape[-1],)),
-    BadCall("weight", TypeError, lambda good: good["weight"].int()),
-    BadCall("weight", ValueError, lambda good: good["weight"][1:]),
-    BadCall("weight", ValueError, lambda good: good["weight"][None]),
-    BadCall("weight", ValueError, lambda good: good["weight"].to("meta")),
-    BadCall("eps", TypeError, lambda good: None),
-    BadCall("eps", ValueError, lambda good: -1e-6),
-    BadCall("eps", ValueError, lambda good: math.nan),
+    *bad_first("x"),
+    *bad_parameter("weight"),
+    *bad_eps(),
     BadCall("offset", TypeError, lambda good: "1"),
     BadCall("offset", ValueError, lambda good: math.inf),
     BadCall("casting_mode", ValueError, lambda good: "none"),
     BadCall("in_place", TypeError, lambda good: "no"),
 )
 
+LAYER_NORM = OpSpec(
+    ck.layer_norm,
+    oracles.layer_norm,
+    inputs=lambda shape, options: {"x": shape, "weight": shape[-1:], "bias": shape[-1:]},
+    parameters=("weight", "bias"),
+    outputs=("y",),
+    bad_calls=(*bad_first("x"), *bad_parameter("weight"), *bad_parameter("bias"), *bad_eps()),
+)
+
+GROUP_NORM = OpSpec(
+    ck.group_norm,
+    oracles.group_norm,
+    inputs=lambda shape, options: {"x": shape, "weight": shape[1:2], "bias": shape[1:2]},
+    parameters=("weight", "bias"),
+    outputs=("y",),
+    shape=lambda batch, width: (batch, 6, width),
+    options={"num_groups": 2},
+    limited_dim=1,
+    bad_calls=(
+        *LAYER_NORM.bad_calls,
+        BadCall("num_groups", ValueError, lambda good: 4),
+        BadCall("num_groups", ValueError, lambda good: 0),
+        BadCall("num_groups", TypeError, lambda good: 1.5),
+    ),
+)
+
 RMS_NORM = OpSpec(
     ck.rms_norm,
     oracles.rms_norm,
-    inputs=lambda shape: {"x": shape, "weight": shape[-1:]},
+    inputs=lambda shape, options: {"x": shape, "weight": shape[-1:]},
     parameters=("weight",),
     outputs=("y",),
     bad_calls=(
@@ -52,7 +76,7 @@ RMS_NORM = OpSpec(
 FUSED_ADD_RMS_NORM = OpSpec(
     ck.fused_add_rms_norm,
     oracles.fused_add_rms_norm,
-    inputs=lambda shape: {"x": shape, "residual": shape, "weight": shape[-1:]},
+    inputs=lambda shape, options: {"x": shape, "residual": shape, "weight": shape[-1:]},
     parameters=("weight",),
     outputs=("y", "s"),
     bad_calls=(
@@ -64,53 +88,9 @@ FUSED_ADD_RMS_NORM = OpSpec(
 )
 
 
-def _row_cases(op: OpSpec) -> Iterator[Case]:
-    """The cells that every op over rows gets."""
-    case = partial(Case, op, path=NATIVE)
-    inputs = list(op.inputs((1, 1)))
-    shape: Shape
-    for dtype in DTYPES:
-        for shape in ((67, 1024), (3, 11, 768), (16, 16384), (9, 4099), (300, 1), (300, 3)):
-            yield case(shape, dtype=dtype)
-    for width in (2, 8, 24, 100, 128, 257, 1000, 2048, 4096, 5120, 8192, 8200, 12289, 50257, 65535, 65536):
-        yield case((37, width))
-    yield case((5, 65535), dtype=float32)
-    for shape in ((512,), (1, 512), (2, 1, 3, 2, 64), (0, 512), (2, 0, 512), (4, 0)):
-        yield case(shape)
-
-    # Many turns of a persistent grid, and more rows than a grid's second dimension could count.
-    for shape in ((100_000, 64), (3001, 1027), (1500, 8192), (200, 32768), (131, 40001)):
-        yield case(shape)
-    yield case((100_000, 64), dtype=float32)
-
-    for view in VIEWS:
-        yield case((3, 7, 520), views={inputs[0]: view})
-        yield case((3, 7, 520), views={f"d{name}": view for name in op.outputs})
-    yield case((3, 7, 520), views={f"d{name}": "expanded" for name in op.outputs})
-    yield case((40, 520), views={inputs[0]: "transposed"})
-    yield case((2, 3, 5, 64), views={inputs[0]: "transposed", f"d{op.outputs[0]}": "sliced"})
-    yield case((5, 16384), views=dict.fromkeys(inputs, "one-in"))
-    yield case((5, 4099), dtype=float32, views=dict.fromkeys(inputs, "one-in"))
-
-    yield case((33, 1000), mean=1000.0, spread=0.1, dtype=float32)
-    yield case((33, 1000), spread=4000.0, dtype=float16)
-    yield case((33, 1000), spread=1e-4)
-    # Gradients of 1/8 under a loss scale of 65,536: their products and sums are beyond fp16.
-    masters = dict.fromkeys(op.parameters, float32)
-    yield case((33, 1000), dtype=float16, dtypes=masters, spread=16.0, loss_scale=65536 / 8)
-    if len(inputs) > 1:
-        for name in inputs:
-            yield case((33, 1000), frozen=(name,))
-            yield case((33, 1000), frozen=tuple(other for other in inputs if other != name))
-    if len(op.outputs) > 1:
-        for name in op.outputs:
-            yield case((33, 1000), unused=(name,))
-            yield case((3, 11, 1000), unused=(name,), dtype=float32)
-
-
 def _rms_cases(op: OpSpec) -> Iterator[Case]:
     case = partial(Case, op, path=NATIVE)
-    yield from _row_cases(op)
+    yield from row_cases(op)
     for shape in ((33, 1024), (3, 11, 1001), (3, 20000)):
         for in_place in (False, True):
             yield case(shape, options={"in_place": in_place})
@@ -157,9 +137,54 @@ def _fused_add_rms_norm_cases() -> Iterator[Case]:
     yield case((3, 7, 520), views={"x": "sliced", "residual": "one-in", "ds": "transposed"})
 
 
-OPS = (RMS_NORM, FUSED_ADD_RMS_NORM)
-CASES = tuple({str(case): case for case in (*_rms_norm_cases(), *_fused_add_rms_norm_cases())}.values())
+def _layer_norm_cases() -> Iterator[Case]:
+    case = partial(Case, LAYER_NORM, path=NATIVE)
+    yield from row_cases(LAYER_NORM)
+    for shape in ((33, 1024), (3, 11, 1001)):
+        for dtypes in ({"weight": None}, {"bias": None}, {"weight": None, "bias": None}, {"bias": float32}):
+            yield case(shape, dtypes=dtypes)
+    yield case((33, 1024), options={"eps": 0.5})
+    yield case((3, 20001), dtype=float32, mean=1e6, spread=10.0)
+    yield Case(LAYER_NORM, (3, 300_001), TOO_WIDE)
 
 
-def cases_of(*ops: OpSpec) -> list[Case]:
-    return [case for case in CASES if case.op in ops]
+def _group_norm_cases() -> Iterator[Case]:
+    def case(shape: Shape, groups: int, **changes: Any) -> Case:
+        return Case(GROUP_NORM, shape, NATIVE, options={"num_groups": groups}, **changes)
+
+    for view in ("contiguous", "channels-last"):
+        both = partial(case, views={"x": view, "dy": view})
+        for dtype in DTYPES:
+            yield both((3, 32, 8, 8), 8, dtype=dtype)
+            yield both((2, 6, 3, 5, 7), 2, dtype=dtype)
+        yield both((5, 12), 3)
+        yield both((2, 48, 4099), 1)
+        yield both((2, 10, 33), 10)
+        yield both((4, 320, 32, 32), 32)
+        yield both((1, 8, 700, 700), 2)  # Few large groups.
+        yield both((300, 1024, 2, 2), 256)  # More than 65,535 small ones.
+        yield both((2, 20000, 3), 1)
+        yield both((0, 8, 4, 4), 2)
+        yield both((2, 8, 0), 2)
+        yield both((3, 32, 8, 8), 8, dtype=float32, mean=1000.0, spread=0.1)
+        yield both((3, 32, 8, 8), 8, dtypes={"weight": None, "bias": None})
+        yield both(
+            (3, 32, 8, 8),
+            8,
+            dtype=float16,
+            dtypes={"weight": float32, "bias": float32},
+            spread=16.0,
+            loss_scale=65536 / 8,
+        )
+    for view in (*VIEWS, "expanded"):
+        yield case((3, 32, 8, 8), 8, views={"x": "channels-last", "dy": view})
+    for view in VIEWS:
+        yield case((3, 32, 8, 8), 8, views={"x": view})
+    yield case((3, 32, 8, 8), 8, views={"x": "channels-last", "weight": "one-in", "bias": "every-other"})
+    yield case((3, 32, 8, 8), 8, views={"weight": "every-other", "dy": "expanded"})
+    yield from gradient_cases(GROUP_NORM, (3, 32, 8, 8))
+    yield Case(GROUP_NORM, (2, 300_000, 2), TOO_WIDE)
+
+
+def cases() -> list[Case]:
+    return [*_rms_norm_cases(), *_fused_add_rms_norm_cases(), *_layer_norm_cases(), *_group_norm_cases()]

@@ -1,0 +1,129 @@
+"""A pass made of several kernels, or of one kernel on rearranged operands.
+
+A schedule is written with ordinary views, but it runs only on meta tensors and only once for a signature.
+A real call then costs no views: each kernel is given its operands' addresses and knows their strides.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.signature import Launcher, Refusal, Signature, TensorSpec
+from cutekernels.ops._operands import Operands, Role, operands
+
+
+class Step(NamedTuple):
+    kernel: Any  # An implementation, with its `operands`.
+    options: Any
+    # Views that start at the first element of an operand, or of a temporary that the schedule allocated.
+    tensors: dict[str, Tensor | None]
+
+
+def step(kernel: Any, options: Any = None, /, **tensors: Tensor | None) -> Step:
+    return Step(kernel, options, tensors)
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlans:
+    steps: tuple[Any, ...]
+    side_by_side: bool
+
+    def __str__(self) -> str:
+        return (" beside " if self.side_by_side else ", then ").join(map(str, self.steps))
+
+
+class _Bound(NamedTuple):
+    kernel: Any
+    signature: Signature
+    sources: list[
+        int
+    ]  # For each of the kernel's operands: an index into the pass's, None and the temporaries.
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """The implementation of a pass, from its schedule: a function of the options and the operands."""
+
+    schedule: Callable[..., Iterable[Step]]
+    operands: Operands
+    side_by_side: bool = False  # The steps are independent uses of one kernel, which can share a launch.
+
+    def plan(self, signature: Signature, arch: Arch | None) -> StepPlans | Refusal:
+        plans = tuple(bound.kernel.plan(bound.signature, arch) for bound in self._bind(signature)[0])
+        return next(
+            (plan for plan in plans if isinstance(plan, Refusal)), StepPlans(plans, self.side_by_side)
+        )
+
+    def build(self, plan: StepPlans, signature: Signature) -> Launcher:
+        steps, temporaries = self._bind(signature)
+        calls = [(step_plan, bound.signature) for step_plan, bound in zip(plan.steps, steps, strict=True)]
+        if self.side_by_side:
+            launches = [
+                (steps[0].kernel.build_together(calls), [i for bound in steps for i in bound.sources])
+            ]
+        else:
+            launches = [
+                (bound.kernel.build(*call), bound.sources) for bound, call in zip(steps, calls, strict=True)
+            ]
+        device = signature.device
+
+        def launch(*tensors: Tensor | None) -> None:
+            tensors += (None, *[torch.empty(size, dtype=dtype, device=device) for size, dtype in temporaries])
+            for launch_step, sources in launches:
+                launch_step(*[tensors[source] for source in sources])
+
+        return launch
+
+    def _bind(self, signature: Signature) -> tuple[list[_Bound], list[tuple[int, torch.dtype]]]:
+        """The steps, and the size and dtype of each temporary. A view is traced back by its storage."""
+        specs = [signature.tensors.get(name) for name in self.operands.roles]
+        given = [
+            spec and torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device="meta")
+            for spec in specs
+        ]
+        absent = len(given)
+        places = {meta.untyped_storage(): index for index, meta in enumerate(given) if meta is not None}
+        bound: list[_Bound] = []
+        temporaries: list[tuple[int, torch.dtype]] = []
+        for kernel, options, tensors in self.schedule(signature.options, *given):
+            sources, views = dict.fromkeys(kernel.operands.roles, absent), {}
+            for name in sources:
+                if (view := tensors.get(name)) is None:
+                    continue
+                assert not view.storage_offset()
+                if (storage := view.untyped_storage()) not in places:
+                    temporaries.append((storage.nbytes() // view.itemsize, view.dtype))
+                    places[storage] = absent + len(temporaries)
+                sources[name] = places[storage]
+                spec = specs[sources[name]] if sources[name] < absent else None
+                views[name] = TensorSpec.of(view)._replace(misalignment=spec.misalignment if spec else 0)
+            bound.append(_Bound(kernel, Signature(views, options, signature.device), list(sources.values())))
+        return bound, temporaries
+
+
+@dataclasses.dataclass(frozen=True)
+class CopyPlan:
+    copies: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"copies:{self.copies[0]}"
+
+
+class _CopyKernel:
+    """A step that copies an operand, whose name is its options, to a temporary."""
+
+    operands = operands(source=Role.READ, target=Role.WRITE)
+
+    def plan(self, signature: Signature, arch: Arch | None) -> CopyPlan:
+        return CopyPlan((signature.options,))
+
+    def build(self, plan: CopyPlan, signature: Signature) -> Launcher:
+        source, target = (spec[:2] for spec in signature.tensors.values())
+        return lambda operand, temporary: temporary.as_strided(*target).copy_(operand.as_strided(*source))
+
+
+COPY = _CopyKernel()

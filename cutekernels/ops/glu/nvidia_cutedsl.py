@@ -1,0 +1,48 @@
+"""The gated activations in CuTe DSL."""
+
+from typing import TYPE_CHECKING
+
+from cutekernels.ops._cute.backend import row_kernel
+from cutekernels.ops._cute.plan import Operand
+from cutekernels.ops._plan import ELEMENTWISE
+from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GELU_CUBIC, GELU_LINEAR, GluOptions
+
+if TYPE_CHECKING:
+    from cutekernels.ops._cute.fragment import Fragment
+    from cutekernels.ops._cute.rows import Rows
+
+
+def _gate(options: GluOptions, a: "Fragment") -> tuple["Fragment", "Fragment"]:
+    if options.gelu:
+        return a, (a * (a * a * GELU_CUBIC + GELU_LINEAR)).sigmoid()
+    gate = a * options.gate_multiplier
+    return gate, gate.sigmoid()
+
+
+@row_kernel(FORWARD, ELEMENTWISE)
+def forward(rows: "Rows", options: GluOptions, A: Operand, B: Operand, Y: Operand) -> None:
+    for row in rows:
+        gate, opening = _gate(options, row.load(A))
+        row.store(Y, gate * opening * (row.load(B) * options.down_multiplier))
+
+
+@row_kernel(BACKWARD, ELEMENTWISE)
+def backward(
+    rows: "Rows",
+    options: GluOptions,
+    A: Operand,
+    B: Operand,
+    DY: Operand,
+    DA: Operand | None,
+    DB: Operand | None,
+) -> None:
+    for row in rows:
+        gate, opening = _gate(options, row.load(A))
+        activation, dy = gate * opening, row.load(DY) * options.down_multiplier
+        if DB:
+            row.store(DB, dy * activation)
+        if DA:
+            bend = activation * (-opening + 1.0)
+            if options.gelu:
+                bend *= gate * gate * (3 * GELU_CUBIC) + GELU_LINEAR
+            row.store(DA, dy * row.load(B) * ((bend + opening) * options.gate_multiplier))

@@ -1,0 +1,20 @@
+"""The tensors and options that the gated activations pass to their backends."""
+
+import math
+from typing import NamedTuple
+
+from cutekernels.ops._operands import READ, WRITE, operands
+
+# Both activations are `a * sigmoid(z)`. SiLU has z = a; the tanh GELU has z = a * (LINEAR + CUBIC * a²).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+class GluOptions(NamedTuple):
+    gate_multiplier: float
+    down_multiplier: float
+    gelu: bool
+
+
+FORWARD = operands("forward", a=READ, b=READ, y=WRITE)
+BACKWARD = operands("backward", a=READ, b=READ, dy=READ, da=WRITE, db=WRITE)

@@ -1,0 +1,32 @@
+"""The gated activations in PyTorch: the `torch` backend, and the specification of the kernels."""
+
+from torch import Tensor
+
+from cutekernels.ops._torch import Formula, widen, working_dtype
+from cutekernels.ops.glu.operands import GELU_CUBIC, GELU_LINEAR, GluOptions
+
+
+def _gate(options: GluOptions, a: Tensor) -> tuple[Tensor, Tensor]:
+    gate = widen(a, working_dtype(a)) * options.gate_multiplier
+    return gate, (gate * (GELU_LINEAR + GELU_CUBIC * gate * gate) if options.gelu else gate).sigmoid()
+
+
+@Formula
+def forward(options: GluOptions, a: Tensor, b: Tensor, y: Tensor) -> None:
+    gate, opening = _gate(options, a)
+    y.copy_(gate * opening * b * options.down_multiplier)
+
+
+@Formula
+def backward(
+    options: GluOptions, a: Tensor, b: Tensor, dy: Tensor, da: Tensor | None, db: Tensor | None
+) -> None:
+    gate, opening = _gate(options, a)
+    upstream = dy.to(gate.dtype) * options.down_multiplier
+    if db is not None:
+        db.copy_(upstream * gate * opening)
+    if da is not None:
+        bend = gate * opening * (1 - opening)
+        if options.gelu:
+            bend *= GELU_LINEAR + 3 * GELU_CUBIC * gate * gate
+        da.copy_(upstream * b * (opening + bend) * options.gate_multiplier)

@@ -1,0 +1,97 @@
+"""GroupNorm in CuTe DSL: sums for each channel, then for each group, then the results.
+
+Blocks share out channels and positions rather than groups, so a few large groups fill the GPU as well as
+many small ones do.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekernels.ops._steps import Step, Steps, step
+from cutekernels.ops.group_norm.nvidia_cutedsl import kernels
+from cutekernels.ops.group_norm.operands import (
+    BACKWARD,
+    FORWARD,
+    GroupOptions,
+    is_channels_last,
+    positions,
+    read_as_rows,
+    rows_of,
+)
+
+
+class _Views:
+    """The ways in which the steps see tensors of shape [N, C] or [C]."""
+
+    def __init__(self, options: GroupOptions, x: Tensor) -> None:
+        self.x, self.last, self.groups = x, is_channels_last(x), options.num_groups
+        self.scalars = kernels.Scalars(options.eps, 1 / max(positions(x), 1))
+
+    def new(self, *names: str) -> dict[str, Tensor]:
+        return {name: self.x.new_empty(self.x.shape[:2], dtype=torch.float32) for name in names}
+
+    def beside_rows(self, **tensors: Any) -> dict[str, Any]:
+        shape, middle = self.x.shape, (None,) * (self.x.ndim - 2)
+        present = {name: tensor.expand(shape[:2]) for name, tensor in tensors.items() if tensor is not None}
+        if self.last:
+            return {name: t[:, *middle].expand(shape[0], *shape[2:], shape[1]) for name, t in present.items()}
+        return {name: tensor[..., None] for name, tensor in present.items()}
+
+    def by_group(self, **tensors: Any) -> dict[str, Any]:
+        samples, channels = self.x.shape[:2]
+        present = {
+            name: tensor.expand(samples, channels) for name, tensor in tensors.items() if tensor is not None
+        }
+        return {name: t.unflatten(1, (self.groups, channels // self.groups)) for name, t in present.items()}
+
+
+def _forward(
+    options: GroupOptions, x: Tensor, weight: Any, bias: Any, y: Tensor, centre: Tensor, rstd: Tensor
+) -> Iterator[Step]:
+    views = _Views(options, x)
+    scalars, sums = views.scalars, views.new("total", "drift", "squares")
+    x = yield from read_as_rows("x", x, views.last)
+    if views.last:
+        yield step(kernels.column_totals, scalars, x=x, total=sums["total"])
+        yield step(kernels.column_moments, scalars, x=x, **sums | views.beside_rows(total=sums["total"]))
+    else:
+        yield step(kernels.row_moments, scalars, x=x, **views.beside_rows(**sums))
+    yield step(kernels.group_statistics, scalars, **views.by_group(**sums, centre=centre, rstd=rstd))
+    tables = views.beside_rows(centre=centre, rstd=rstd, weight=weight, bias=bias)
+    yield step(kernels.normalise, scalars, x=x, y=rows_of(y, views.last), **tables)
+
+
+def _backward(
+    options: GroupOptions,
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    centre: Tensor,
+    rstd: Tensor,
+    dy: Tensor,
+    dx: Any,
+    dweight: Any,
+    dbias: Any,
+) -> Iterator[Step]:
+    views = _Views(options, x)
+    scalars, sums, line = views.scalars, views.new("lift", "overlap"), views.new("shift", "slope")
+    inputs = views.beside_rows(centre=centre, rstd=rstd)
+    inputs["x"] = yield from read_as_rows("x", x, views.last)
+    inputs["dy"] = yield from read_as_rows("dy", dy, views.last)
+    if views.last:
+        yield step(kernels.column_overlaps, scalars, **inputs, **sums)
+    else:
+        yield step(kernels.row_overlaps, scalars, **inputs, **views.beside_rows(**sums))
+    if dweight is not None or dbias is not None:
+        yield step(kernels.sum_samples, scalars, **sums, dweight=dweight, dbias=dbias)
+    if dx is not None:
+        yield step(kernels.group_slopes, scalars, **views.by_group(**sums, **line, weight=weight))
+        tables = views.beside_rows(**line, weight=weight)
+        yield step(kernels.input_gradient, scalars, **inputs, **tables, dx=rows_of(dx, views.last))
+
+
+forward = Steps(_forward, FORWARD)
+backward = Steps(_backward, BACKWARD)

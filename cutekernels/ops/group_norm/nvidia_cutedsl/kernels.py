@@ -1,0 +1,199 @@
+"""The steps of GroupNorm. Each is a row kernel; what a row is depends on the step and on the layout."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from cutekernels.ops._cute.backend import row_kernel
+from cutekernels.ops._cute.plan import Operand
+from cutekernels.ops._operands import COLUMN_SUM, READ, ROW_RESULT, TABLE, WRITE, operands
+from cutekernels.ops._plan import ACCUMULATING, ELEMENTWISE, REREADING, STREAMING
+
+if TYPE_CHECKING:
+    from cutekernels.ops._cute.fragment import Fragment
+    from cutekernels.ops._cute.row import Row
+    from cutekernels.ops._cute.rows import Rows
+
+
+class Scalars(NamedTuple):
+    eps: float
+    share: float  # 1 / the number of positions in a channel.
+
+
+def _pivot(total: "Fragment", scalars: Scalars) -> "Fragment":
+    """A channel's rounded mean. Its sums are taken about this, so that they survive a large mean."""
+    return (total * scalars.share).settled()
+
+
+def _normed(row: "Row", X: Operand, CENTRE: Operand, RSTD: Operand) -> "Fragment":
+    return (row.load(X) - row.load(CENTRE)) * row.load(RSTD)
+
+
+# Sums over each channel of each sample: a row's if the layout is contiguous, a column's if channels-last.
+
+
+@row_kernel(operands(x=READ, total=ROW_RESULT, drift=ROW_RESULT, squares=ROW_RESULT), REREADING, sums=2)
+def row_moments(
+    rows: "Rows", scalars: Scalars, X: Operand, TOTAL: Operand, DRIFT: Operand, SQUARES: Operand
+) -> None:
+    def moments(part: "Row") -> Sequence["Fragment"]:
+        centred = part.inside(part.load(X) - _pivot(total, scalars))
+        return centred.thread_sum(), (centred * centred).thread_sum()
+
+    for row in rows:
+        [total] = row.reduce(lambda part: [part.load(X).thread_sum()], [0.0])
+        for output, result in zip(
+            (TOTAL, DRIFT, SQUARES), (total, *row.reduce(moments, [0.0, 0.0])), strict=True
+        ):
+            row.store(output, result)
+
+
+@row_kernel(operands(x=READ, total=COLUMN_SUM), ACCUMULATING)
+def column_totals(rows: "Rows", scalars: Scalars, X: Operand, TOTAL: Operand) -> None:
+    for row in rows:
+        row.accumulate(TOTAL, row.load(X))
+
+
+@row_kernel(operands(x=READ, total=TABLE, drift=COLUMN_SUM, squares=COLUMN_SUM), ACCUMULATING)
+def column_moments(
+    rows: "Rows", scalars: Scalars, X: Operand, TOTAL: Operand, DRIFT: Operand, SQUARES: Operand
+) -> None:
+    for row in rows:
+        centred = row.load(X) - _pivot(row.load(TOTAL), scalars)
+        row.accumulate(DRIFT, centred)
+        row.accumulate(SQUARES, centred * centred)
+
+
+@row_kernel(
+    operands(x=READ, centre=TABLE, rstd=TABLE, dy=READ, lift=ROW_RESULT, overlap=ROW_RESULT),
+    REREADING,
+    sums=2,
+)
+def row_overlaps(
+    rows: "Rows",
+    scalars: Scalars,
+    X: Operand,
+    CENTRE: Operand,
+    RSTD: Operand,
+    DY: Operand,
+    LIFT: Operand,
+    OVERLAP: Operand,
+) -> None:
+    def overlaps(part: "Row") -> Sequence["Fragment"]:
+        dy = part.load(DY)
+        return dy.thread_sum(), (dy * _normed(part, X, CENTRE, RSTD)).thread_sum()
+
+    for row in rows:
+        lift, overlap = row.reduce(overlaps, [0.0, 0.0])
+        row.store(LIFT, lift)
+        row.store(OVERLAP, overlap)
+
+
+@row_kernel(
+    operands(x=READ, centre=TABLE, rstd=TABLE, dy=READ, lift=COLUMN_SUM, overlap=COLUMN_SUM), ACCUMULATING
+)
+def column_overlaps(
+    rows: "Rows",
+    scalars: Scalars,
+    X: Operand,
+    CENTRE: Operand,
+    RSTD: Operand,
+    DY: Operand,
+    LIFT: Operand,
+    OVERLAP: Operand,
+) -> None:
+    for row in rows:
+        dy = row.load(DY)
+        row.accumulate(LIFT, dy)
+        row.accumulate(OVERLAP, dy * _normed(row, X, CENTRE, RSTD))
+
+
+# From channels to groups, and to the parameters. These read [N, C] sums, and take microseconds.
+
+
+@row_kernel(operands(total=READ, drift=READ, squares=READ, centre=WRITE, rstd=WRITE), STREAMING, sums=2)
+def group_statistics(
+    rows: "Rows",
+    scalars: Scalars,
+    TOTAL: Operand,
+    DRIFT: Operand,
+    SQUARES: Operand,
+    CENTRE: Operand,
+    RSTD: Operand,
+) -> None:
+    for row in rows:
+        pivot, drift = _pivot(row.load(TOTAL), scalars), row.load(DRIFT) * scalars.share
+        [mean] = row.mean(pivot)
+        gap = row.inside(pivot - mean)
+        rest, squares = row.mean(drift + gap, gap * (drift * 2.0 + gap) + row.load(SQUARES) * scalars.share)
+        row.store(CENTRE, mean + rest)
+        row.store(RSTD, (squares - rest * rest + scalars.eps).rsqrt())
+
+
+@row_kernel(operands(lift=READ, overlap=READ, weight=TABLE, shift=WRITE, slope=WRITE), STREAMING, sums=2)
+def group_slopes(
+    rows: "Rows",
+    scalars: Scalars,
+    LIFT: Operand,
+    OVERLAP: Operand,
+    W: Operand | None,
+    SHIFT: Operand,
+    SLOPE: Operand,
+) -> None:
+    for row in rows:
+        sums = (row.load(SUM) * row.load(W) if W else row.load(SUM) for SUM in (LIFT, OVERLAP))
+        for output, mean in zip((SHIFT, SLOPE), row.mean(*sums), strict=True):
+            row.store(output, mean * -scalars.share)
+
+
+@row_kernel(operands(lift=READ, overlap=READ, dweight=COLUMN_SUM, dbias=COLUMN_SUM), ACCUMULATING)
+def sum_samples(
+    rows: "Rows", scalars: Scalars, LIFT: Operand, OVERLAP: Operand, DW: Operand | None, DB: Operand | None
+) -> None:
+    for row in rows:
+        if DW:
+            row.accumulate(DW, row.load(OVERLAP))
+        if DB:
+            row.accumulate(DB, row.load(LIFT))
+
+
+# The results. Each table holds one value for a row if the layout is contiguous, and a row if channels-last.
+
+
+@row_kernel(operands(x=READ, centre=TABLE, rstd=TABLE, weight=TABLE, bias=TABLE, y=WRITE), ELEMENTWISE)
+def normalise(
+    rows: "Rows",
+    scalars: Scalars,
+    X: Operand,
+    CENTRE: Operand,
+    RSTD: Operand,
+    W: Operand | None,
+    B: Operand | None,
+    Y: Operand,
+) -> None:
+    for row in rows:
+        y = _normed(row, X, CENTRE, RSTD)
+        if W:
+            y *= row.load(W)
+        row.store(Y, y + row.load(B) if B else y)
+
+
+@row_kernel(
+    operands(x=READ, centre=TABLE, rstd=TABLE, weight=TABLE, shift=TABLE, slope=TABLE, dy=READ, dx=WRITE),
+    ELEMENTWISE,
+)
+def input_gradient(
+    rows: "Rows",
+    scalars: Scalars,
+    X: Operand,
+    CENTRE: Operand,
+    RSTD: Operand,
+    W: Operand | None,
+    SHIFT: Operand,
+    SLOPE: Operand,
+    DY: Operand,
+    DX: Operand,
+) -> None:
+    for row in rows:
+        dnormed = (row.load(DY) * row.load(W)).settled() if W else row.load(DY)
+        correction = _normed(row, X, CENTRE, RSTD) * row.load(SLOPE) + row.load(SHIFT)
+        row.store(DX, (dnormed + correction) * row.load(RSTD))

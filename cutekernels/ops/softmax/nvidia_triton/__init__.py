@@ -1,0 +1,7 @@
+"""The softmaxes in Triton."""
+
+from cutekernels.ops._triton.backend import RowKernel
+from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, along_dim
+
+forward = along_dim(RowKernel(f"{__name__}.kernels:forward", FORWARD))
+backward = along_dim(RowKernel(f"{__name__}.kernels:backward", BACKWARD))

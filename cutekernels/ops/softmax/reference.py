@@ -1,0 +1,22 @@
+"""The softmaxes in PyTorch: the `torch` backend, and the specification of the kernels."""
+
+from torch import Tensor
+
+from cutekernels.ops._torch import Formula, widen, working_dtype
+from cutekernels.ops.softmax.operands import SoftmaxOptions
+
+
+@Formula
+def forward(options: SoftmaxOptions, x: Tensor, y: Tensor) -> None:
+    values = widen(x, working_dtype(x))
+    y.copy_(values.log_softmax(options.dim) if options.log else values.softmax(options.dim))
+
+
+@Formula
+def backward(options: SoftmaxOptions, x: Tensor, dy: Tensor, dx: Tensor) -> None:
+    dtype, dim = working_dtype(x), options.dim
+    p, upstream = widen(x, dtype).softmax(dim), widen(dy, dtype)
+    if options.log:
+        dx.copy_(upstream - p * upstream.sum(dim, keepdim=True))
+    else:
+        dx.copy_(p * (upstream - (p * upstream).sum(dim, keepdim=True)))

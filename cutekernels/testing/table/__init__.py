@@ -1,0 +1,25 @@
+"""The table of ops and cases. An op that is listed here inherits every suite."""
+
+from cutekernels.testing.cases import Case, OpSpec
+from cutekernels.testing.table import activations, heads, norms
+from cutekernels.testing.table.activations import GEGLU, LOG_SOFTMAX, SOFTMAX, SWIGLU
+from cutekernels.testing.table.heads import QK_NORM, ROPE
+from cutekernels.testing.table.norms import FUSED_ADD_RMS_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
+
+OPS = (
+    RMS_NORM,
+    FUSED_ADD_RMS_NORM,
+    LAYER_NORM,
+    GROUP_NORM,
+    QK_NORM,
+    ROPE,
+    SOFTMAX,
+    LOG_SOFTMAX,
+    SWIGLU,
+    GEGLU,
+)
+CASES = tuple({str(case): case for family in (norms, heads, activations) for case in family.cases()}.values())
+
+
+def cases_of(*ops: OpSpec) -> list[Case]:
+    return [case for case in CASES if case.op in ops]
