@@ -18,7 +18,12 @@ class Race(NamedTuple):
         if op.tables:  # As Hugging Face passes them.
             views = dict.fromkeys(["q", "k", "dq_y", "dk_y"], "token-major")
             return Case(
-                op, self.shape, NATIVE, views=views, shapes=dict.fromkeys(op.tables, (1, *self.shape[2:]))
+                op,
+                self.shape,
+                NATIVE,
+                views=views,
+                mirrored=True,
+                shapes=dict.fromkeys(op.tables, (1, *self.shape[2:])),
             )
         return Case(op, self.shape, NATIVE, options={"num_groups": 32} if op.options else {})
 

@@ -95,7 +95,7 @@ def time_host(names: Sequence[str]) -> dict[str, dict[str, float]]:
     """All in one process and in turns, because a host's speed drifts."""
     entries = {name: Entry(name, HOST_RACE) for name in names}
     times: dict[str, dict[str, list[float]]] = {
-        name: {"forward": [], "forward_backward": []} for name in names
+        name: {"forward": [], "forward_backward": [], "on_one_thread": []} for name in names
     }
     for _ in range(HOST_ROUNDS):
         for name, entry in entries.items():
@@ -103,4 +103,7 @@ def time_host(names: Sequence[str]) -> dict[str, dict[str, float]]:
                 entry.step()
                 times[name]["forward"].append(host_microseconds(entry.forward))
                 times[name]["forward_backward"].append(host_microseconds(entry.step))
+                # A training step wakes autograd's thread once, not once for each op.
+                with torch.autograd.set_multithreading_enabled(False):
+                    times[name]["on_one_thread"].append(host_microseconds(entry.step))
     return {name: {kind: statistics.median(t) for kind, t in kinds.items()} for name, kinds in times.items()}

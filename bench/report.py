@@ -53,9 +53,9 @@ def show(report: Report, console: Console) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     console.print(f"{report['card']}; {versions}\n\nForward plus backward, as a multiple of the floor:")
     console.print(_device_table(report["races"]))
-    host = _table("host µs per call", "forward", "forward plus backward")
+    host = _table("host µs per call", "forward", "forward plus backward", "the same on one thread")
     for name, times in report["host"].items():
-        host.add_row(name, f"{times['forward']:.1f}", f"{times['forward_backward']:.0f}")
+        host.add_row(name, *(f"{time:.1f}" for time in times.values()))
     console.print(host)
     for _, description in failures(report):
         console.print(description, markup=False)

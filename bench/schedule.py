@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from typing import Any
 
 from rich.console import Console
@@ -43,6 +43,9 @@ def run_races(races: Sequence[Race], names: Sequence[str], workers: int, repeats
                 name: _outcome(places[name, race], entries.time_entry, name, race, repeats) for name in names
             }
             results.append({**race._asdict(), "floor": floor, "times": times})
+        # Idle workers still wake the host's cores.
+        with ThreadPoolExecutor(len(places)) as closers:
+            closers.map(ProcessPoolExecutor.shutdown, set(places.values()))
         working = [name for name, warm_up in host_warm_ups.items() if warm_up.result() is True]
         return {"races": results, "host": referee.submit(entries.time_host, working).result()}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 SLEEP_CYCLES = 5_000_000  # Some milliseconds, in which the host queues a whole forward and backward pass.
-HOST_CALLS = 200
+HOST_CALLS = 100
 
 
 def device_microseconds(

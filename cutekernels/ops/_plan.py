@@ -5,6 +5,7 @@ and never on the row count or the alignment. That is what makes results batch in
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Tile:
     resident: int = 0  # Blocks on each SM of a persistent grid; 0 gives every row a block of its own.
     parts: int = 1  # Pieces of a row too wide to hold: read in turn if it is summed, else given a block each.
     stages: int = 0  # Rows in flight to shared memory; 0 loads straight into registers.
+    max_registers: int = 255  # For each thread of a grid that is not persistent, if its rows are aligned.
 
     @property
     def threads(self) -> int:
@@ -55,7 +57,8 @@ class Tile:
         return self.parts * self.part_columns
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}" for name, value in dataclasses.asdict(self).items())
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return " ".join(f"{field.name}={value}" for field, value in values if value != field.default)
 
 
 class Tiling(NamedTuple):
@@ -63,19 +66,27 @@ class Tiling(NamedTuple):
     tiles: Callable[[int, int, Arch], list[Tile]]
     max_width: Callable[[Arch], int] | None = None
     holder: str = "cluster"  # What sets the limit.
+    in_flight: int = 48 * 1024  # Bytes that a persistent grid prefetches on each SM.
 
 
 def _streaming(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    cluster = min(_blocks(width), arch.max_cluster)
-    return [_tile(width, itemsize, arch, _streamed(width, itemsize), threads=128, cluster=cluster)]
+    return [_tile(width, itemsize, arch, _streamed(width, itemsize), threads=128, cluster=_blocks(width))]
 
 
-def _rereading(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    cluster = min(_blocks(width), 8)
-    parts = ceil_div(width, cluster * BLOCK_COLUMNS) or 1
-    return [
-        _tile(width, itemsize, arch, _streamed(width, itemsize), threads=128, cluster=cluster, parts=parts)
-    ]
+def _streaming_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    # A block lives through two rounds of sums, so an SM needs more rows in flight: fewer, fuller threads.
+    elements = 32 if width <= BLOCK_COLUMNS // 2 else 64
+    tile = _tile(width, itemsize, arch, elements, threads=128, cluster=_blocks(width))
+    return [dataclasses.replace(tile, max_registers=128) if elements == 64 else tile]
+
+
+def _rereading(width: int, itemsize: int, arch: Arch, most: int = 32) -> list[Tile]:
+    """Blocks of at most 256 threads, each of which holds up to `most` elements."""
+    elements = _streamed(width, itemsize) if width <= BLOCK_COLUMNS // 2 else 32 if width <= 2**16 else most
+    cluster = min(next_power_of_two(ceil_div(width, 256 * elements)), 8)
+    parts = ceil_div(width, cluster * 256 * elements) or 1
+    tile = _tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts)
+    return [dataclasses.replace(tile, max_registers=80) if elements == 32 and itemsize == 2 else tile]
 
 
 def _elementwise(width: int, itemsize: int, arch: Arch) -> list[Tile]:
@@ -84,12 +95,12 @@ def _elementwise(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     return [_tile(width, itemsize, arch, elements, threads=128, parts=parts)]
 
 
-def _accumulating(width: int, itemsize: int, arch: Arch, crowded: bool = False) -> list[Tile]:
+def _accumulating(width: int, itemsize: int, arch: Arch, least: int = 0) -> list[Tile]:
     # The elements in a thread, and how many such threads have registers on one SM. More threads hide more
     # latency, but realigning and fp32 each take registers, and would spill from the smaller budgets.
     budgets = [(16, 512), (24, 384), (32, 256)]
     tiles = []
-    for elements, sm_threads in budgets[2 if itemsize == 4 else crowded or _is_ragged(width, itemsize) :]:
+    for elements, sm_threads in budgets[max(least, 2 if itemsize == 4 else _is_ragged(width, itemsize)) :]:
         tile = _tile(width, itemsize, arch, elements, threads=sm_threads // 2, cluster=_blocks(width))
         tiles += [
             dataclasses.replace(tile, resident=count) for count in range(1, sm_threads // tile.threads + 1)
@@ -99,7 +110,8 @@ def _accumulating(width: int, itemsize: int, arch: Arch, crowded: bool = False) 
 
 def _accumulating_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     # Where a warp holds several rows, their addresses take the registers that a second sum needs.
-    return _accumulating(width, itemsize, arch, crowded=width <= 16 * WARP)
+    # A cluster's two rounds of sums are faster with fewer warps.
+    return _accumulating(width, itemsize, arch, least=2 if width > BLOCK_COLUMNS else width <= 16 * WARP)
 
 
 def _heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
@@ -113,13 +125,15 @@ def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
 
 # For kernels that keep nothing between rows: many short-lived blocks hide each other's latency.
 STREAMING = Tiling(_streaming, lambda arch: BLOCK_COLUMNS * arch.max_cluster)
+STREAMING_TWICE = STREAMING._replace(tiles=_streaming_twice)
 # The same for any width: a row wider than a cluster holds is read again for its results, mostly from L2.
 REREADING = Tiling(_rereading)
+REREADING_ONE_INPUT = Tiling(functools.partial(_rereading, most=64))
 # For kernels that sum nothing.
 ELEMENTWISE = Tiling(_elementwise)
 # For kernels that sum columns: a persistent grid, which prefetches its next rows.
 ACCUMULATING = Tiling(_accumulating, STREAMING.max_width)
-ACCUMULATING_TWICE = ACCUMULATING._replace(tiles=_accumulating_twice)
+ACCUMULATING_TWICE = ACCUMULATING._replace(tiles=_accumulating_twice, in_flight=32 * 1024)
 # For kernels that move values between columns, which they can do within a warp.
 HEADS = Tiling(_heads, lambda arch: 16 * WARP, "warp")
 ACCUMULATING_HEADS = HEADS._replace(tiles=_accumulating_heads)

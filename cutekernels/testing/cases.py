@@ -80,6 +80,7 @@ class Case:
     masked: bool = False  # Pass a row_mask, whose false rows hold NaN.
     shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)  # In place of the op's own.
     blocked: float = 0.0  # The share of each row, at its start or its end, that holds -inf.
+    mirrored: bool = False  # Each table repeats its first half, as Hugging Face's do.
     mean: float = 0.0  # Of the rows.
     spread: float = 1.0
     loss_scale: float = 1.0
@@ -117,6 +118,8 @@ class Case:
                     values[0::2, ..., :run] = values[1::2, ..., -run:] = -torch.inf
                 if self.masked:
                     values = values.where(tensors["row_mask"][..., None], torch.nan)
+            elif self.mirrored and name in self.op.tables:
+                values = torch.cat(2 * [values.chunk(2, -1)[0]], -1)
             if dtype := self.dtypes.get(name, self.dtype):
                 tensors[name] = values.to(dtype)
         if "out" in self.views:

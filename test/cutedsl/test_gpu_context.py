@@ -1,6 +1,7 @@
 """Streams, CUDA graphs, other devices, repeated calls and very large tensors."""
 
 import fcntl
+import itertools
 import math
 
 import pytest
@@ -119,7 +120,7 @@ def most_of_the_gpu(tmp_path_factory):
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_more_than_2_to_the_31_elements(op, gpu_target, request):
-    """A small batch, repeated: each repeat must give the small batch's bits."""
+    """A small batch, repeated: the first, middle and last repeats get a gradient, and must match it."""
     case = op.case(3, 4099 + 128, dtypes=dict.fromkeys(op.parameters, torch.float32))
     repeats = 2**31 // math.prod(case.shape) + 2
 
@@ -131,13 +132,16 @@ def test_more_than_2_to_the_31_elements(op, gpu_target, request):
                 name == case.rows[0]
             )
         outputs = named_outputs(case, op.function(**arguments))
-        return outputs | differentiate(outputs, arguments, {name: y.detach() for name, y in outputs.items()})
+        upstream = {name: torch.zeros_like(output) for name, output in outputs.items()}
+        for name, repeat in itertools.product(outputs, {0, count // 2, count - 1}):
+            upstream[name].unflatten(0, (count, -1))[repeat] = outputs[name].detach()[:3]
+        return outputs | differentiate(outputs, arguments, upstream)
 
     def compare(small, large):
         assert large[op.outputs[0]].numel() > 2**31
         for name, result in large.items():
             if name[1:] in op.parameters:
-                torch.testing.assert_close(result / repeats, small[name], rtol=1e-3, atol=1e-4)
+                torch.testing.assert_close(result / 3, small[name], rtol=1e-3, atol=1e-4)
             else:
                 for repeat in (0, repeats // 2, repeats - 1):
                     assert_same_bits(name, result.unflatten(0, (repeats, -1))[repeat], small[name])

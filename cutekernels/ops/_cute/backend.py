@@ -15,7 +15,6 @@ from cutekernels.ops._plan import Tile, Tiling, ceil_div, next_power_of_two
 
 MAX_LEVELS = 3
 MAX_STAGES = 4
-BYTES_IN_FLIGHT = 48 * 1024  # On each SM: enough to cover the latency of memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +25,7 @@ class RowKernel:
     operands: Operands
     tiling: Tiling
     sums: int
+    backwards: bool
 
     def plan(self, signature: Signature, arch: Arch) -> RowPlan | Refusal:
         width, roles = width_of(signature), self.operands.roles
@@ -60,7 +60,9 @@ class RowKernel:
             ),
             copies=tuple(layout.copies),
         )
-        return dataclasses.replace(plan, tile=dataclasses.replace(tile, stages=_stages(plan, arch)))
+        return dataclasses.replace(
+            plan, tile=dataclasses.replace(tile, stages=_stages(plan, arch, self.tiling))
+        )
 
     def build(self, plan: RowPlan, signature: Signature) -> Launcher:
         return self.build_together([(plan, signature)])
@@ -96,15 +98,18 @@ class RowKernel:
 
 
 def row_kernel(
-    operands: Operands, tiling: Tiling, sums: int = 0
+    operands: Operands, tiling: Tiling, sums: int = 0, backwards: bool = False
 ) -> Callable[[Callable[..., None]], RowKernel]:
-    """`sums` is the most values that the body reduces over a row at once."""
-    return lambda body: RowKernel(body, operands, tiling, sums and next_power_of_two(sums))
+    """`sums` is the most values that the body reduces over a row at once.
+
+    An elementwise kernel may go `backwards`, to start with the rows that the kernel before it left in L2.
+    """
+    return lambda body: RowKernel(body, operands, tiling, sums and next_power_of_two(sums), backwards)
 
 
-def _stages(plan: RowPlan, arch: Arch) -> int:
+def _stages(plan: RowPlan, arch: Arch, tiling: Tiling) -> int:
     resident = plan.tile.resident
     if not resident:
         return 0 if plan.aligned else 1  # Rows are realigned on their way out of shared memory.
     room = arch.shared_bytes_each(resident) - plan.staging_offset
-    return min(ceil_div(BYTES_IN_FLIGHT, resident * plan.stage_bytes), room // plan.stage_bytes, MAX_STAGES)
+    return min(ceil_div(tiling.in_flight, resident * plan.stage_bytes), room // plan.stage_bytes, MAX_STAGES)

@@ -51,6 +51,11 @@ class Fragment:
     def __sub__(self, other: "Fragment | Value") -> "Fragment":
         return self + -other
 
+    def __truediv__(self, other: "Fragment") -> "Fragment":
+        """Rounded to nearest, and slow: for a row's sums, not for its elements."""
+        pairs = zip(self.values, other.values, strict=True)
+        return Fragment(self.arch, [ptx.function("div.rn", *pair) for pair in pairs])
+
     def settled(self) -> "Fragment":
         """The rounded values alone, so that every later use sees the same ones."""
         return Fragment(self.arch, self.values)
@@ -69,8 +74,13 @@ class Fragment:
         """Accurate near 1, and slow: for a row's sum, not for its elements."""
         return Fragment(self.arch, [Float32(cute.math.log(value)) for value in self.values])
 
-    def sigmoid(self) -> "Fragment":
-        return (self.exp(-1.0) + 1.0).reciprocal()
+    def sigmoid(self) -> tuple["Fragment", "Fragment"]:
+        """The sigmoid, and its complement: found as a product, since the difference would cancel."""
+        e = self.exp(-1.0)
+        value = (e + 1.0).reciprocal()
+        # Saturation turns the NaN of infinity times zero into zero, where the sigmoid is zero too.
+        rest = [ptx.function("mul.rn.sat", *pair) for pair in zip(e.values, value.values, strict=True)]
+        return value, Fragment(self.arch, rest)
 
     def turned_pairs(self) -> "Fragment":
         """Each pair of adjacent columns (a, b) as (-b, a)."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import tvm_ffi
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.signature import Launcher, Signature
@@ -56,8 +57,8 @@ def launcher(shares: Sequence[Share]) -> Launcher:
         if current_device() != index:
             with torch.cuda.device(index):
                 return launch(*tensors)
-        if partials:
-            tensors += (torch.empty(partials, dtype=torch.float32, device=device),)
+        if partials:  # The allocator that Inductor calls takes half the host time of torch.empty.
+            tensors += (_empty_strided_cuda((partials,), (1,), torch.float32),)
         kernel(fixed, current_stream(index), *[t.data_ptr() for t in tensors if t is not None])
 
     plan = shares[0].plan

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from cutekernels.ops._operands import Role
-from cutekernels.ops._plan import Tile, round_up
+from cutekernels.ops._plan import WARP, Tile, round_up
 
 GRANULE_BYTES = 16  # The unit of asynchronous copies and of realigned stores.
+SCHEDULER_REGISTERS = 16384  # An SM has four schedulers, and a warp's registers all belong to one.
 BARRIER_BYTES = 16  # Two mbarriers, at the start of shared memory.
 
 
@@ -47,6 +48,14 @@ class RowPlan:
 
     def having(self, *roles: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]
+
+    @property
+    def min_blocks(self) -> int:
+        """Blocks that must fit on an SM, which is how the assembler learns its budget of registers."""
+        if self.tile.resident or not self.aligned or self.tile.max_registers == 255:
+            return max(self.tile.resident, 1)
+        warps = 4 * (SCHEDULER_REGISTERS // (WARP * self.tile.max_registers))
+        return warps * WARP // self.tile.threads
 
     @property
     def spread(self) -> int:

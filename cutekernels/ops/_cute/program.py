@@ -44,15 +44,17 @@ class RowProgram:
     @cute.jit(preprocess=False)
     def launch(self, fixed: Any, stream: Any, *addresses: Any) -> None:
         tile, shares = self.plans[0].tile, self._unpack(fixed, addresses)
+        min_blocks = self.plans[0].min_blocks
+        carveout = 100 if tile.resident else 14  # Per cent. Loads straight to registers need the rest as L1.
         self.rows(fixed, addresses).launch(
             grid=[sum(share.blocks for share in shares), 1, 1],
             block=[tile.threads, 1, 1],
             cluster=[tile.cluster, 1, 1] if tile.cluster > 1 else None,
             smem=max(plan.shared_bytes for plan in self.plans),
             # Without a bound, the assembler may spill to fit more blocks.
-            min_blocks_per_mp=max(tile.resident, 1),
+            min_blocks_per_mp=min_blocks,
             # Left to choose the carveout for several blocks, the compiler would ask a GPU.
-            preferred_smem_carveout=100 if tile.resident > 1 else None,
+            preferred_smem_carveout=carveout if min_blocks > 1 else None,
             stream=stream,
         )
         if self.sums_columns:
@@ -77,7 +79,8 @@ class RowProgram:
             roles = self.kernel.operands.roles
             operands = [present.get(name) for name, role in roles.items() if role is not Role.MASK]
             with ptx.when(len(self.plans) == 1 or Uint32(block) < Uint32(blocks)):
-                self.kernel.body(Rows(Thread(plan, self.arch, block), memory), options, *operands)
+                place = blocks - 1 - block if self.kernel.backwards else block
+                self.kernel.body(Rows(Thread(plan, self.arch, place), memory), options, *operands)
             block -= blocks
 
     @cute.kernel(preprocess=False)

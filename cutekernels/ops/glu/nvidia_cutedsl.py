@@ -12,17 +12,18 @@ if TYPE_CHECKING:
     from cutekernels.ops._cute.rows import Rows
 
 
-def _gate(options: GluOptions, a: "Fragment") -> tuple["Fragment", "Fragment"]:
+def _gate(options: GluOptions, a: "Fragment") -> tuple["Fragment", ...]:
+    """The gate, its sigmoid and the complement of that."""
     if options.gelu:
-        return a, (a * (a * a * GELU_CUBIC + GELU_LINEAR)).sigmoid()
+        return a, *(a * (a * a * GELU_CUBIC + GELU_LINEAR)).sigmoid()
     gate = a * options.gate_multiplier
-    return gate, gate.sigmoid()
+    return gate, *gate.sigmoid()
 
 
 @row_kernel(FORWARD, ELEMENTWISE)
 def forward(rows: "Rows", options: GluOptions, A: Operand, B: Operand, Y: Operand) -> None:
     for row in rows:
-        gate, opening = _gate(options, row.load(A))
+        gate, opening, _ = _gate(options, row.load(A))
         row.store(Y, gate * opening * (row.load(B) * options.down_multiplier))
 
 
@@ -37,12 +38,12 @@ def backward(
     DB: Operand | None,
 ) -> None:
     for row in rows:
-        gate, opening = _gate(options, row.load(A))
+        gate, opening, closing = _gate(options, row.load(A))
         activation, dy = gate * opening, row.load(DY) * options.down_multiplier
         if DB:
             row.store(DB, dy * activation)
         if DA:
-            bend = activation * (-opening + 1.0)
+            bend = activation * closing
             if options.gelu:
                 bend *= gate * gate * (3 * GELU_CUBIC) + GELU_LINEAR
             row.store(DA, dy * row.load(B) * ((bend + opening) * options.gate_multiplier))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import ACCUMULATING, ACCUMULATING_TWICE, STREAMING
+from cutekernels.ops._plan import ACCUMULATING, ACCUMULATING_TWICE, STREAMING, STREAMING_TWICE
 from cutekernels.ops.norm.operands import (
     LAYER_BACKWARD,
     LAYER_FORWARD,
@@ -83,7 +83,7 @@ def rms_backward(
 # A large mean is rounded at a coarse place. `drift`, the mean of what is left, recovers the rest of it.
 
 
-@row_kernel(LAYER_FORWARD, STREAMING, sums=2)
+@row_kernel(LAYER_FORWARD, STREAMING_TWICE, sums=2)
 def layer_forward(
     rows: "Rows", options: LayerOptions, X: Operand, W: Operand | None, B: Operand | None, Y: Operand
 ) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import REREADING
+from cutekernels.ops._plan import REREADING, REREADING_ONE_INPUT
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, SoftmaxOptions, along_dim
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def merge_exponentials(lanes: "Lanes", top: "Fragment", *sums: "Fragment") -> li
     return [peak, *(lanes.sum(partial * rescale) for partial in sums)]
 
 
-@row_kernel(FORWARD, REREADING, sums=2)
+@row_kernel(FORWARD, REREADING_ONE_INPUT, sums=2)
 def softmax_forward(rows: "Rows", options: SoftmaxOptions, X: Operand, Y: Operand) -> None:
     def measure(part: "Row") -> Sequence["Fragment"]:
         top, e = exponentials(part, X)
@@ -65,9 +65,7 @@ def softmax_backward(rows: "Rows", options: SoftmaxOptions, X: Operand, DY: Oper
         for part in row.parts():
             (top, e), dy = exponentials(part, X), part.load(DY)
             share = (top - peak).exp() * total.reciprocal()
-            part.store(
-                DX, dy - e * (share * pull) if options.log else e * share * (dy - pull * total.reciprocal())
-            )
+            part.store(DX, dy - e * (share * pull) if options.log else e * share * (dy - pull / total))
 
 
 forward = along_dim(softmax_forward)

@@ -21,8 +21,8 @@ def backward(grid: Grid, **tensors: Any) -> None:
 
 
 @triton.jit
-def _opening(gate: tl.tensor, gelu: tl.constexpr) -> tl.tensor:
-    return tl.sigmoid(gate * (gate * gate * _CUBIC + _LINEAR) if gelu else gate)
+def _z(gate: tl.tensor, gelu: tl.constexpr) -> tl.tensor:
+    return gate * (gate * gate * _CUBIC + _LINEAR) if gelu else gate
 
 
 @row_kernel
@@ -34,7 +34,9 @@ def _forward(
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
     gate = load(a, row * UNIT * a_stride, columns, wanted) * gate_multiplier
-    result = gate * _opening(gate, gelu) * load(b, row * UNIT * b_stride, columns, wanted) * down_multiplier
+    result = (
+        gate * tl.sigmoid(_z(gate, gelu)) * load(b, row * UNIT * b_stride, columns, wanted) * down_multiplier
+    )
     store(y, row * UNIT * y_stride, columns, result, wanted)
 
 
@@ -49,9 +51,9 @@ def _backward(
     row *= UNIT
     gate = load(a, row * a_stride, columns, wanted) * gate_multiplier
     upstream = load(dy, row * dy_stride, columns, wanted) * down_multiplier
-    opening = _opening(gate, gelu)
+    opening = tl.sigmoid(_z(gate, gelu))
     if da is not None:
-        bend = gate * opening * (1 - opening)
+        bend = gate * opening * tl.sigmoid(-_z(gate, gelu))
         if gelu:
             bend *= gate * gate * (3 * _CUBIC) + _LINEAR
         result = upstream * load(b, row * b_stride, columns, wanted) * (opening + bend) * gate_multiplier

@@ -159,7 +159,9 @@ def sum_samples(
 # The results. Each table holds one value for a row if the layout is contiguous, and a row if channels-last.
 
 
-@row_kernel(operands(x=READ, centre=TABLE, rstd=TABLE, weight=TABLE, bias=TABLE, y=WRITE), ELEMENTWISE)
+@row_kernel(
+    operands(x=READ, centre=TABLE, rstd=TABLE, weight=TABLE, bias=TABLE, y=WRITE), ELEMENTWISE, backwards=True
+)
 def normalise(
     rows: "Rows",
     scalars: Scalars,
@@ -180,6 +182,7 @@ def normalise(
 @row_kernel(
     operands(x=READ, centre=TABLE, rstd=TABLE, weight=TABLE, shift=TABLE, slope=TABLE, dy=READ, dx=WRITE),
     ELEMENTWISE,
+    backwards=True,
 )
 def input_gradient(
     rows: "Rows",

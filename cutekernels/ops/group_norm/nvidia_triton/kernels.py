@@ -1,30 +1,38 @@
-"""LayerNorm's kernel finds each channel's means. Then each block merges those of its group, and finishes."""
+"""LayerNorm's kernel finds each channel's means. One more merges each group's, and a third finishes."""
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
-from cutekernels.ops._plan import next_power_of_two
+from cutekernels.ops._plan import ceil_div, next_power_of_two
 from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import add_partials, load, locate_block, new_partials, row_kernel, store
+from cutekernels.ops._triton.rows import (
+    add_partials,
+    load,
+    locate,
+    locate_block,
+    new_partials,
+    row_kernel,
+    store,
+)
 from cutekernels.ops.norm.nvidia_triton.layer import find_means
+
+_MERGED_ROWS = 32
 
 
 def either_pass(grid: Grid, dweight: Any, dbias: Any, **tensors: Any) -> None:
     means = find_means(grid, tensors["x"], tensors["dy"], weight=None)
     samples = grid.arguments["count"] // grid.arguments["CHANNELS"]
     weights, biases = new_partials(samples, dweight), new_partials(samples, dbias)
-    members = min(next_power_of_two(grid.arguments["GROUP"]), 2048 // grid.arguments["ROWS"])
+    merged, members = torch.empty_like(means), min(next_power_of_two(grid.arguments["GROUP"]), 64)
+    sums = {"means": means, "merged": merged, "weights": weights, "biases": biases}
     grid.launch(
-        _finish,
-        (grid.tiles * grid.blocks,),
-        means=means,
-        weights=weights,
-        biases=biases,
-        MEMBERS=members,
-        **tensors,
+        _merge, (ceil_div(len(means), _MERGED_ROWS),), **sums, **tensors, MEMBERS=members, ROWS=_MERGED_ROWS
     )
+    if tensors["out"] is not None:
+        grid.launch(_finish, (grid.tiles * grid.blocks,), merged=merged, **tensors)
     add_partials(weights, dweight)
     add_partials(biases, dbias)
 
@@ -39,15 +47,14 @@ def _about(means: tl.tensor, row: tl.tensor, wanted: tl.tensor, mean: tl.tensor)
 
 
 @row_kernel
-def _finish(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, dy: tl.tensor, means: tl.tensor,
-    out: tl.tensor, centre: tl.tensor, rstd: tl.tensor, weights: tl.tensor, biases: tl.tensor,
-    x_stride: tl.int64, dy_stride: tl.int64, out_stride: tl.int64, count: tl.int64, eps: tl.float32,
-    CHANNELS: tl.constexpr, GROUP: tl.constexpr, MEMBERS: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
+def _merge(
+    weight: tl.tensor, means: tl.tensor,
+    merged: tl.tensor, centre: tl.tensor, rstd: tl.tensor, weights: tl.tensor, biases: tl.tensor,
+    count: tl.int64, eps: tl.float32,
+    CHANNELS: tl.constexpr, GROUP: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
-    present, leader = row < count, row // GROUP * GROUP
+    row, present, _ = locate(tl.program_id(0), count, None, ROWS)
+    leader = row // GROUP * GROUP
     total = tl.zeros((ROWS, MEMBERS), tl.float32)
     for first in range(0, GROUP, MEMBERS):
         member = first + tl.arange(0, MEMBERS)[None, :]
@@ -65,7 +72,9 @@ def _finish(
         overlap += tl.sum(terms[3] * gains, 1, keep_dims=True) / GROUP
     scale = tl.rsqrt(squares - drift * drift + eps)
 
-    # Every block of a row writes the same values for it.
+    found = mean, drift, scale, lift, (overlap - drift * lift) * scale
+    for index in tl.static_range(5):
+        tl.store(merged + 5 * row + index, found[index], present)
     own = _about(means, row, present, mean)
     if centre is not None:
         tl.store(centre + row, mean + drift, present)
@@ -74,14 +83,26 @@ def _finish(
         tl.store(weights + row, (own[3] - drift * own[2]) * scale * WIDTH, present)
     if biases is not None:
         tl.store(biases + row, own[2] * WIDTH, present)
-    if out is not None:
-        normed = (load(x, row * UNIT * x_stride, columns, wanted) - mean - drift) * scale
-        gain = 1.0 if weight is None else load(weight, row % CHANNELS, 0, present)
-        if dy is None:
-            result = normed * gain
-            if bias is not None:
-                result += load(bias, row % CHANNELS, 0, present)
-        else:
-            dnormed = load(dy, row * UNIT * dy_stride, columns, wanted) * gain
-            result = (dnormed - lift - normed * ((overlap - drift * lift) * scale)) * scale
-        store(out, row * UNIT * out_stride, columns, result, wanted)
+
+
+@row_kernel
+def _finish(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, dy: tl.tensor, merged: tl.tensor, out: tl.tensor,
+    x_stride: tl.int64, dy_stride: tl.int64, out_stride: tl.int64, count: tl.int64, CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
+    present = row < count
+    centred = load(x, row * UNIT * x_stride, columns, wanted) - load(merged, 5 * row, 0, present)
+    scale = load(merged, 5 * row, 2, present)
+    normed = (centred - load(merged, 5 * row, 1, present)) * scale
+    gain = 1.0 if weight is None else load(weight, row % CHANNELS, 0, present)
+    if dy is None:
+        result = normed * gain
+        if bias is not None:
+            result += load(bias, row % CHANNELS, 0, present)
+    else:
+        dnormed = load(dy, row * UNIT * dy_stride, columns, wanted) * gain
+        lift, slope = load(merged, 5 * row, 3, present), load(merged, 5 * row, 4, present)
+        result = (dnormed - lift - normed * slope) * scale
+    store(out, row * UNIT * out_stride, columns, result, wanted)
