@@ -14,6 +14,8 @@ from cutekernels.dispatch.arch import Arch
 WARP = 32
 BLOCK_COLUMNS = 8192  # With its gradient and a column sum, this much of a row fills an SM's registers.
 MAX_BLOCK_ROWS = 64
+# By the elements in each: how many threads of a kernel that sums columns have registers on one SM.
+SM_THREADS = {16: 512, 24: 384, 32: 256}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,12 +97,11 @@ def _elementwise(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     return [_tile(width, itemsize, arch, elements, threads=128, parts=parts)]
 
 
-def _accumulating(width: int, itemsize: int, arch: Arch, least: int = 0) -> list[Tile]:
-    # The elements in a thread, and how many such threads have registers on one SM. More threads hide more
-    # latency, but realigning and fp32 each take registers, and would spill from the smaller budgets.
-    budgets = [(16, 512), (24, 384), (32, 256)]
+def _persistent(width: int, itemsize: int, arch: Arch, *choices: int) -> list[Tile]:
+    """Tiles whose threads hold one of `choices` elements, by the rows that they put on an SM."""
     tiles = []
-    for elements, sm_threads in budgets[max(least, 2 if itemsize == 4 else _is_ragged(width, itemsize)) :]:
+    for elements in choices:
+        sm_threads = SM_THREADS[elements]
         tile = _tile(width, itemsize, arch, elements, threads=sm_threads // 2, cluster=_blocks(width))
         tiles += [
             dataclasses.replace(tile, resident=count) for count in range(1, sm_threads // tile.threads + 1)
@@ -108,10 +109,18 @@ def _accumulating(width: int, itemsize: int, arch: Arch, least: int = 0) -> list
     return sorted(tiles, key=lambda tile: -tile.resident * tile.rows)
 
 
+def _accumulating(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    # More threads hide more latency, but fp32 and realigning would each spill from the smaller budgets.
+    choices = (32,) if itemsize == 4 else (24, 32) if _is_ragged(width, itemsize) else (16, 32)
+    return _persistent(width, itemsize, arch, *choices)
+
+
 def _accumulating_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    # Where a warp holds several rows, their addresses take the registers that a second sum needs.
-    # A cluster's two rounds of sums are faster with fewer warps.
-    return _accumulating(width, itemsize, arch, least=2 if width > BLOCK_COLUMNS else width <= 16 * WARP)
+    if width > BLOCK_COLUMNS:  # A cluster's two rounds of sums are faster with fewer warps.
+        return _persistent(width, itemsize, arch, 32)
+    if width <= 16 * WARP and itemsize == 2:  # The addresses of a warp's several rows take registers too.
+        return _persistent(width, itemsize, arch, 24, 32)
+    return _accumulating(width, itemsize, arch)
 
 
 def _heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:

@@ -68,9 +68,13 @@ def rms_backward(
     DR: Operand | None,
     DW: Operand | None,
 ) -> None:
-    scale = rows.parameter(W) + options.offset if W else None
+    def load_scale() -> "Fragment | None":
+        return rows.parameter(W) + options.offset if W else None
+
+    # Realigning three fp32 inputs leaves no registers to keep the scale from row to row.
+    kept = None if DS and X.itemsize == 4 and not rows.aligned else load_scale()
     for row in rows:
-        dy = row.load(DY)
+        dy, scale = row.load(DY), kept or load_scale()
         normed, dx = rms_gradient(row, row.load(X), dy * scale if scale else dy, options.eps)
         if DW:
             row.accumulate(DW, dy * (normed.rounded(X.dtype) if options.round_first else normed))

@@ -51,7 +51,8 @@ def _merge(
     weight: tl.tensor, means: tl.tensor,
     merged: tl.tensor, centre: tl.tensor, rstd: tl.tensor, weights: tl.tensor, biases: tl.tensor,
     count: tl.int64, eps: tl.float32,
-    CHANNELS: tl.constexpr, GROUP: tl.constexpr, MEMBERS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr, GROUP: tl.constexpr, MEMBERS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, present, _ = locate(tl.program_id(0), count, None, ROWS)
     leader = row // GROUP * GROUP
