@@ -88,7 +88,8 @@ def _rereading(width: int, itemsize: int, arch: Arch, most: int = 32) -> list[Ti
     cluster = min(next_power_of_two(ceil_div(width, 256 * elements)), 8)
     parts = ceil_div(width, cluster * 256 * elements) or 1
     tile = _tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts)
-    return [dataclasses.replace(tile, max_registers=80) if elements == 32 and itemsize == 2 else tile]
+    bounded = elements == 32 and itemsize == 2 and parts == 1
+    return [dataclasses.replace(tile, max_registers=80) if bounded else tile]
 
 
 def _elementwise(width: int, itemsize: int, arch: Arch) -> list[Tile]:

@@ -99,3 +99,15 @@ def test_gated_activations_save_only_their_inputs(target):
     ):
         named_outputs(case, ck.swiglu(**arguments))
     assert saved == [arguments["a"].data_ptr(), arguments["b"].data_ptr()]
+
+
+@pytest.mark.parametrize("width", [5, 520, 20000])
+def test_softmax_gradient_of_a_confident_row_does_not_cancel(target, width):
+    x = torch.linspace(-1, 1, width, device=target.device)
+    x[3] = 25.0
+    dy = 3 + torch.arange(width, device=target.device).sin()
+    [dx] = torch.autograd.grad(ck.softmax(x.requires_grad_()), x, dy)
+    p, upstream = x.detach().double().softmax(-1), dy.double()
+    assert dx[3].item() == pytest.approx(
+        (p[3] * (p * (upstream[3] - upstream)).sum()).item(), rel=1e-3, abs=0
+    )

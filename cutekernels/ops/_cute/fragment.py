@@ -51,11 +51,6 @@ class Fragment:
     def __sub__(self, other: "Fragment | Value") -> "Fragment":
         return self + -other
 
-    def __truediv__(self, other: "Fragment") -> "Fragment":
-        """Rounded to nearest, and slow: for a row's sums, not for its elements."""
-        pairs = zip(self.values, other.values, strict=True)
-        return Fragment(self.arch, [ptx.function("div.rn", *pair) for pair in pairs])
-
     def settled(self) -> "Fragment":
         """The rounded values alone, so that every later use sees the same ones."""
         return Fragment(self.arch, self.values)

@@ -27,10 +27,9 @@ def exponentials(part: "Row", X: Operand) -> tuple["Fragment", "Fragment"]:
     return top, (x - top).exp()
 
 
-def merge_exponentials(lanes: "Lanes", top: "Fragment", *sums: "Fragment") -> list["Fragment"]:
+def merge_exponentials(lanes: "Lanes", top: "Fragment", total: "Fragment") -> list["Fragment"]:
     peak = lanes.max(top)
-    rescale = (top - peak).exp()
-    return [peak, *(lanes.sum(partial * rescale) for partial in sums)]
+    return [peak, lanes.sum(total * (top - peak).exp())]
 
 
 @row_kernel(FORWARD, REREADING_ONE_INPUT, sums=2)
@@ -49,23 +48,57 @@ def softmax_forward(rows: "Rows", options: SoftmaxOptions, X: Operand, Y: Operan
                 part.store(Y, e * ((top - peak).exp() * total.reciprocal()))
 
 
-@row_kernel(BACKWARD, REREADING, sums=3)
-def softmax_backward(rows: "Rows", options: SoftmaxOptions, X: Operand, DY: Operand, DX: Operand) -> None:
+def merge_weighted_means(
+    lanes: "Lanes", top: "Fragment", total: "Fragment", mean: "Fragment", rest: "Fragment"
+) -> list["Fragment"]:
+    """Each mean is rounded, and `rest` is the weighted sum of what that leaves out."""
+    peak = lanes.max(top)
+    rescale = (top - peak).exp()
+    weight = (total * rescale).settled()
+    total = lanes.sum(weight)
+    merged = _mean(lanes.sum(weight * mean), total)
+    return [peak, total, merged, lanes.sum(weight * (mean - merged) + rest * rescale)]
+
+
+def _mean(weighted: "Fragment", total: "Fragment") -> "Fragment":
+    """A total is at least 1, or else 0 where every value is -inf."""
+    return (weighted * (total + 1e-30).reciprocal()).settled()
+
+
+def _softmax_gradient(row: "Row", X: Operand, DY: Operand, DX: Operand) -> None:
+    """`dy` less its mean cancels in a confident row, so the mean is kept as two floats."""
+
     def measure(part: "Row") -> Sequence["Fragment"]:
         (top, e), dy = exponentials(part, X), part.load(DY)
-        return top, e.thread_sum(), (dy if options.log else e * dy).thread_sum()
+        total = e.thread_sum()
+        mean = _mean((e * dy).thread_sum(), total)
+        return top, total, mean, (e * (dy - mean)).thread_sum()
+
+    peak, total, mean, rest = row.reduce(measure, (-math.inf, 0.0, 0.0, 0.0), merge_weighted_means)
+    for part in row.parts():
+        top, e = exponentials(part, X)
+        share = (top - peak).exp() * total.reciprocal()
+        part.store(DX, e * share * (part.load(DY) - mean - _mean(rest, total)))
+
+
+def _log_softmax_gradient(row: "Row", X: Operand, DY: Operand, DX: Operand) -> None:
+    def measure(part: "Row") -> Sequence["Fragment"]:
+        top, e = exponentials(part, X)
+        return top, e.thread_sum(), part.load(DY).thread_sum()
 
     def merge(lanes: "Lanes", top: "Fragment", total: "Fragment", pull: "Fragment") -> list["Fragment"]:
-        if options.log:
-            return [*merge_exponentials(lanes, top, total), lanes.sum(pull)]
-        return merge_exponentials(lanes, top, total, pull)
+        return [*merge_exponentials(lanes, top, total), lanes.sum(pull)]
 
+    peak, total, pull = row.reduce(measure, (-math.inf, 0.0, 0.0), merge)
+    for part in row.parts():
+        top, e = exponentials(part, X)
+        part.store(DX, part.load(DY) - e * ((top - peak).exp() * total.reciprocal() * pull))
+
+
+@row_kernel(BACKWARD, REREADING, sums=4)
+def softmax_backward(rows: "Rows", options: SoftmaxOptions, X: Operand, DY: Operand, DX: Operand) -> None:
     for row in rows:
-        peak, total, pull = row.reduce(measure, (-math.inf, 0.0, 0.0), merge)
-        for part in row.parts():
-            (top, e), dy = exponentials(part, X), part.load(DY)
-            share = (top - peak).exp() * total.reciprocal()
-            part.store(DX, dy - e * (share * pull) if options.log else e * share * (dy - pull / total))
+        (_log_softmax_gradient if options.log else _softmax_gradient)(row, X, DY, DX)
 
 
 forward = along_dim(softmax_forward)

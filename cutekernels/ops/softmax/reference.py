@@ -19,4 +19,6 @@ def backward(options: SoftmaxOptions, x: Tensor, dy: Tensor, dx: Tensor) -> None
     if options.log:
         dx.copy_(upstream - p * upstream.sum(dim, keepdim=True))
     else:
-        dx.copy_(p * (upstream - (p * upstream).sum(dim, keepdim=True)))
+        centred = upstream - (p * upstream).sum(dim, keepdim=True)
+        # That cancels in a confident row. The second mean is what the rounding of the first left over.
+        dx.copy_(p * (centred - (p * centred).sum(dim, keepdim=True)))

@@ -47,6 +47,16 @@ def _softmax(
                 pull = pull * rescale + tl.sum(e * upstream, 1, keep_dims=True)
 
     share = tl.div_rn(tl.full((ROWS, 1), 1.0, tl.float32), total)
+    mean, rest = tl.div_rn(pull, total), tl.zeros((ROWS, 1), tl.float32)
+    if dy is not None and not log:
+        # dy less its mean cancels in a confident row. `rest` is what the rounding of the mean left over.
+        for first in range(0, WIDTH, BLOCK):
+            if WIDTH > BLOCK:
+                columns = first + tl.arange(0, BLOCK)[None, :]
+                wanted = present & (columns < WIDTH)
+                values = tl.where(columns < WIDTH, load(x, row * x_stride, columns, wanted), -float("inf"))
+                upstream = load(dy, row * dy_stride, columns, wanted)
+            rest += tl.sum(tl.exp(values - peak) * (upstream - mean), 1, keep_dims=True) * share
     for first in range(0, WIDTH, BLOCK):
         columns = first + tl.arange(0, BLOCK)[None, :]
         wanted = present & (columns < WIDTH)
@@ -58,5 +68,5 @@ def _softmax(
         if dy is None:
             result = values - peak - tl.log(total) if log else p
         else:
-            result = upstream - p * pull if log else p * (upstream - pull * share)
+            result = upstream - p * pull if log else p * (upstream - mean - rest)
         store(out, row * out_stride, columns, result, wanted)
