@@ -14,7 +14,7 @@ from cutekernels.ops._checks import check_flag
 from cutekernels.ops._library import LibraryDoor
 from cutekernels.ops._operands import Operands
 from cutekernels.ops._routes import describe, remember, routes, run_stage
-from cutekernels.ops._tensors import Tensors
+from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like
 
 _MODULES = {CUTEDSL: "nvidia_cutedsl", TRITON: "nvidia_triton", TORCH: "reference"}
 
@@ -41,9 +41,9 @@ class Op(abc.ABC):
     def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> Any:
         """Raise for bad arguments, or return the options. Runs once for calls that `describe` alike."""
 
-    @abc.abstractmethod
     def allocate(self, inputs: Tensors) -> Tensors:
         """Empty outputs of the forward pass."""
+        return (empty_like(inputs[0]),)
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         """What the backward pass needs from the forward pass."""
@@ -53,9 +53,9 @@ class Op(abc.ABC):
         """The inputs of the backward pass."""
         return *saved, *grads
 
-    @abc.abstractmethod
     def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
         """Empty outputs of the backward pass, with None for those that nothing needs."""
+        return empty_gradients(needs, inputs)
 
     def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
         """One gradient for each input of the forward pass, from the outputs of the backward pass."""

@@ -35,12 +35,6 @@ class _Glu(Op):
             check_number("gate_multiplier", gate), check_number("down_multiplier", down), self.name == "geglu"
         )
 
-    def allocate(self, inputs: Tensors) -> Tensors:
-        return (empty_like(inputs[0]),)
-
-    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
-        return empty_gradients(needs, inputs)
-
 
 _SWIGLU = _Glu("swiglu")
 _GEGLU = _Glu("geglu")

@@ -1,13 +1,12 @@
 """LayerNorm."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from cutekernels.ops._checks import check_number, check_parameters, check_rows
 from cutekernels.ops._op import Op
-from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like
+from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.norm.operands import LAYER_BACKWARD, LAYER_FORWARD, LayerOptions
 
 
@@ -29,12 +28,6 @@ class _LayerNorm(Op):
         check_rows("x", x)
         check_parameters(x, x.shape[-1], weight=weight, bias=bias)
         return LayerOptions(check_number("eps", settings[0], 0.0))
-
-    def allocate(self, inputs: Tensors) -> Tensors:
-        return (empty_like(inputs[0]),)
-
-    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
-        return empty_gradients(needs, inputs)
 
 
 _LAYER_NORM = _LayerNorm("layer_norm")

@@ -36,12 +36,6 @@ class _Softmax(Op):
             check_integer("dim", settings[0], -x.ndim, x.ndim - 1), self.name == "log_softmax"
         )
 
-    def allocate(self, inputs: Tensors) -> Tensors:
-        return (empty_like(inputs[0]),)
-
-    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
-        return empty_gradients(needs, inputs)
-
 
 _SOFTMAX = _Softmax("softmax")
 _LOG_SOFTMAX = _Softmax("log_softmax")
