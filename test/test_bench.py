@@ -1,0 +1,72 @@
+"""bench/, as far as it runs without a GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.__main__ import main
+from bench.cases import RACES
+from bench.contenders import ops_of
+from cutekernels.testing.cases import NATIVE, Case
+from cutekernels.testing.parity import expect, named_outputs
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def cells(text):
+    return [[cell.strip() for cell in line.split("|")] for line in text.splitlines() if line.startswith("| ")]
+
+
+def test_the_documented_figures_are_those_of_the_stored_report(capsys):
+    assert main(["--show", str(DOCS / "h200.json")]) == 0
+    assert cells(capsys.readouterr().out) == cells((DOCS / "speed.md").read_text())
+
+
+def test_format_1_still_opens(tmp_path, capsys):
+    times = {"cutekernels": 110.0, "eager": 200.0, "quack": "RuntimeError: no", "liger-triton": None}
+    race = {"op": "rms_norm", "shape": [4, 8], "passes": 5, "floor": 100.0, "times": times}
+    host = {"eager": {"forward": 1.0, "forward_backward": 2.0, "on_one_thread": 3.0}}
+    report = {
+        "format": 1,
+        "card": "GPU",
+        "versions": {},
+        "source": "",
+        "repeats": 21,
+        "races": [race],
+        "host": host,
+    }
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    assert main(["--show", str(tmp_path / "report.json")]) == 0
+    output = capsys.readouterr().out
+    assert cells(output)[1][1:-1] == ["rms_norm 4×8", "100", "1.10", "2.00", "-", "-", "2.00"]
+    assert "quack failed rms_norm 4×8: RuntimeError: no" in output
+
+
+@pytest.mark.parametrize("race", {race.op: race for race in RACES}.values(), ids=lambda race: race.op)
+def test_the_eager_peer_computes_the_same_op(race):
+    op = race.case.op
+    case = Case(op, op.shape(1, 16), NATIVE, torch.float32)
+    outputs, expected = (
+        named_outputs(case, ops_of("eager")[race.op](**case.arguments("cpu"))),
+        expect(case, "cpu"),
+    )
+    for name, output in outputs.items():
+        torch.testing.assert_close(output, expected[name].truth.float())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--op conv", "invalid choice"),
+        ("--repeats 3", "at least 21"),
+        ("--show absent.json", "cannot show"),
+        ("", "needs an NVIDIA GPU"),
+    ],
+)
+def test_mistakes_are_named(flags, message, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        main(flags.split())
+    assert message in capsys.readouterr().err
