@@ -1,13 +1,12 @@
 """Gated activations. The backward pass recomputes the activation, so only the inputs are saved."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from cutekernels.ops._checks import check_beside, check_number, check_rows
 from cutekernels.ops._op import Op
-from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like
+from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GluOptions
 
 

@@ -1,13 +1,12 @@
 """Softmax and its logarithm."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from cutekernels.ops._checks import check_integer, check_rows
 from cutekernels.ops._op import Op
-from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like
+from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, SoftmaxOptions
 
 
