@@ -153,11 +153,11 @@ BAD_CALLS = [
 def test_bad_arguments_raise_the_same_error_before_any_launch(op, bad, target):
     case = op.case(3, 264)
     good = case.arguments(target.device)
-    op.function(**good)  # A remembered route must not let the bad call through.
+    op.function(**good)  # The route that this leaves must not let the bad call through.
     messages = set()
     for backend in ("auto", "nvidia-cutedsl", "nvidia-triton", "torch"):
         named = pytest.raises(bad.error, match=rf"^{bad.argument}\b")
-        with ck.use_backend(backend), ck.trace() as calls, named as raised:
+        with ck.use_backend(backend, strict=True), ck.trace() as calls, named as raised:
             op.function(**good | {bad.argument: bad.value(good)})
         assert not calls
         messages.add(str(raised.value))

@@ -35,6 +35,7 @@ def describe(tensors: Tensors, *settings: Any) -> Hashable | None:
                 t.stride(),
                 t.dtype,
                 t.device,
+                t.requires_grad,
                 t.data_ptr() % MAX_ALIGNMENT,
             )
         else:
