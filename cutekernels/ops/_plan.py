@@ -112,8 +112,11 @@ def _persistent(width: int, itemsize: int, arch: Arch, *choices: int) -> list[Ti
 
 def _accumulating(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     # More threads hide more latency, but fp32 and realigning would each spill from the smaller budgets.
-    choices = (32,) if itemsize == 4 else (24, 32) if _is_ragged(width, itemsize) else (16, 32)
-    return _persistent(width, itemsize, arch, *choices)
+    if itemsize == 2 and not _is_ragged(width, itemsize):
+        return _persistent(width, itemsize, arch, 16, 32)
+    if itemsize == 2 and arch.major != 12:  # The consumer chips' slower memory leaves time to spare.
+        return _persistent(width, itemsize, arch, 24, 32)
+    return _persistent(width, itemsize, arch, 32)
 
 
 def _accumulating_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:

@@ -36,7 +36,7 @@ class Rows:
 
     def __init__(self, thread: Thread, memory: Memory) -> None:
         self.thread, self.memory = thread, memory
-        self.width, self.aligned = thread.plan.width, thread.plan.aligned
+        self.width = thread.plan.width
         self.reducer = Reducer(thread)
         self.partials = {operand: Partial(thread) for operand in memory.partials}
         self._batch = thread.cluster // memory.clusters if thread.plan.batched else Int32(0)

@@ -1,6 +1,6 @@
 """The norms in CuTe DSL. An absent operand is None, so each `if` here is settled at compile time."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
@@ -25,14 +25,19 @@ def rms_normed(row: "Row", x: "Fragment", eps: float) -> "Fragment":
     return x * (squares * (1 / row.width) + eps).rsqrt()
 
 
-def rms_gradient(row: "Row", x: "Fragment", dnormed: "Fragment", eps: float) -> tuple["Fragment", "Fragment"]:
-    """The normalised row, and the gradient of `x` from that of the normalised row."""
+def rms_gradient(
+    row: "Row", options: Any, X: Operand, dy: "Fragment", scale: "Fragment | None", DW: Operand | None
+) -> "Fragment":
+    """The gradient of X. The row's term of DW comes first, which frees `dy`'s registers."""
+    x, dnormed = row.load(X), dy * scale if scale else dy
     squares, overlap = row.sum(x * x, x * dnormed)
-    rstd = (squares * (1 / row.width) + eps).rsqrt()
+    rstd = (squares * (1 / row.width) + options.eps).rsqrt()
     normed = x * rstd
+    if DW:
+        row.accumulate(DW, dy * (normed.rounded(X.dtype) if options.round_first else normed))
     if row.width == 1:
-        return normed, dnormed * (rstd * eps * rstd) * rstd
-    return normed, (dnormed + normed * (overlap * rstd * (-1 / row.width))) * rstd
+        return dnormed * (rstd * options.eps * rstd) * rstd
+    return (dnormed + normed * (overlap * rstd * (-1 / row.width))) * rstd
 
 
 @row_kernel(RMS_FORWARD, STREAMING, sums=1)
@@ -68,16 +73,9 @@ def rms_backward(
     DR: Operand | None,
     DW: Operand | None,
 ) -> None:
-    def load_scale() -> "Fragment | None":
-        return rows.parameter(W) + options.offset if W else None
-
-    # Realigning three fp32 inputs leaves no registers to keep the scale from row to row.
-    kept = None if DS and X.itemsize == 4 and not rows.aligned else load_scale()
+    scale = rows.parameter(W) + options.offset if W else None
     for row in rows:
-        dy, scale = row.load(DY), kept or load_scale()
-        normed, dx = rms_gradient(row, row.load(X), dy * scale if scale else dy, options.eps)
-        if DW:
-            row.accumulate(DW, dy * (normed.rounded(X.dtype) if options.round_first else normed))
+        dx = rms_gradient(row, options, X, row.load(DY), scale, DW)
         if DS:
             dx += row.load(DS)
         for output in filter(None, (DX, DR)):

@@ -82,9 +82,7 @@ def norm_heads_back(
     scale = rows.parameter(W) + options.offset if W else None
     for row in rows:
         dy = _rotated_back(row, row.load(DY), COS, SIN) if COS else row.load(DY)
-        normed, dx = rms_gradient(row, row.load(X), dy * scale if scale else dy, options.eps)
-        if DW:
-            row.accumulate(DW, dy * (normed.rounded(X.dtype) if options.round_first else normed))
+        dx = rms_gradient(row, options, X, dy, scale, DW)
         if DX:
             row.store(DX, dx)
 
