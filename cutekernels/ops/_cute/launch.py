@@ -8,7 +8,7 @@ import tvm_ffi
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
-from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.arch import arch_of
 from cutekernels.dispatch.signature import Launcher, Signature
 from cutekernels.ops._cute import jit
 from cutekernels.ops._cute.occupancy import resident_clusters
@@ -33,8 +33,9 @@ class Share(NamedTuple):
 def launcher(shares: Sequence[Share]) -> Launcher:
     """Tensors go to the kernel as bare addresses. All else is fixed by the signatures, and packed once."""
     device = shares[0].signature.device
-    index = device.index
-    kernel = jit.load([share.plan for share in shares], Arch(*torch.cuda.get_device_capability(device)))
+    index, arch = device.index, arch_of(device)
+    assert arch is not None
+    kernel = jit.load([share.plan for share in shares], arch)
 
     values: list[float] = []
     partials, all_rows = 0, sum(share.layout.rows for share in shares)
@@ -44,7 +45,7 @@ def launcher(shares: Sequence[Share]) -> Launcher:
         if plan.batched:
             clusters = min(ceil_div(clusters, _BATCH_TURNS), _MAX_BATCH_CLUSTERS)
         elif plan.tile.resident:
-            resident = resident_clusters(index, plan.tile.cluster, plan.tile.resident)
+            resident = resident_clusters(index, arch, plan.tile.cluster, plan.tile.resident)
             clusters = min(clusters, max(resident * rows // all_rows, 1))
         values += [clusters, layout.batches, rows, 4 * partials, *layout.sizes]
         values += [stride * op.itemsize for op in plan.having(*STRIDED) for stride in layout.strides[op.name]]

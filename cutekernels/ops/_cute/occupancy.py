@@ -12,7 +12,7 @@ _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry
 
 
 @functools.cache
-def resident_clusters(device: int, cluster: int, blocks_per_sm: int) -> int:
+def resident_clusters(device: int, arch: Arch, cluster: int, blocks_per_sm: int) -> int:
     if cluster == 1:
         return torch.cuda.get_device_properties(device).multi_processor_count * blocks_per_sm
     # A cluster must fit in one GPC, and only the driver knows their sizes. It is asked about an empty
@@ -20,7 +20,7 @@ def resident_clusters(device: int, cluster: int, blocks_per_sm: int) -> int:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = 32, 1, 1
-    shared_bytes = Arch(*torch.cuda.get_device_capability(device)).shared_bytes_each(blocks_per_sm)
+    shared_bytes = arch.shared_bytes_each(blocks_per_sm)
     config.sharedMemBytes = shared_bytes
     shape = driver.CUlaunchAttribute()
     shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
