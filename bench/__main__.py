@@ -54,8 +54,10 @@ def main(argv: list[str] | None = None) -> int:
 
     names = installed() if args.against is None else [OURS, *dict.fromkeys(args.against)]
     races = [race for race in RACES if race.op in args.op]
-    results = report.describe_run(args.repeats) | run_races(races, names, args.workers, args.repeats)
-    args.json.write_text(json.dumps(results, indent=1) + "\n")
+    results = report.describe_run(args.repeats)
+    for progress in run_races(races, names, args.workers, args.repeats):
+        results |= progress
+        args.json.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps its figures.
     report.show(results, console)
     return int(any(CONTENDERS[name].backend for name, _ in report.failures(results)))
 

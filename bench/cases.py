@@ -1,20 +1,26 @@
 """The shapes that are raced, all in bf16."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
-from cutekernels.testing.cases import NATIVE, Case, Shape
-from cutekernels.testing.table import OPS
+from cutekernels.testing.cases import NATIVE, Case, OpSpec, Shape
+from cutekernels.testing.table import LOSSES, OPS
 
 
 class Race(NamedTuple):
     op: str
     shape: Shape
-    passes: int  # Input-sized tensors that forward plus backward must read or write.
+    # Input-sized tensors that forward plus backward must read or write. A fused loss has its bare matrix
+    # products here, and tokens, hidden size and vocabulary as its shape.
+    passes: int
+    rivals: tuple[str, ...] | None = None  # All that take part beside cutekernels, if not everyone.
 
     @property
     def case(self) -> Case:
         op = next(op for op in OPS if op.name == self.op)
+        if op in LOSSES:
+            return self._loss_case(op)
         if op.tables:  # As Hugging Face passes them.
             views = dict.fromkeys(["q", "k", "dq_y", "dk_y"], "token-major")
             return Case(
@@ -26,6 +32,15 @@ class Race(NamedTuple):
                 shapes=dict.fromkeys(op.tables, (1, *self.shape[2:])),
             )
         return Case(op, self.shape, NATIVE, options={"num_groups": 32} if op.options else {})
+
+    def _loss_case(self, op: OpSpec) -> Case:
+        """The plainest call: no bias, no entropy, no masked rows, and a constant target."""
+        op = dataclasses.replace(op, options={}, outputs=op.outputs[:1])
+        absent: dict[str, None] = {
+            name: None for name in ("bias", "shift_labels") if name in op.inputs(self.shape, {})
+        }
+        shape, hidden = (self.shape[0], self.shape[-1]), self.shape[1]
+        return Case(op, shape, NATIVE, dtypes=absent, frozen=("target",), hidden=hidden)
 
     @property
     def elements(self) -> int:
@@ -45,6 +60,12 @@ _RMS_NORM_SHAPES = (
     (16384, 4099),
 )
 
+_FUSED = (
+    Race("fused_linear_cross_entropy", (8192, 4096, 128256), 3),
+    Race("fused_linear_cross_entropy", (16384, 1024, 151936), 3),
+    Race("fused_linear_jsd", (4096, 4096, 128256), 4),
+)
+
 RACES = (
     *(Race("rms_norm", shape, 5) for shape in _RMS_NORM_SHAPES),
     Race("fused_add_rms_norm", (16384, 4096), 8),
@@ -56,6 +77,13 @@ RACES = (
     Race("geglu", (8192, 14336), 8),
     Race("rope", (4, 32, 4096, 128), 4),  # With 8 heads of keys.
     Race("qk_norm", (4, 32, 4096, 128), 5),  # With RoPE.
+    *(Race("cross_entropy", (4096, classes), 3) for classes in (32000, 50257, 128256, 262144)),
+    Race("logprob", (4096, 151936), 3),
+    *(Race("kl_div", (4096, classes), 4) for classes in (32000, 128256)),
+    *(Race("jsd", (4096, classes), 5) for classes in (32000, 128256)),
+    *_FUSED,
+    Race("fused_linear_logprob", (8192, 4096, 128256), 4, ("eager", "torch.compile")),
+    *(race._replace(shape=(65536, *race.shape[1:]), rivals=("torch.compile",)) for race in _FUSED),
 )
 
 HOST_RACE = Race("rms_norm", (8, 4096), 5)

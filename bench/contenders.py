@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 import cutekernels as ck
 from cutekernels.testing.table import OPS
@@ -22,6 +23,7 @@ class Contender(NamedTuple):
     module: str  # It races only where this is installed.
     load: Callable[[], Ops]
     backend: str | None = None  # Of cutekernels; None for a peer.
+    effort: int = 0  # Its share of the workers beyond one each, by how long it takes to compile.
 
 
 def _cutekernels() -> Ops:
@@ -33,6 +35,43 @@ def _unfused() -> Ops:
         return ck.rope(*ck.qk_norm(q, k, **weights), cos, sin)
 
     return {"qk_norm": qk_norm}
+
+
+def _chunked(chunk_size: int) -> Ops:
+    return {
+        op.name: functools.partial(op.function, chunk_size=chunk_size) for op in OPS if op.is_fused_linear
+    }
+
+
+def _eager_losses() -> Ops:
+    def cross_entropy(input: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(input.float(), target)
+
+    def logprob(logits: Tensor, target: Tensor) -> Tensor:
+        return -F.cross_entropy(logits.float(), target, reduction="none")
+
+    def jsd(input: Tensor, target: Tensor) -> Tensor:
+        q, p = input.float(), target.float()
+        mixture = (0.5 * (p.exp() + q.exp())).log()
+        return 0.5 * (p.exp() * (p - mixture) + q.exp() * (q - mixture)).sum() / len(q)
+
+    def fused_linear_jsd(
+        student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor
+    ) -> Tensor:
+        layers = (student_input, student_weight), (teacher_input, teacher_weight)
+        return jsd(*(F.linear(*layer).float().log_softmax(-1) for layer in layers))
+
+    return {
+        "cross_entropy": cross_entropy,
+        "logprob": logprob,
+        "kl_div": lambda input, target: F.kl_div(input.float(), target.float(), reduction="batchmean"),
+        "jsd": jsd,
+        "fused_linear_cross_entropy": lambda input, weight, target: cross_entropy(
+            F.linear(input, weight), target
+        ),
+        "fused_linear_logprob": lambda input, weight, target: logprob(F.linear(input, weight), target),
+        "fused_linear_jsd": fused_linear_jsd,
+    }
 
 
 def _eager() -> Ops:
@@ -47,7 +86,7 @@ def _eager() -> Ops:
         half = q.shape[-1] // 2
         return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
 
-    return {
+    return _eager_losses() | {
         "rms_norm": rms_norm,
         "fused_add_rms_norm": fused_add_rms_norm,
         "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
@@ -78,12 +117,22 @@ def _liger(impl: str) -> Ops:
         return lambda **tensors: getattr(functional, name)(*tensors.values(), impl=impl)
 
     names = ("rms_norm", "fused_add_rms_norm", "layer_norm", "softmax", "swiglu", "geglu", "rope")
-    return {name: in_order(name) for name in names} | (
-        {"group_norm": group_norm} if impl == "nvidia-triton" else {}
-    )
+    ops = {name: in_order(name) for name in names}
+
+    def loss(name: str) -> Callable[..., Tensor]:
+        """Some return a tuple, and some the input's dtype."""
+        return lambda **tensors: tree_leaves(in_order(name)(**tensors))[0].float()
+
+    def logprob(logits: Tensor, target: Tensor) -> Tensor:
+        return -tree_leaves(functional.cross_entropy(logits, target, reduction="none", impl=impl))[0].float()
+
+    losses = ("cross_entropy", "kl_div", "jsd", "fused_linear_cross_entropy", "fused_linear_jsd")
+    ops |= {name: loss(name) for name in losses} | {"logprob": logprob}
+    return ops | ({"group_norm": group_norm} if impl == "nvidia-triton" else {})
 
 
 def _quack() -> Ops:
+    from quack.cross_entropy import cross_entropy
     from quack.rmsnorm import rmsnorm
     from quack.softmax import softmax
 
@@ -91,18 +140,32 @@ def _quack() -> Ops:
         "rms_norm": rmsnorm,
         "fused_add_rms_norm": functools.partial(rmsnorm, prenorm=True),
         "softmax": softmax,
+        "cross_entropy": lambda input, target: cross_entropy(input, target),
+        "logprob": lambda logits, target: -cross_entropy(logits, target, reduction="none"),
     }
 
 
+def _cut_cross_entropy() -> Ops:
+    from cut_cross_entropy import linear_cross_entropy
+
+    def unfiltered(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return linear_cross_entropy(input, weight, target, filter_eps=None)
+
+    return {"fused_linear_cross_entropy": unfiltered}
+
+
 CONTENDERS = {
-    OURS: Contender("cutekernels", _cutekernels, "nvidia-cutedsl"),
+    OURS: Contender("cutekernels", _cutekernels, "nvidia-cutedsl", effort=1),
     "cutekernels-triton": Contender("triton", _cutekernels, "nvidia-triton"),
     "cutekernels-unfused": Contender("cutekernels", _unfused, "nvidia-cutedsl"),
+    "chunk-256": Contender("cutekernels", functools.partial(_chunked, 256), "nvidia-cutedsl"),
+    "chunk-128": Contender("cutekernels", functools.partial(_chunked, 128), "nvidia-cutedsl"),
     "eager": Contender("torch", _eager),
-    "torch.compile": Contender("triton", _compiled),
-    "liger-triton": Contender("liger_kernel", functools.partial(_liger, "nvidia-triton")),
-    "liger-cutedsl": Contender("liger_kernel", functools.partial(_liger, "nvidia-cutedsl")),
-    "quack": Contender("quack", _quack),
+    "torch.compile": Contender("triton", _compiled, effort=6),
+    "liger-triton": Contender("liger_kernel", functools.partial(_liger, "nvidia-triton"), effort=1),
+    "liger-cutedsl": Contender("liger_kernel", functools.partial(_liger, "nvidia-cutedsl"), effort=2),
+    "quack": Contender("quack", _quack, effort=2),
+    "cut-cross-entropy": Contender("cut_cross_entropy", _cut_cross_entropy),
 }
 
 

@@ -10,12 +10,14 @@ import torch
 
 import cutekernels as ck
 from bench.cases import HOST_RACE, Race
-from bench.contenders import CONTENDERS, ops_of
-from bench.timing import device_microseconds, host_microseconds
-from cutekernels.testing.parity import expect, named_outputs, trainable
+from bench.checks import check_results
+from bench.contenders import CONTENDERS, OURS, ops_of
+from bench.timing import device_microseconds, extra_mebibytes, host_microseconds
+from cutekernels.testing.parity import named_outputs, trainable
+from cutekernels.testing.table import LOSSES
 
-# Peers round at other points than we do, so this only has to tell right results from wrong ones.
-MAX_RELATIVE_ERROR = 0.02
+FUSED_REPEATS = 7
+WARM_UP_ROWS = 512
 HOST_ROUNDS = 9
 
 
@@ -23,7 +25,9 @@ class Entry:
     def __init__(self, name: str, race: Race) -> None:
         self.backend, self.case = CONTENDERS[name].backend, race.case
         self.op = ops_of(name)[race.op]
-        self.arguments = self.case.arguments("cuda")
+        self.arguments = {
+            name: value for name, value in self.case.arguments("cuda").items() if value is not None
+        }
         self.inputs = trainable(self.arguments)
         shapes = self.case.op.function(**self.case.arguments("meta"))
         self.upstream = list(self.case.upstream(named_outputs(self.case, shapes), "cuda").values())
@@ -53,39 +57,61 @@ class Entry:
         outputs, gradients = self.step()
         results = named_outputs(self.case, outputs)
         results |= {f"d{name}": gradient for name, gradient in zip(self.inputs, gradients, strict=True)}
-        for name, (truth, _, _) in expect(self.case, "cuda").items():
-            error = float((results[name].detach() - truth).norm() / truth.norm())
-            if not error <= MAX_RELATIVE_ERROR:
-                raise AssertionError(f"{name} is wrong, with a relative error of {error:.2g}")
+        results = {name: result.detach().clone() for name, result in results.items()}  # One may be an input.
+        self.restore()
+        check_results(self.case, self.arguments, self.upstream, results)
+
+
+def takes_part(name: str, race: Race) -> bool:
+    return (race.rivals is None or name in (OURS, *race.rivals)) and race.op in ops_of(name)
 
 
 def warm_up(name: str, race: Race) -> bool:
-    """Compile the entry, and say whether the contender has this op at all."""
-    if race.op not in ops_of(name):
+    """Compile the entry, and say whether there is one."""
+    if not takes_part(name, race):
         return False
+    # All workers share the GPU's memory, and only torch.compile builds a kernel for each row count.
+    if name != "torch.compile" and race.op in {op.name for op in LOSSES}:
+        race = race._replace(shape=(WARM_UP_ROWS, *race.shape[1:]))
     entry = Entry(name, race)
     with entry.selected():
         entry.step()
-    del entry
-    torch.cuda.empty_cache()
     return True
 
 
-def time_entry(name: str, race: Race, repeats: int) -> float | None:
-    if race.op not in ops_of(name):
+def time_entry(name: str, race: Race, repeats: int) -> tuple[float, float] | None:
+    """Microseconds, and the extra peak memory in MiB."""
+    if not takes_part(name, race):
         return None
     entry = Entry(name, race)
     with entry.selected():
         entry.check()
         torch.cuda.empty_cache()
-        entry.step()
-        microseconds = device_microseconds(entry.step, repeats, entry.restore)
-    del entry
-    torch.cuda.empty_cache()
-    return microseconds
+        mebibytes = extra_mebibytes(entry.step)
+        repeats = FUSED_REPEATS if race.case.op.is_fused_linear else repeats
+        return device_microseconds(entry.step, repeats, entry.restore), mebibytes
+
+
+def _time_products(race: Race) -> float:
+    """The logits (twice, in a race of four products), and the two gradients."""
+    tokens, hidden, classes = race.shape
+    x, weight = (
+        torch.randn(rows, hidden, dtype=race.case.dtype, device="cuda") for rows in (tokens, classes)
+    )
+    logits = x @ weight.T
+
+    def products() -> None:
+        for _ in range(race.passes - 2):
+            torch.mm(x, weight.T, out=logits)
+        torch.mm(logits, weight), torch.mm(logits.T, x)
+
+    products()
+    return device_microseconds(products, FUSED_REPEATS)
 
 
 def time_floor(race: Race, repeats: int) -> float:
+    if race.case.op.is_fused_linear:
+        return _time_products(race)
     source = torch.randn(race.passes * race.elements // 2, dtype=race.case.dtype, device="cuda")
     target = source.clone()
     return device_microseconds(lambda: target.copy_(source), repeats)

@@ -14,9 +14,15 @@ from rich.table import Column, Table
 import cutekernels
 from bench.contenders import CONTENDERS
 from cutekernels.ops._source import SOURCE_HASH
+from cutekernels.testing.table import LAYER_OPS, LOSSES
 
 FORMAT = 1
-_PACKAGES = ("torch", "triton", "nvidia-cutlass-dsl", "liger-kernel", "quack-kernels")
+_PACKAGES = ("torch", "triton", "nvidia-cutlass-dsl", "liger-kernel", "quack-kernels", "cut-cross-entropy")
+_GROUPS = {
+    "Layer ops": [op.name for op in LAYER_OPS],
+    "Losses": [op.name for op in LOSSES if not op.is_fused_linear],
+    "Fused linear losses": [op.name for op in LOSSES if op.is_fused_linear],
+}
 
 Report = dict[str, Any]
 
@@ -51,18 +57,25 @@ def failures(report: Report) -> list[tuple[str, str]]:
 
 def show(report: Report, console: Console) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    console.print(f"{report['card']}; {versions}\n\nForward plus backward, as a multiple of the floor:")
-    console.print(_device_table(report["races"]))
+    console.print(f"{report['card']}; {versions}")
+    for title, ops in _GROUPS.items():
+        if races := [race for race in report["races"] if race["op"] in ops]:
+            console.print(f"\n{title}: forward plus backward, as a multiple of the floor")
+            console.print(_device_table(races))
+    if fused := [race for race in report["races"] if race["op"] in _GROUPS["Fused linear losses"]]:
+        console.print("Their extra peak memory in MiB, gradients included")
+        console.print(_memory_table(fused))
     host = _table("host µs per call", "forward", "forward plus backward", "the same on one thread")
     for name, times in report["host"].items():
         host.add_row(name, *(f"{time:.1f}" for time in times.values()))
-    console.print(host)
+    if host.row_count:
+        console.print(host)
     for _, description in failures(report):
         console.print(description, markup=False)
 
 
 def _device_table(races: list[dict[str, Any]]) -> Table:
-    names = [*races[0]["times"], "best peer"]
+    names = [*_entrants(races), "best peer"]
     table = _table("case", "floor µs", *names)
     columns: dict[str, list[float]] = {name: [] for name in names}
     for race in races:
@@ -80,6 +93,20 @@ def _device_table(races: list[dict[str, Any]]) -> Table:
     means = (f"{statistics.geometric_mean(c):.2f}" if len(c) == len(races) else "-" for c in columns.values())
     table.add_row("geometric mean", "", *means)
     return table
+
+
+def _memory_table(races: list[dict[str, Any]]) -> Table:
+    names = _entrants(races)
+    table = _table("case", *names)
+    for race in races:
+        table.add_row(
+            _title(race), *(f"{race['memory'][n]:.0f}" if n in race["memory"] else "-" for n in names)
+        )
+    return table
+
+
+def _entrants(races: list[dict[str, Any]]) -> list[str]:
+    return [name for name in races[0]["times"] if any(race["times"][name] is not None for race in races)]
 
 
 def _table(first: str, *others: str) -> Table:

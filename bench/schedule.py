@@ -1,22 +1,30 @@
 """Compiles all entries in parallel processes, then times each alone in the process that compiled it."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import track
 from rich.text import Text
 
 from bench import entries
 from bench.cases import HOST_RACE, Race
+from bench.contenders import CONTENDERS
 
 
-def run_races(races: Sequence[Race], names: Sequence[str], workers: int, repeats: int) -> dict[str, Any]:
-    """Microseconds for each entry, or the error that stopped it, or None if it lacks the op."""
+def run_races(
+    races: Sequence[Race], names: Sequence[str], workers: int, repeats: int
+) -> Iterator[dict[str, Any]]:
+    """The results so far, after each race.
+
+    An entry has its microseconds, or the error that stopped it, or None if it takes no part.
+    """
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     console, spawn = Console(stderr=True), multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
@@ -25,29 +33,41 @@ def run_races(races: Sequence[Race], names: Sequence[str], workers: int, repeats
             return stack.enter_context(ProcessPoolExecutor(1, mp_context=spawn))
 
         # No two contenders share a process, so one that faults the GPU harms only itself.
-        pools = {name: [worker() for _ in range(max(1, (workers - 1) // len(names)))] for name in names}
+        pools = {name: [worker() for _ in range(_workers_for(name, names, workers))] for name in names}
         places = {
             (name, race): pool[i % len(pool)] for name, pool in pools.items() for i, race in enumerate(races)
         }
         referee = worker()
-        warm_ups = [place.submit(_attempt, entries.warm_up, *entry) for entry, place in places.items()]
-        host_warm_ups = {name: referee.submit(_attempt, entries.warm_up, name, HOST_RACE) for name in names}
+        warm_ups = [
+            place.submit(_tidily, _attempt, entries.warm_up, *entry) for entry, place in places.items()
+        ]
+        hosted = names if any(race.op == HOST_RACE.op for race in races) else ()
+        host_warm_ups = {name: referee.submit(_attempt, entries.warm_up, name, HOST_RACE) for name in hosted}
         warm_ups += host_warm_ups.values()
         for _ in track(as_completed(warm_ups), "compiling", len(warm_ups), console=console, transient=True):
             pass
 
         results = []
         for race in track(races, "timing", console=console, transient=True):
-            floor = referee.submit(entries.time_floor, race, repeats).result()
-            times = {
+            floor = referee.submit(_tidily, entries.time_floor, race, repeats).result()
+            found = {
                 name: _outcome(places[name, race], entries.time_entry, name, race, repeats) for name in names
             }
-            results.append({**race._asdict(), "floor": floor, "times": times})
+            times = {name: each[0] if isinstance(each, tuple) else each for name, each in found.items()}
+            memory = {name: each[1] for name, each in found.items() if isinstance(each, tuple)}
+            facts = {"op": race.op, "shape": race.shape, "passes": race.passes}
+            results.append(facts | {"floor": floor, "times": times, "memory": memory})
+            yield {"races": results, "host": {}}
         # Idle workers still wake the host's cores.
         with ThreadPoolExecutor(len(places)) as closers:
             closers.map(ProcessPoolExecutor.shutdown, set(places.values()))
         working = [name for name, warm_up in host_warm_ups.items() if warm_up.result() is True]
-        return {"races": results, "host": referee.submit(entries.time_host, working).result()}
+        yield {"races": results, "host": referee.submit(entries.time_host, working).result()}
+
+
+def _workers_for(name: str, names: Sequence[str], workers: int) -> int:
+    spare, efforts = max(workers - 1 - len(names), 0), sum(CONTENDERS[each].effort for each in names)
+    return 1 + spare * CONTENDERS[name].effort // efforts
 
 
 def _attempt(function: Callable[..., Any], *args: Any) -> Any:
@@ -59,5 +79,13 @@ def _attempt(function: Callable[..., Any], *args: Any) -> Any:
         return f"{type(error).__name__}: {message[:200]}"
 
 
+def _tidily(function: Callable[..., Any], *args: Any) -> Any:
+    """Leaves the GPU's memory to the other workers."""
+    result = function(*args)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return result
+
+
 def _outcome(place: ProcessPoolExecutor, function: Callable[..., Any], *args: Any) -> Any:
-    return _attempt(lambda: place.submit(_attempt, function, *args).result())
+    return _attempt(lambda: place.submit(_tidily, _attempt, function, *args).result())

@@ -1,4 +1,4 @@
-"""The two clocks: the GPU's, with host time hidden, and the host's."""
+"""What is measured: the GPU's time with the host's hidden, its memory, and the host's time."""
 
 import statistics
 import time
@@ -29,6 +29,14 @@ def device_microseconds(
         end.synchronize()
         times.append(1000 * start.elapsed_time(end))
     return statistics.median(times)
+
+
+def extra_mebibytes(step: Callable[[], object]) -> float:
+    """The most memory that `step` holds at once, its results included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def host_microseconds(step: Callable[[], object]) -> float:

@@ -6,8 +6,12 @@ from cutekernels.dispatch.counts import Summary, reset_summary, summary
 from cutekernels.dispatch.explain import explain
 from cutekernels.dispatch.records import Call, Fallback, Reason, Trace, trace
 from cutekernels.dispatch.signal import FallbackError, FallbackWarning
+from cutekernels.ops.cross_entropy import cross_entropy, logprob
+from cutekernels.ops.cross_entropy.criterion import LossMetrics
+from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.group_norm import group_norm
+from cutekernels.ops.linear_loss import fused_linear_cross_entropy, fused_linear_jsd, fused_linear_logprob
 from cutekernels.ops.norm import fused_add_rms_norm, layer_norm, rms_norm
 from cutekernels.ops.rope import qk_norm, rope
 from cutekernels.ops.softmax import log_softmax, softmax
@@ -19,16 +23,25 @@ __all__ = [
     "Fallback",
     "FallbackError",
     "FallbackWarning",
+    "LossMetrics",
     "Reason",
     "Summary",
     "Trace",
+    "cross_entropy",
     "explain",
     "fused_add_rms_norm",
+    "fused_linear_cross_entropy",
+    "fused_linear_jsd",
+    "fused_linear_logprob",
     "geglu",
     "get_backend",
     "group_norm",
+    "jsd",
+    "jsd_loss_and_grad",
+    "kl_div",
     "layer_norm",
     "log_softmax",
+    "logprob",
     "qk_norm",
     "reset_summary",
     "rms_norm",

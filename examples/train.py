@@ -78,12 +78,14 @@ class Model(nn.Module):
         frequencies = 10_000 ** -(torch.arange(0, HEAD, 2) / HEAD)
         self.register_buffer("angles", torch.outer(torch.arange(size.context), frequencies).repeat(1, 2))
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """The loss. The head's logits are never held whole."""
         branch, stream, cos, sin = None, self.embedding(tokens), self.angles.cos(), self.angles.sin()
         for layer in self.layers:
             branch, stream = layer(branch, stream, cos, sin)
         assert branch is not None
-        return self.head(ck.fused_add_rms_norm(branch, stream, self.norm)[0])
+        hidden, _ = ck.fused_add_rms_norm(branch, stream, self.norm)
+        return ck.fused_linear_cross_entropy(hidden, self.head.weight, targets)
 
 
 def read_text(path: Path, encoding: str | None, console: Console) -> str:
@@ -131,7 +133,7 @@ def train(text: str, steps: int, device: str, console: Console) -> list[float]:
             with torch.autocast(
                 device, torch.bfloat16, enabled=device == "cuda" and torch.cuda.is_bf16_supported()
             ):
-                loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+                loss = model(batch[:, :-1], batch[:, 1:])
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

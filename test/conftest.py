@@ -93,6 +93,19 @@ def pretend_gpu(monkeypatch, fresh_routes):
 
 
 @pytest.fixture
+def most_of_the_gpu(tmp_path_factory):
+    """Parallel workers take turns."""
+    import fcntl  # Not on Windows, where the other tests still run.
+
+    if torch.cuda.get_device_properties().total_memory < 30 * 2**30:
+        pytest.skip("needs 30 GiB of GPU memory")
+    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
 def python():
     """Start a script in a new process that can import this checkout. Returns a function that waits for it."""
 
@@ -132,6 +145,8 @@ def pytest_collection_modifyitems(config, items):
 
     def belongs(item):
         if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
+            return False
+        if INTERPRETING and item.get_closest_marker("native_speed"):
             return False
         return bool(item.get_closest_marker("interpreter")) == INTERPRETING
 

@@ -1,5 +1,6 @@
 """bench/, as far as it runs without a GPU."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import torch
 
 from bench.__main__ import main
 from bench.cases import RACES
+from bench.checks import check_results
 from bench.contenders import ops_of
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.parity import expect, named_outputs
+from cutekernels.testing.parity import differentiate, expect, named_outputs
+from cutekernels.testing.table import LOSSES
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -40,7 +43,7 @@ def test_format_1_still_opens(tmp_path, capsys):
     (tmp_path / "report.json").write_text(json.dumps(report))
     assert main(["--show", str(tmp_path / "report.json")]) == 0
     output = capsys.readouterr().out
-    assert cells(output)[1][1:-1] == ["rms_norm 4×8", "100", "1.10", "2.00", "-", "-", "2.00"]
+    assert cells(output)[1][1:-1] == ["rms_norm 4×8", "100", "1.10", "2.00", "-", "2.00"]
     assert "quack failed rms_norm 4×8: RuntimeError: no" in output
 
 
@@ -48,12 +51,19 @@ def test_format_1_still_opens(tmp_path, capsys):
 def test_the_eager_peer_computes_the_same_op(race):
     op = race.case.op
     case = Case(op, op.shape(1, 16), NATIVE, torch.float32)
-    outputs, expected = (
-        named_outputs(case, ops_of("eager")[race.op](**case.arguments("cpu"))),
-        expect(case, "cpu"),
-    )
+    if race.op in [loss.name for loss in LOSSES]:
+        case = dataclasses.replace(race.case, shape=(1100, 16), dtype=torch.float32, hidden=8)
+    arguments = {name: value for name, value in case.arguments("cpu").items() if value is not None}
+    outputs, expected = named_outputs(case, ops_of("eager")[race.op](**arguments)), expect(case, "cpu")
     for name, output in outputs.items():
         torch.testing.assert_close(output, expected[name].truth.float())
+
+    upstream = case.upstream(outputs, "cpu")
+    results = outputs | differentiate(outputs, arguments, upstream)
+    check_results(case, arguments, list(upstream.values()), results)
+    for name, result in results.items():
+        with pytest.raises(AssertionError, match=f"{name} is wrong"):
+            check_results(case, arguments, list(upstream.values()), results | {name: 1.03 * result})
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in
 from cutekernels.testing.table import FUSED_ADD_RMS_NORM, GROUP_NORM, OPS, QK_NORM, RMS_NORM
+from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY, LOGPROB
 
 PLAIN = [op.case(3, 264) for op in OPS]
 CASES = [
@@ -21,6 +22,11 @@ CASES = [
     Case(RMS_NORM, (0, 264), NATIVE, dtypes={"weight": None}),
     Case(FUSED_ADD_RMS_NORM, (10, 264), NATIVE, dtypes={"residual": torch.float32}, frozen=("weight",)),
     Case(FUSED_ADD_RMS_NORM, (10, 264), NATIVE, unused=("y",)),
+    CROSS_ENTROPY.case(3, 264, shapes={"weight": (264,)}, options={"return_metrics": True, "in_place": True}),
+    LOGPROB.case(3, 264, unused=("logprob",), ignored=0.3),
+    FUSED_LINEAR_CROSS_ENTROPY.case(520, 264, options={"chunk_size": 1024}),
+    FUSED_LINEAR_CROSS_ENTROPY.case(3, 264, dtype=torch.float16, options={"chunk_size": 4}),
+    FUSED_LINEAR_CROSS_ENTROPY.case(3, 264, ignored=0.5, options={"skip_ignored": True, "reduction": "none"}),
 ]
 
 
@@ -35,6 +41,11 @@ def both_passes(case, function, device):
     return outputs | differentiate(outputs, arguments, case.upstream(outputs, device))
 
 
+def stages(calls):
+    """Eager code scales a gradient where it lies, which takes more launches."""
+    return [(call.op, call.phase) for call in calls if not call.op.endswith(".scale")]
+
+
 def graph_backend(target):
     """On the CPU, Inductor would add only the time that it takes to probe the C++ compiler."""
     return "inductor" if target.device == "cuda" else "aot_eager"
@@ -42,15 +53,14 @@ def graph_backend(target):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
-    expected = run(case, *target)
+    with ck.trace() as eager:
+        expected = run(case, *target)
     compiled = torch.compile(case.op.function, fullgraph=True, backend=graph_backend(target))
     for _ in range(2):
         with ck.testing.expect_native(target.backend) as calls:
             assert_same_results(both_passes(case, compiled, target.device), expected)
-        assert [(call.op, call.phase) for call in calls] == [
-            (case.op.name, "forward"),
-            (case.op.name, "backward"),
-        ]
+        assert stages(calls) == stages(eager)
+        assert {call.op for call in calls} == {call.op for call in eager}
 
 
 @pytest.mark.parametrize("case", PLAIN, ids=str)
@@ -96,10 +106,10 @@ class LibraryCalls(TorchDispatchMode):
 def test_opcheck(case, target):
     with LibraryCalls() as mode:
         both_passes(case, case.op.function, target.device)
-    (forward, forward_args), (backward, backward_args) = mode.seen
-    assert forward_args[-1] == backward_args[-1] == SOURCE_HASH
-    torch.library.opcheck(forward, forward_args)
-    torch.library.opcheck(backward, [a.detach() if isinstance(a, torch.Tensor) else a for a in backward_args])
+    assert [args[-1] for _, args in mode.seen] == [SOURCE_HASH] * (1 + case.op.differentiable)
+    torch.library.opcheck(*mode.seen[0])
+    for backward, args in mode.seen[1:]:
+        torch.library.opcheck(backward, [a.detach() if isinstance(a, torch.Tensor) else a for a in args])
 
 
 @pytest.mark.parametrize("case", PLAIN, ids=str)
@@ -108,6 +118,6 @@ def test_fake_tensors_give_shapes_and_record_nothing(case):
     with FakeTensorMode() as mode, ck.trace() as calls:
         fakes = {name: mode.from_tensor(tensor) for name, tensor in tensors_in(arguments).items()}
         outputs = named_outputs(case, case.op.function(**arguments | fakes))
-    first = outputs[case.op.outputs[0]]
-    assert (first.shape, first.dtype) == (case.shape, case.dtype)
+    for name, real in named_outputs(case, case.op.function(**arguments)).items():
+        assert (outputs[name].shape, outputs[name].dtype) == (real.shape, real.dtype)
     assert not calls

@@ -1,4 +1,4 @@
-"""examples/train.py"""
+"""The scripts in examples/."""
 
 import json
 
@@ -7,7 +7,7 @@ import torch
 from rich.console import Console
 
 import cutekernels as ck
-from examples import train
+from examples import distill, grpo, train
 
 TEXT = "Grüße aus Köln, où l'on boit un café.\n" * 10
 
@@ -34,7 +34,8 @@ def test_without_a_gpu_it_learns_and_says_that_pytorch_ran(tmp_path, capsys, mon
 def test_on_a_gpu_it_is_native_and_follows_the_torch_backend(tmp_path):
     with ck.testing.expect_native() as calls:
         ours = losses(tmp_path, "--steps", "100", "--strict")
-    assert {call.op for call in calls} == {"rms_norm", "fused_add_rms_norm", "qk_norm", "rope", "swiglu"}
+    ops = {"rms_norm", "fused_add_rms_norm", "qk_norm", "rope", "swiglu", "fused_linear_cross_entropy"}
+    assert {call.op.partition(".")[0] for call in calls} == ops
     reference = losses(tmp_path, "--steps", "100", "--backend", "torch")
     assert ours[-10:].mean() < 0.5 * ours[0]
     torch.testing.assert_close(ours, reference, rtol=0.02, atol=0)
@@ -78,3 +79,30 @@ def test_mistakes_are_named(tmp_path, monkeypatch, capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         train.main(flags.split())
     assert message in capsys.readouterr().err
+
+
+DEVICES = [
+    pytest.param("cpu", "torch"),
+    pytest.param("cuda", "nvidia-cutedsl", marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize(("device", "backend"), DEVICES)
+def test_the_student_approaches_its_teacher(device, backend):
+    with ck.use_backend(backend, strict=True), ck.testing.expect_native(backend):
+        losses = distill.train(device, steps=60)
+    assert losses[-1] < 0.5 * losses[0]
+
+
+@pytest.mark.parametrize(("device", "backend"), DEVICES)
+def test_grpo_raises_the_reward_and_starts_each_update_on_policy(device, backend):
+    with ck.use_backend(backend, strict=True), ck.testing.expect_native(backend):
+        rounds = grpo.train(device, rounds=25)
+    assert rounds[-1].reward > rounds[0].reward + 0.3
+    assert {each.mismatch for each in rounds} == {0.0}
+
+
+@pytest.mark.parametrize("script", [distill, grpo])
+def test_the_short_scripts_run_and_show_their_paths(script, capsys):
+    script.main(3)
+    assert "backward" in capsys.readouterr().out

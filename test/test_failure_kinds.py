@@ -19,15 +19,22 @@ from cutekernels.testing.table import OPS
 from cutekernels.testing.views import VIEWS
 
 
-@pytest.fixture(params=OPS, ids=lambda op: op.name)
+@pytest.fixture
 def case(request):
     return request.param.case(3, 264)
+
+
+every_op = pytest.mark.parametrize("case", OPS, ids=lambda op: op.name, indirect=True)
+with_gradients = pytest.mark.parametrize(
+    "case", [op for op in OPS if op.differentiable], ids=lambda op: op.name, indirect=True
+)
 
 
 def forward(case, arguments):
     return named_outputs(case, case.op.function(**arguments))
 
 
+@with_gradients
 def test_backward_twice_gives_the_same_gradients(case, target):
     arguments = case.arguments(target.device)
     outputs = forward(case, arguments)
@@ -37,6 +44,7 @@ def test_backward_twice_gives_the_same_gradients(case, target):
     assert_same_results(differentiate(outputs, arguments, upstream), first)
 
 
+@with_gradients
 def test_two_losses_on_one_tensor_add_up(case, target):
     case = dataclasses.replace(case, dtype=torch.float32)
     once = run(case, *target)
@@ -48,6 +56,7 @@ def test_two_losses_on_one_tensor_add_up(case, target):
         assert_same_bits(name, tensor.grad, 2 * once[f"d{name}"])
 
 
+@with_gradients
 def test_an_input_changed_before_backward_is_noticed(case, target):
     arguments = case.arguments(target.device)
     outputs = forward(case, arguments)
@@ -59,6 +68,7 @@ def test_an_input_changed_before_backward_is_noticed(case, target):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@every_op
 def test_modes_without_gradients(case, target, mode):
     expected = run(case, *target)
     with mode():
@@ -68,6 +78,7 @@ def test_modes_without_gradients(case, target, mode):
         assert_same_bits(name, output, expected[name])
 
 
+@with_gradients
 def test_frozen_parameters_get_no_work(case, kernel_target):
     with ck.trace() as calls:
         results = run(dataclasses.replace(case, frozen=case.op.parameters), *kernel_target)
@@ -75,6 +86,7 @@ def test_frozen_parameters_get_no_work(case, kernel_target):
     assert "column_sum" not in calls.to_json()
 
 
+@with_gradients
 def test_second_derivative_is_a_clear_error(case, target):
     expected, arguments = run(case, *target), case.arguments(target.device)
     outputs = forward(case, arguments)
@@ -87,6 +99,7 @@ def test_second_derivative_is_a_clear_error(case, target):
         next(iter(gradients.values())).sum().backward()
 
 
+@with_gradients
 def test_forward_mode_is_an_error_and_not_a_lost_tangent(case, target):
     arguments = dataclasses.replace(case, frozen=(*case.rows, *case.op.parameters)).arguments(target.device)
     first = arguments[case.rows[0]]
@@ -98,12 +111,15 @@ def test_forward_mode_is_an_error_and_not_a_lost_tangent(case, target):
 
 # Channels-last is left out: group_norm has other kernels for it, which add in another order.
 @pytest.mark.parametrize("view", [view for view in VIEWS if view != "channels-last"])
+@every_op
 def test_any_layout_gives_the_bits_of_the_contiguous_one(case, target, view):
     views = dict.fromkeys([*case.rows, *(f"d{name}" for name in case.op.outputs)], view)
     assert_same_results(run(dataclasses.replace(case, views=views), *target), run(case, *target))
 
 
-def test_a_nan_stays_in_its_sample(case, target):
+@pytest.mark.parametrize("op", [op for op in OPS if op.unreduced is not None], ids=lambda op: op.name)
+def test_a_nan_stays_in_its_sample(op, target):
+    case = op.case(3, 264, options=op.unreduced)
     expected, arguments = run(case, *target), case.arguments(target.device)
     arguments[case.rows[0]].detach()[1, ..., -1] = torch.nan
     outputs = forward(case, arguments)
@@ -112,6 +128,7 @@ def test_a_nan_stays_in_its_sample(case, target):
         assert_same_bits(name, output[::2], expected[name][::2])
 
 
+@every_op
 def test_autocast_with_fp32_parameters(case, target):
     case = dataclasses.replace(case, dtypes=dict.fromkeys(case.op.parameters, torch.float32))
     expected = run(case, *target)
@@ -120,6 +137,7 @@ def test_autocast_with_fp32_parameters(case, target):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@with_gradients
 def test_checkpointing(case, target, reentrant):
     expected, arguments = run(case, *target), case.arguments(target.device)
     inputs = trainable(arguments)
@@ -130,10 +148,12 @@ def test_checkpointing(case, target, reentrant):
     with ck.testing.expect_native(target.backend) as calls:
         outputs = named_outputs(case, checkpoint(layer, *inputs.values(), use_reentrant=reentrant))
         torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
-    assert [call.phase for call in calls] == ["forward", "forward", "backward"]
+    phases = [call.phase for call in calls if not call.is_product]
+    assert phases == ["forward", "forward"] + ["backward"] * max(len(phases) - 2, 1)
     assert_same_results(outputs | {f"d{name}": tensor.grad for name, tensor in inputs.items()}, expected)
 
 
+@every_op
 def test_a_first_call_from_a_new_thread(case, target, fresh_routes):
     arguments, found = case.arguments(target.device), {}
     thread = threading.Thread(target=lambda: found.update(forward(case, arguments)))

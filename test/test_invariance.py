@@ -10,6 +10,8 @@ from cutekernels.testing.parity import differentiate, named_outputs
 from cutekernels.testing.table import GROUP_NORM, OPS
 from cutekernels.testing.views import laid_out
 
+# `jsd` is a mean; `jsd_loss_and_grad` gives its rows. The fused losses depend on cuBLAS.
+ROW_WISE = [op for op in OPS if op.unreduced is not None and not op.is_fused_linear]
 WIDTHS = [3, 128, 1000, 4099, 20000]
 # fp32 results show a change in the order of a sum, which rounding to bf16 mostly hides.
 SAMPLES = [*((width, torch.float32) for width in WIDTHS), (128, torch.bfloat16), (4099, torch.bfloat16)]
@@ -26,7 +28,9 @@ def results_for(case, device, rows, view="contiguous"):
         upstream = case.upstream(named_outputs(case, case.op.function(**arguments)), device)
     shared = set(case.op.parameters)
     for name in (*case.rows, *case.op.tables):
-        arguments[name] = laid_out(arguments[name].detach()[rows], view).requires_grad_(name in case.rows)
+        arguments[name] = laid_out(arguments[name].detach()[rows], view).requires_grad_(
+            arguments[name].requires_grad
+        )
     outputs = named_outputs(case, case.op.function(**arguments))
     gradients = differentiate(
         outputs, arguments, {name: laid_out(g[rows], view) for name, g in upstream.items()}
@@ -35,10 +39,10 @@ def results_for(case, device, rows, view="contiguous"):
 
 
 @pytest.mark.parametrize(("width", "dtype"), SAMPLES, ids=str)
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", ROW_WISE, ids=lambda op: op.name)
 def test_batch_position_and_alignment(op, width, dtype, kernel_target):
     count, device = batch_size(kernel_target, width), kernel_target.device
-    case = op.case(count, width, dtype=dtype)
+    case = op.case(count, width, dtype=dtype, options=op.unreduced)
     whole = results_for(case, device, slice(None))
     shuffled = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
     for rows, view in [

@@ -26,8 +26,11 @@ def cases(draw, op, widest):
     case = op.case(draw(st.integers(2, 9 if widest > 600 else 3)), width)
     dtypes = {name: draw(st.sampled_from(DTYPES)) for name in op.parameters}
     # These arguments must share a dtype, but for the residual.
-    for names in (case.rows, op.tables, ["residual"] if "residual" in case.rows else []):
+    tables = [name for name in op.tables if name != op.labels]
+    for names in (case.rows, tables, ["residual"] if "residual" in case.rows else []):
         dtypes |= dict.fromkeys(names, draw(st.sampled_from(DTYPES)))
+    if op.is_fused_linear:
+        case = dataclasses.replace(case, options={"chunk_size": draw(st.sampled_from([None, 3, 8]))})
     viewed = [*case.rows, *op.tables, *(f"d{name}" for name in op.outputs)]
     views = {name: draw(st.sampled_from(list(VIEWS))) for name in viewed}
     return dataclasses.replace(case, dtypes=dtypes, views=views)

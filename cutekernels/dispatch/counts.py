@@ -31,9 +31,12 @@ class Counter:
 
 
 _counters: dict[Path, Counter] = {}
+_products: set[str] = set()  # The names of the stages that are matrix products.
 
 
 def counter_for(call: Call) -> Counter:
+    if call.is_product:
+        _products.add(call.op)
     return _counters.setdefault(Path(call.op, call.phase, call.backend, call.reason), Counter())
 
 
@@ -56,7 +59,8 @@ class Summary(Tabular, Mapping[Path, int]):
 
     def _cells(self) -> Iterator[tuple[str, ...]]:
         for path in sorted(self, key=lambda path: (path.op, path.phase != "forward")):
-            how = f"fallback ({path.reason}): {_MEANINGS[path.reason]}" if path.reason else "native"
+            direct = "matrix product" if path.op in _products else "native"
+            how = f"fallback ({path.reason}): {_MEANINGS[path.reason]}" if path.reason else direct
             yield path.op, path.phase, path.backend, f"{self[path]:,}", how
 
 

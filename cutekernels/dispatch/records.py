@@ -42,8 +42,18 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
+class Product:
+    """The plan of a matrix product, which PyTorch runs whatever backend was asked for."""
+
+    accumulates: bool
+
+    def __str__(self) -> str:
+        return "matrix product, accumulated" if self.accumulates else "matrix product"
+
+
+@dataclasses.dataclass(frozen=True)
 class Call:
-    """One forward or backward pass of one op."""
+    """One forward or backward pass of one op, or one stage of a fused op's pass."""
 
     op: str
     phase: str
@@ -59,6 +69,10 @@ class Call:
     def reason(self) -> Reason | None:
         """Why the call left the backend that it started at; None if it is native."""
         return self.fallbacks[0].reason if self.fallbacks else None
+
+    @property
+    def is_product(self) -> bool:
+        return isinstance(self.plan, Product)
 
     def __str__(self) -> str:
         return "; ".join([f"{self.op} {self.phase} on {self.backend}", *map(str, self.fallbacks)])
@@ -86,7 +100,8 @@ class Trace(Tabular, Sequence[Call]):
         for call in self:
             first = f"{'×'.join(map(str, call.shapes[0]))} {dtype_name(call.dtypes[0])}"
             native = f"native: {call.plan}" if call.plan else "native"
-            yield call.op, call.phase, first, call.backend, "\n".join(map(str, call.fallbacks)) or native
+            path = str(call.plan) if call.is_product else "\n".join(map(str, call.fallbacks)) or native
+            yield call.op, call.phase, first, call.backend, path
 
     def to_json(self) -> str:
         """The calls as a JSON document, in the format of docs/backends.md."""

@@ -1,16 +1,17 @@
 """The one place where a call finds its backend."""
 
 import dataclasses
+import functools
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch, arch_of
-from cutekernels.dispatch.choice import Request
+from cutekernels.dispatch.choice import CUBLAS, TORCH, Request
 from cutekernels.dispatch.counts import Counter, counter_for
 from cutekernels.dispatch.explain import rehearsal
-from cutekernels.dispatch.records import Call, Fallback, listeners
+from cutekernels.dispatch.records import Call, Fallback, Product, listeners
 from cutekernels.dispatch.signal import announce
 from cutekernels.dispatch.signature import Implementation, Launcher, Refusal, Signature, TensorSpec
 
@@ -89,3 +90,30 @@ class Stage:
             arch=str(arch) if arch else None,
             plan=plan,
         )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ProductStage:
+    """A matrix product inside a fused op. It is recorded apart, so that no kernel is credited with it."""
+
+    op: str
+    phase: str
+    multiply: Callable[..., None]  # Takes the plan, the two factors and then any other tensors.
+
+    def route(self, request: Request, plan: Product, tensors: Sequence[Any]) -> Route:
+        factors, dry = tensors[:2], rehearsal.get() if tensors[0].is_meta else None
+        arch = dry.arch if dry else arch_of(tensors[0].device)
+        call = Call(
+            op=self.op,
+            phase=self.phase,
+            requested=request.backend,
+            backend=CUBLAS if arch else TORCH,
+            fallbacks=(),
+            shapes=tuple(tuple(factor.shape) for factor in factors),
+            dtypes=tuple(factor.dtype for factor in factors),
+            arch=str(arch) if arch else None,
+            plan=plan,
+        )
+        if dry:
+            return _RehearsedRoute(request, plan, call, Counter(), dry.calls.append)
+        return Route(request, plan, call, counter_for(call), functools.partial(self.multiply, plan))

@@ -27,6 +27,17 @@ def check_rows(name: str, value: Any) -> None:
         raise ValueError(f"{name} must have at least one dimension; got a scalar")
 
 
+def check_classes(name: str, value: Any, dim: int = -1) -> None:
+    check_rows(name, value)
+    if not value.shape[dim]:
+        raise ValueError(f"{name} must have at least one class; got shape {tuple(value.shape)}")
+
+
+def check_constant(name: str, value: Tensor | None) -> None:
+    if value is not None and value.requires_grad:
+        raise ValueError(f"{name} must not require a gradient, since it gets none. Pass {name}.detach()")
+
+
 def check_beside(
     name: str, value: Any, x: Tensor, shape: Sequence[int], dtypes: Collection[torch.dtype] = FLOATS
 ) -> None:
@@ -50,19 +61,30 @@ def check_out(out: Any, x: Tensor, *others: Tensor | None) -> None:
     check_beside("out", out, x, x.shape, (x.dtype,))
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (out, x, *others)):
         raise ValueError("out= does not support gradients, but an argument requires one; use torch.no_grad()")
+    check_writable(out)
+
+
+def check_writable(out: Tensor) -> None:
+    if torch.is_grad_enabled() and out.requires_grad and out.is_leaf:
+        raise ValueError("out must not be a leaf that requires a gradient")
     if any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
         raise ValueError(f"out must not be an expanded tensor; got strides {out.stride()}")
 
 
-def check_number(name: str, value: Any, least: float = -math.inf) -> float:
+def check_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
     """A finite number, returned as a float."""
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")
     value = float(value)
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite; got {value}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}; got {value}")
+    _check_bounds(name, value, least, most)
+    return value
+
+
+def check_positive(name: str, value: Any) -> float:
+    if (value := check_number(name, value)) <= 0:
+        raise ValueError(f"{name} must be greater than 0; got {value}")
     return value
 
 
@@ -70,10 +92,14 @@ def check_integer(name: str, value: Any, least: int, most: float = math.inf) -> 
     is_number = isinstance(value, (numbers.Real, torch.SymInt))
     if not is_number or value % 1 != 0:
         raise TypeError(f"{name} must be an integer; got {value!r}")
-    if not least <= (value := int(value)) <= most:
+    _check_bounds(name, int(value), least, most)
+    return int(value)
+
+
+def _check_bounds(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
         allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {allowed}; got {value}")
-    return value
 
 
 def check_parameters(x: Tensor, size: int, **parameters: Any) -> None:
@@ -89,9 +115,10 @@ def check_casting_mode(value: Any) -> bool:
     return value == "llama"
 
 
-def check_flag(name: str, value: Any) -> None:
+def check_flag(name: str, value: Any) -> bool:
     if isinstance(value, Tensor) or value not in (True, False):
         raise TypeError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:

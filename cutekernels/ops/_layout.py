@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cutekernels.dispatch.signature import MAX_ALIGNMENT, Launcher, Signature, TensorSpec
-from cutekernels.ops._operands import STRIDED, Operands, Role
+from cutekernels.ops._operands import PER_ROW, STRIDED, Operands, Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,12 @@ def width_of(signature: Signature) -> int:
     return next(iter(signature.tensors.values())).shape[-1]
 
 
+def numbers_per_row(signature: Signature, name: str) -> int:
+    """For an operand with a PER_ROW role. It is 0 for a scalar that all rows share."""
+    shape, rows = signature.tensors[name].shape, next(iter(signature.tensors.values())).shape
+    return shape[-1] if len(shape) == len(rows) else min(len(shape), 1)
+
+
 def lay_out(signature: Signature, operands: Operands, *, vector: int, levels: int, realigns: bool) -> Layout:
     """Address the operands for a kernel that moves `vector` elements at a time.
 
@@ -51,6 +57,9 @@ def lay_out(signature: Signature, operands: Operands, *, vector: int, levels: in
             addressable = (spec.shape[-1] == 1 or spec.strides[-1] == 1) and not misfit
         elif operands.roles[name] is Role.COLUMN_SUM:
             addressable, batches = _is_contiguous(spec), math.prod(spec.shape[:-1])
+        elif operands.roles[name] in PER_ROW:  # Numbers are moved in fours where they can be.
+            in_fours = numbers_per_row(signature, name) % 4 == 0 and spec.shape
+            addressable = _is_contiguous(spec) and not (in_fours and spec.misalignment % 16)
         else:
             addressable = _is_contiguous(spec) and (
                 operands.roles[name] is Role.MASK or _is_aligned(spec, vector)
@@ -70,9 +79,8 @@ def lay_out(signature: Signature, operands: Operands, *, vector: int, levels: in
     copies = {
         name: Copy(spec, specs[name]) for name, spec in signature.tensors.items() if specs[name] is not spec
     }
-    moved = (name for name in strided if operands.roles[name] is not Role.ROW_RESULT)
     misaligned = (
-        name for name in moved if specs[name].shape[-1] % vector or not _is_aligned(specs[name], vector)
+        name for name in strided if specs[name].shape[-1] % vector or not _is_aligned(specs[name], vector)
     )
     return Layout(width_of(signature), sizes, strides, copies, frozenset(misaligned), batches)
 

@@ -3,7 +3,8 @@
 They are functional and opaque. Calls are routed and recorded inside them, so compiled graphs record too.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import torch
@@ -37,7 +38,7 @@ class LibraryDoor:
         self._forward = self._define(op.name, op.forward_stage, [], op.allocate)
         self._forward.register_autograd(self._differentiate, setup_context=self._save)
 
-        def allocate_gradients(inputs: Tensors, needs: Sequence[bool]) -> Tensors:
+        def allocate_gradients(inputs: Tensors, options: Any, needs: Sequence[bool]) -> Tensors:
             return op.allocate_gradients(needs, inputs, in_place=False)
 
         self._backward = self._define(
@@ -46,29 +47,28 @@ class LibraryDoor:
         self._backward.register_autograd(self._refuse)
 
     def forward(self, request: Request, options: Any, inputs: Tensors) -> Tensors:
-        return _restore(self._forward(*inputs, *options, *request, SOURCE_HASH))
+        return _restore(self._forward(*inputs, *_flatten(options), *request, SOURCE_HASH))
 
     def backward(self, request: Request, options: Any, needs: Sequence[bool], inputs: Tensors) -> Tensors:
-        return _restore(self._backward(*inputs, list(needs), *options, *request, SOURCE_HASH))
+        return _restore(self._backward(*inputs, list(needs), *_flatten(options), *request, SOURCE_HASH))
 
     def _define(self, name: str, stage: Stage, extras: list[str], allocate: Callable[..., Tensors]) -> Any:
         count = len(stage.inputs)
         choices_at = count + len(extras)
 
         def fake(*args: Any) -> Tensors:
-            return _fill(allocate(args[:count], *args[count:choices_at]), args[0])
+            options = self._choices(args[choices_at:]).options
+            return _fill(allocate(args[:count], options, *args[count:choices_at]), args[0])
 
         def real(*args: Any) -> Tensors:
-            outputs = allocate(args[:count], *args[count:choices_at])
-            run_stage(stage, *self._choices(args[choices_at:]), args[:count] + outputs)
+            request, options = self._choices(args[choices_at:])
+            outputs = allocate(args[:count], options, *args[count:choices_at])
+            run_stage(stage, request, options, args[:count] + outputs)
             return _fill(outputs, args[0])
 
         first, *others = stage.inputs
         arguments = [f"Tensor {first}", *(f"Tensor? {other}" for other in others), *extras]
-        arguments += [
-            f"{kind.__name__} {field}" for field, kind in get_type_hints(self.op.options_type).items()
-        ]
-        arguments += ["str backend", "bool strict", "str source"]
+        arguments += [*_declare(self.op.options_type), "str backend", "bool strict", "str source"]
         schema = f"({', '.join(arguments)}) -> ({', '.join('Tensor' for _ in stage.outputs)})"
         definition = torch.library.custom_op(f"cutekernels::{name}", real, mutates_args=(), schema=schema)
         definition.register_fake(fake)
@@ -76,7 +76,7 @@ class LibraryDoor:
 
     def _choices(self, values: Sequence[Any]) -> _Choices:
         *options, backend, strict, _ = values
-        return _Choices(Request(backend, strict), self.op.options_type(*options))
+        return _Choices(Request(backend, strict), _nest(self.op.options_type, iter(options)))
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         count = len(self.op.forward_stage.inputs)
@@ -90,6 +90,31 @@ class LibraryDoor:
 
     def _refuse(self, ctx: Any, *grads: Any) -> Tensors:
         raise RuntimeError(f"cutekernels.{self.op.name} has no second derivative")
+
+
+# A library op takes nested options as one argument for each plain value.
+
+_fields = functools.cache(get_type_hints)
+
+
+def _declare(kind: Any, name: str = "") -> list[str]:
+    if not issubclass(kind, tuple):
+        return [f"{kind.__name__} {name}"]
+    return [argument for field, inner in _fields(kind).items() for argument in _declare(inner, field)]
+
+
+def _flatten(options: Any) -> list[Any]:
+    return (
+        [value for inner in options for value in _flatten(inner)] if isinstance(options, tuple) else [options]
+    )
+
+
+def _nest(kind: Any, values: Iterator[Any]) -> Any:
+    return (
+        kind(*(_nest(inner, values) for inner in _fields(kind).values()))
+        if issubclass(kind, tuple)
+        else next(values)
+    )
 
 
 def _fill(outputs: Tensors, like: Tensor) -> Any:

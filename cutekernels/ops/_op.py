@@ -23,12 +23,10 @@ class Op(abc.ABC):
     """A subclass says what the op accepts, allocates and saves. Its backends do the arithmetic."""
 
     family: ClassVar[str]  # The package that holds the backend modules.
-    options_type: ClassVar[Any]  # A NamedTuple of floats, ints, bools and strings.
-    forward_operands: ClassVar[Operands]
-    backward_operands: ClassVar[Operands]
-    fills_gradients: ClassVar[bool] = (
-        True  # Whether an unused output's gradient arrives as zeros, or as None.
-    )
+    options_type: ClassVar[Any]  # A NamedTuple of floats, ints, bools, strings and such NamedTuples.
+    forward_operands: ClassVar[Any]  # Operands; or for a composite op, Names.
+    backward_operands: ClassVar[Any]
+    fills_gradients: ClassVar[bool] = True  # Whether an unused output's gradient is zeros, not None.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -41,7 +39,7 @@ class Op(abc.ABC):
     def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> Any:
         """Raise for bad arguments, or return the options. Runs once for calls that `describe` alike."""
 
-    def allocate(self, inputs: Tensors) -> Tensors:
+    def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         """Empty outputs of the forward pass."""
         return (empty_like(inputs[0]),)
 
@@ -73,11 +71,11 @@ class Op(abc.ABC):
             check_flag("in_place", in_place)
             if key is None:
                 return self._library.forward(request, options, inputs)
-            route = self.forward_stage.route(request, options, inputs + self.allocate(inputs))
+            route = self.forward_stage.route(request, options, inputs + self.allocate(inputs, options))
             remember(key, route, inputs[0])
         if _is_differentiated(inputs):
             return self._apply((route, in_place), *inputs)
-        outputs = self.allocate(inputs)
+        outputs = self.allocate(inputs, route.options)
         route.run(inputs + outputs)
         return outputs
 
@@ -108,9 +106,14 @@ class Op(abc.ABC):
             route.run(tensors)
         return self.input_gradients(needs, outputs)
 
-    def _stage(self, phase: str, operands: Operands) -> Stage:
-        paths = {backend: f"{self.family}.{module}:{operands.kernel}" for backend, module in _MODULES.items()}
-        return Stage(self.name, phase, operands.inputs, operands.outputs, paths)
+    def _stage(self, phase: str, operands: Operands) -> Any:
+        return kernel_stage(self.name, phase, self.family, operands)
+
+
+def kernel_stage(op: str, phase: str, family: str, operands: Operands) -> Stage:
+    """A stage that each backend module of the package `family` implements."""
+    paths = {backend: f"{family}.{module}:{operands.kernel}" for backend, module in _MODULES.items()}
+    return Stage(op, phase, operands.inputs, operands.outputs, paths)
 
 
 def _is_differentiated(tensors: Tensors) -> bool:
@@ -128,7 +131,7 @@ def _shares_memory(out: Tensor, tensors: Tensors) -> bool:
 
 def _autograd_function(op: Op) -> Any:
     def forward(ctx: Any, state: tuple[Route, bool], *inputs: Any) -> Tensors:
-        outputs = op.allocate(inputs)
+        outputs = op.allocate(inputs, state[0].options)
         state[0].run(inputs + outputs)
         ctx.state = state
         ctx.set_materialize_grads(op.fills_gradients)

@@ -10,16 +10,18 @@ class Role(enum.StrEnum):
     TABLE = enum.auto()  # An input that many rows share. It may be narrower; one column is broadcast.
     PARAMETER = enum.auto()  # An input of shape [width], which all rows share.
     MASK = enum.auto()  # A bool input of shape [...]. False rows read as zeros and are written as zeros.
+    ROW_INPUT = enum.auto()  # Numbers for each row, of shape [...] or [..., n]; or a scalar that all share.
     WRITE = enum.auto()  # An output of shape [..., width].
-    ROW_RESULT = enum.auto()  # An fp32 output of shape [..., 1].
+    ROW_RESULT = enum.auto()  # An fp32 or int64 output of shape [...] or [..., n].
     COLUMN_SUM = enum.auto()  # An output of shape [width], summed over the rows; or [batches, width].
 
 
-READ, TABLE, PARAMETER, MASK, WRITE, ROW_RESULT, COLUMN_SUM = Role
-STRIDED = (READ, TABLE, WRITE, ROW_RESULT)  # The roles with leading dimensions.
+READ, TABLE, PARAMETER, MASK, ROW_INPUT, WRITE, ROW_RESULT, COLUMN_SUM = Role
+STRIDED = (READ, TABLE, WRITE)  # Kernels follow their strides. They take all other operands contiguous.
+PER_ROW = (ROW_INPUT, ROW_RESULT)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Operands:
     """The tensors of one pass in launch order, inputs first. Any but the first may be absent in a call."""
 
@@ -31,7 +33,7 @@ class Operands:
 
     @property
     def inputs(self) -> list[str]:
-        return self.named(Role.READ, Role.TABLE, Role.PARAMETER, Role.MASK)
+        return self.named(Role.READ, Role.TABLE, Role.PARAMETER, Role.MASK, Role.ROW_INPUT)
 
     @property
     def outputs(self) -> list[str]:

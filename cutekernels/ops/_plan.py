@@ -30,7 +30,7 @@ class Tile:
     resident: int = 0  # Blocks on each SM of a persistent grid; 0 gives every row a block of its own.
     parts: int = 1  # Pieces of a row too wide to hold: read in turn if it is summed, else given a block each.
     stages: int = 0  # Rows in flight to shared memory; 0 loads straight into registers.
-    max_registers: int = 255  # For each thread of a grid that is not persistent, if its rows are aligned.
+    max_registers: int = 255  # For each thread, unless it would spill, or its rows are realigned.
 
     @property
     def threads(self) -> int:
@@ -70,6 +70,17 @@ class Tiling(NamedTuple):
     holder: str = "cluster"  # What sets the limit.
     in_flight: int = 48 * 1024  # Bytes that a persistent grid prefetches on each SM.
 
+    def capped(self, max_registers: int) -> "Tiling":
+        """For 16-bit inputs. Left alone, the assembler spends registers that more rows could use."""
+
+        def tiles(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+            cap = max_registers if itemsize == 2 else Tile.max_registers
+            return [
+                dataclasses.replace(tile, max_registers=cap) for tile in self.tiles(width, itemsize, arch)
+            ]
+
+        return self._replace(tiles=tiles)
+
 
 def _streaming(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     return [_tile(width, itemsize, arch, _streamed(width, itemsize), threads=128, cluster=_blocks(width))]
@@ -92,8 +103,42 @@ def _rereading(width: int, itemsize: int, arch: Arch, most: int = 32) -> list[Ti
     return [dataclasses.replace(tile, max_registers=80) if bounded else tile]
 
 
-def _elementwise(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    elements = 32 if _is_ragged(width, itemsize) else _vector(width, itemsize, arch)
+def _rereading_pairs(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    if itemsize == 2 and not _is_ragged(width, itemsize):
+        if 2 * BLOCK_COLUMNS < width <= 4 * BLOCK_COLUMNS:
+            tile = _tile(width, itemsize, arch, 16, threads=128, cluster=8)
+            return [dataclasses.replace(tile, max_registers=48)]
+        if 8 * BLOCK_COLUMNS < width <= 16 * BLOCK_COLUMNS:  # One row fills an SM, so the next is prefetched.
+            return [dataclasses.replace(_tile(width, itemsize, arch, 32, threads=128, cluster=8), resident=1)]
+    return _rereading(width, itemsize, arch)
+
+
+def _scanning(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    # A row's closing arithmetic is repeated by each of its warps, so few warps and many parts are fastest.
+    return [_tile(width, itemsize, arch, 32, threads=128, parts=ceil_div(width, 128 * 32) or 1)]
+
+
+def _holding(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    cluster = min(_blocks(width), 8)
+    if itemsize == 2 and BLOCK_COLUMNS // 2 < width <= cluster * 256 * 80:
+        elements = 64 if width <= cluster * 256 * 64 else 80
+        tile = _tile(width, itemsize, arch, elements, threads=128, cluster=cluster)
+    else:
+        parts = ceil_div(width, cluster * 128 * 32) or 1
+        tile = _tile(width, itemsize, arch, 32, threads=128, cluster=cluster, parts=parts)
+    return [dataclasses.replace(tile, max_registers=128)]
+
+
+def _holding_pairs(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    if width > BLOCK_COLUMNS * arch.max_cluster:
+        tile = _tile(width, itemsize, arch, 8, threads=256, cluster=8, parts=ceil_div(width, 8 * 256 * 8))
+    else:
+        tile = _tile(width, itemsize, arch, 32, threads=128, cluster=_blocks(width))
+    return [dataclasses.replace(tile, max_registers=128)]
+
+
+def _elementwise(width: int, itemsize: int, arch: Arch, least: int = 0) -> list[Tile]:
+    elements = 32 if _is_ragged(width, itemsize) else max(_vector(width, itemsize, arch), least)
     parts = ceil_div(width, 128 * elements) or 1
     return [_tile(width, itemsize, arch, elements, threads=128, parts=parts)]
 
@@ -142,8 +187,15 @@ STREAMING_TWICE = STREAMING._replace(tiles=_streaming_twice)
 # The same for any width: a row wider than a cluster holds is read again for its results, mostly from L2.
 REREADING = Tiling(_rereading)
 REREADING_ONE_INPUT = Tiling(functools.partial(_rereading, most=64))
-# For kernels that sum nothing.
+REREADING_PAIRS = Tiling(_rereading_pairs)
+# For kernels that only sum rows, of any width: a block goes through its share of a row in parts.
+SCANNING = Tiling(_scanning)
+# For a loss and its gradient at once: a cluster holds the row if it can, so that it is read only once.
+HOLDING = Tiling(_holding)
+HOLDING_PAIRS = Tiling(_holding_pairs)
+# For kernels that sum nothing. Where each row has numbers of its own, more elements share their cost.
 ELEMENTWISE = Tiling(_elementwise)
+ELEMENTWISE_BY_ROW = Tiling(functools.partial(_elementwise, least=32))
 # For kernels that sum columns: a persistent grid, which prefetches its next rows.
 ACCUMULATING = Tiling(_accumulating, STREAMING.max_width)
 ACCUMULATING_TWICE = ACCUMULATING._replace(tiles=_accumulating_twice, in_flight=32 * 1024)

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.signature import MAX_ALIGNMENT
-from cutekernels.dispatch.stage import Route, Stage
+from cutekernels.dispatch.stage import Route
 from cutekernels.ops._tensors import Tensors
 
 MAX_ROUTES = 8192  # Each new sequence length makes a new route, though not a new kernel.
@@ -51,8 +51,11 @@ def remember(key: Hashable, route: Route, first: torch.Tensor) -> Route:
     return route
 
 
-def run_stage(stage: Stage, request: Request, options: Any, tensors: Tensors) -> None:
-    """Run one pass, on its inputs followed by its outputs."""
+def find_route(stage: Any, request: Request, options: Any, tensors: Tensors) -> Route:
+    """The route of a stage's inputs followed by its outputs. A strict refusal is raised here."""
     key = describe(tensors, stage, request, options)
-    route = routes.get(key) or remember(key, stage.route(request, options, tensors), tensors[0])
-    route.run(tensors)
+    return routes.get(key) or remember(key, stage.route(request, options, tensors), tensors[0])
+
+
+def run_stage(stage: Any, request: Request, options: Any, tensors: Tensors) -> None:
+    find_route(stage, request, options, tensors).run(tensors)

@@ -21,6 +21,16 @@ def empty_gradients(needs: Sequence[bool], inputs: Tensors) -> Tensors:
     return tuple(empty_like(tensor) if need else None for need, tensor in zip(needs, inputs, strict=False))
 
 
+def flat(rows: Tensor) -> Tensor:
+    """With exactly one leading dimension."""
+    return rows.unsqueeze(0).flatten(0, -2)
+
+
 def reusable(gradient: Tensor) -> bool:
     """Whether `in_place=True` may overwrite this incoming gradient. An expanded one never is."""
     return gradient.is_contiguous() and 0 not in gradient.stride()
+
+
+def graph_is_kept() -> bool:
+    """Whether another backward pass may follow the running one, and read what was saved again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.signature import Launcher, Signature
+from cutekernels.ops._tensors import flat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def sum_rows(tensor: Tensor) -> Tensor:
     """Sum over all leading dimensions, of which there may be none."""
-    return tensor.unsqueeze(0).flatten(0, -2).sum(0)
+    return flat(tensor).sum(0)
 
 
 def standardised(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -52,3 +53,11 @@ def standardised_gradient(normed: Tensor, rstd: Tensor, dnormed: Tensor) -> Tens
     return (
         dnormed - dnormed.mean(-1, keepdim=True) - normed * (dnormed * normed).mean(-1, keepdim=True)
     ) * rstd
+
+
+def write_rows(live: Tensor | None, *pairs: tuple[Tensor | None, Tensor]) -> None:
+    """Copy values to each output that is present, with zeros in the rows that are not `live`."""
+    for output, values in pairs:
+        if output is not None:
+            wanted = live if live is None or live.ndim == values.ndim else live[..., None]
+            output.copy_(values if wanted is None else values.where(wanted, 0.0))

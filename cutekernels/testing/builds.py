@@ -13,4 +13,4 @@ def launches(case: Case, arch: str) -> list[tuple[RowPlan, ...]]:
         plan = call.plan if isinstance(call.plan, StepPlans) else StepPlans((call.plan,), False)
         steps = tuple(step for step in plan.steps if isinstance(step, RowPlan))
         found += [steps] if plan.side_by_side else [(step,) for step in steps]
-    return found
+    return list({repr(plans): plans for plans in found}.values())

@@ -33,7 +33,7 @@ class BadCall(NamedTuple):
     value: Callable[[Mapping[str, Any]], Any]  # From the good arguments.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class OpSpec:
     function: Callable[..., Any]
     oracle: Callable[..., dict[str, Output]]
@@ -42,8 +42,16 @@ class OpSpec:
     outputs: tuple[str, ...]
     bad_calls: Sequence[BadCall]
     parameters: tuple[str, ...] = ()  # The inputs that all samples share.
-    tables: tuple[str, ...] = ()  # The inputs that take no gradient.
-    # The first input's shape for a batch of this size, with rows of about this width.
+    tables: tuple[str, ...] = ()  # The inputs with a part for each sample that take no gradient.
+    constants: tuple[str, ...] = ()  # The inputs that all samples share and that take no gradient.
+    labels: str | None = None  # The table that holds integers.
+    extras: tuple[str, ...] = ()  # Outputs that follow the others if an option asks for them.
+    differentiable: bool = True
+    # The options under which each sample has results of its own; None if there are no such options.
+    unreduced: Mapping[str, Any] | None = dataclasses.field(default_factory=dict)
+    # Turns normal draws into the op's kind of input, in place.
+    prepare: Callable[["Case", dict[str, Tensor], Any], None] = lambda case, tensors, generator: None
+    # The shape of the first input, or of a fused loss's logits, from a batch size and a rough width.
     shape: Callable[[int, int], Shape] = lambda batch, width: (batch, 2, width)
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Required ones.
 
@@ -53,15 +61,24 @@ class OpSpec:
         """A small case but for the limited dimension, which is kept in one group."""
         shape = list(self.shape(2, 2))
         shape[self.limited_dim] = size
-        return Case(self, tuple(shape), path, options=dict.fromkeys(self.options, 1))
+        return Case(
+            self, tuple(shape), path, options={"num_groups": 1} if "num_groups" in self.options else {}
+        )
 
     def case(self, batch: int, width: int, **changes: Any) -> "Case":
         """A native case, for tests that take every op."""
         return Case(self, self.shape(batch, width), NATIVE, **changes)
 
+    def __repr__(self) -> str:
+        return self.name
+
     @property
     def name(self) -> str:
         return self.function.__name__
+
+    @property
+    def is_fused_linear(self) -> bool:
+        return self.name.startswith("fused_linear")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +101,10 @@ class Case:
     mean: float = 0.0  # Of the rows.
     spread: float = 1.0
     loss_scale: float = 1.0
+    ignored: float = 0.0  # The share of rows that a loss's labels leave out. They hold NaN.
+    confidence: float = 0.0  # Added to each target's logit.
+    distance: float = 1.0  # The spread of a teacher's logits about its student's.
+    hidden: int = 32  # The width of a fused loss's input.
 
     def __str__(self) -> str:
         words = [self.op.name, "x".join(map(str, self.shape)), dtype_name(self.dtype)]
@@ -101,7 +122,7 @@ class Case:
         return [
             name
             for name in self.op.inputs(self.shape, self.options)
-            if name not in self.op.parameters + self.op.tables
+            if name not in self.op.parameters + self.op.tables + self.op.constants
         ]
 
     def arguments(self, device: str, seed: int = 0) -> dict[str, Any]:
@@ -110,9 +131,11 @@ class Case:
         tensors = {}
         if self.masked:
             tensors["row_mask"] = torch.rand(self.shape[:-1], generator=generator, device=device) < 0.7
-        for name, shape in (self.op.inputs(self.shape, self.options) | dict(self.shapes)).items():
+        drawn, rows = {}, self.rows
+        shapes = self.op.inputs(self.shape, {"hidden": self.hidden, **self.options}) | dict(self.shapes)
+        for name, shape in shapes.items():
             values = torch.randn(shape, generator=generator, device=device)
-            if name not in self.op.parameters + self.op.tables:
+            if name in rows:
                 values = values * self.spread + self.mean
                 if run := int(self.blocked * shape[-1]):
                     values[0::2, ..., :run] = values[1::2, ..., -run:] = -torch.inf
@@ -120,16 +143,18 @@ class Case:
                     values = values.where(tensors["row_mask"][..., None], torch.nan)
             elif self.mirrored and name in self.op.tables:
                 values = torch.cat(2 * [values.chunk(2, -1)[0]], -1)
-            if dtype := self.dtypes.get(name, self.dtype):
+            drawn[name] = values
+        self.op.prepare(self, drawn, generator)
+        for name, values in drawn.items():
+            if dtype := self.dtypes.get(name, torch.int64 if name == self.op.labels else self.dtype):
                 tensors[name] = values.to(dtype)
         if "out" in self.views:
             tensors["out"] = torch.full(self.shape, torch.nan, dtype=self.dtype, device=device)
-        trains = "out" not in self.views
+        trains = self.op.differentiable and "out" not in self.views
+        fixed = self.frozen + self.op.tables + self.op.constants
         for name, values in tensors.items():
             tensors[name] = self._laid_out(name, values)
-            tensors[name].requires_grad_(
-                trains and values.is_floating_point() and name not in self.frozen + self.op.tables
-            )
+            tensors[name].requires_grad_(trains and values.is_floating_point() and name not in fixed)
         left_out = {name: None for name, dtype in self.dtypes.items() if dtype is None}
         return tensors | left_out | dict(self.op.options) | dict(self.options)
 

@@ -1,4 +1,4 @@
-"""Context managers that fail unless calls ran where they were meant to."""
+"""Context managers that fail unless calls ran where they were meant to. Matrix products do not count."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -34,7 +34,7 @@ def _expect(holds: Callable[[Call], bool], wanted: str, phase: str | None) -> It
     with trace() as calls:
         yield calls
     kind = f"{phase} call" if phase else "call"
-    chosen = [call for call in calls if phase in (None, call.phase)]
+    chosen = [call for call in calls if phase in (None, call.phase) and not call.is_product]
     if not chosen:
         raise AssertionError(f"expected every {kind} to be {wanted}, but no {kind} was made")
     if strays := [call for call in chosen if not holds(call)]:

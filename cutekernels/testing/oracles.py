@@ -18,9 +18,10 @@ class Output(NamedTuple):
     value: Tensor
     dtype: torch.dtype
     exact: bool = False  # Whether the op must give these very bits.
+    per_row: Tensor | None = None  # For a loss: what each row gives. Its rows' bounds add up.
 
 
-def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds the values, and lets the gradient through as it is."""
     return tensor.detach().to(dtype).to(tensor.dtype) + (tensor - tensor.detach())
 
@@ -40,7 +41,7 @@ def rms_norm(
     y = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
     # This rounding counts as the formula's error: a value near a tie may go either way.
     if casting_mode == "llama" and x.dtype != torch.float64:
-        y = _rounded(y, dtypes["x"])
+        y = rounded(y, dtypes["x"])
     if weight is not None:
         y = y * (offset + weight)
     if row_mask is not None:
@@ -50,7 +51,7 @@ def rms_norm(
 
 def fused_add_rms_norm(dtypes: Dtypes, x: Tensor, residual: Tensor, **others: Any) -> dict[str, Output]:
     dtype = torch.promote_types(dtypes["x"], dtypes["residual"])
-    s = _rounded(x + residual, dtype)
+    s = rounded(x + residual, dtype)
     y = rms_norm({"x": dtype}, s, **others)["y"].value
     return {"y": Output(y, dtypes["x"]), "s": Output(s, dtype, exact=True)}
 

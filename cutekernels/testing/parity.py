@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from cutekernels.dispatch.choice import CUTEDSL, TRITON, use_backend
 from cutekernels.dispatch.signal import FallbackWarning
@@ -43,7 +44,11 @@ def run(case: Case, backend: str, device: str) -> Results:
     """Run both passes. Asserts their paths, and that they write only where they may."""
     arguments = case.arguments(device)
     out = arguments.get("out")
-    kept = {name: tensor for name, tensor in tensors_in(arguments).items() if tensor is not out}
+    # With `in_place`, a loss may overwrite its logits, and any other op its first output's gradient.
+    spent = (case.rows[0] if case.op.labels else f"d{case.op.outputs[0]}") * bool(
+        case.options.get("in_place")
+    )
+    kept = {name: t for name, t in tensors_in(arguments).items() if t is not out and name != spent}
     before = {name: storage_of(tensor).clone() for name, tensor in kept.items()}
     with use_backend(backend), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
@@ -53,7 +58,7 @@ def run(case: Case, backend: str, device: str) -> Results:
         if trainable(arguments):
             upstream = case.upstream(outputs, device)
             for name, gradient in upstream.items():
-                if not (case.options.get("in_place") and name == case.op.outputs[0]):
+                if f"d{name}" != spent:
                     kept[f"d{name}"], before[f"d{name}"] = gradient, storage_of(gradient).clone()
             with _declared_path(case, backend, "backward"):
                 gradients = differentiate(outputs, arguments, upstream)
@@ -65,13 +70,16 @@ def run(case: Case, backend: str, device: str) -> Results:
     return {name: value.detach() for name, value in (outputs | gradients).items() if value is not None}
 
 
-def named_outputs(case: Case, returned: Tensor | tuple[Tensor, ...]) -> Results:
-    return dict(zip(case.op.outputs, (returned,) if isinstance(returned, Tensor) else returned, strict=True))
+def named_outputs(case: Case, returned: Any) -> Results:
+    outputs = tree_leaves(returned)
+    names = case.op.outputs + (case.op.extras if len(outputs) > len(case.op.outputs) else ())
+    return dict(zip(names, outputs, strict=True))
 
 
 def differentiate(outputs: Results, arguments: dict[str, Any], upstream: Results, **options: Any) -> Results:
     """The gradient of each argument that requires one; None where autograd finds none."""
-    inputs = trainable(arguments)
+    if not (inputs := trainable(arguments)):
+        return {}
     upstream = {name: gradient for name, gradient in upstream.items() if outputs[name].requires_grad}
     used = [outputs[name] for name in upstream]
     found = torch.autograd.grad(
@@ -84,9 +92,20 @@ def expect(case: Case, device: str) -> dict[str, Expected]:
     """What the op's oracle gives in float64, and how far from that a result may be."""
     truths, formulas = (_consult_oracle(case, device, dtype) for dtype in (torch.float64, torch.float32))
     return {
-        name: Expected(value, dtype, 0.0 if exact else tolerance(value, formulas[name].value, dtype))
-        for name, (value, dtype, exact) in truths.items()
+        name: Expected(truth.value, truth.dtype, _bound(truth, formulas[name]))
+        for name, truth in truths.items()
     }
+
+
+def _bound(truth: Output, formula: Output) -> Tensor | float:
+    if truth.exact:
+        return 0.0
+    if truth.per_row is None or formula.per_row is None:
+        return tolerance(truth.value, formula.value, truth.dtype)
+    bounds = tolerance(truth.per_row.detach()[..., None], formula.per_row.detach()[..., None], truth.dtype)[
+        ..., 0
+    ]
+    return bounds if truth.value.ndim else bounds.sum()
 
 
 def compare(backend: str, results: Results, expected: dict[str, Expected]) -> None:
@@ -96,7 +115,9 @@ def compare(backend: str, results: Results, expected: dict[str, Expected]) -> No
         result = results[name]
         _require(result.dtype == dtype, f"{label} is {result.dtype}, not {dtype}")
         _require(result.shape == truth.shape, f"{label} has {result.shape}, not {truth.shape}")
-        _require(bool(result.any() or not truth.to(dtype).any()), f"{label} is all zeros")
+        # A truth of zero can come out of float64 as its own rounding noise.
+        is_zero = not (truth.to(dtype).abs() > bound * 2**-20).any()
+        _require(bool(result.any()) or is_zero, f"{label} is all zeros")
         assert_within(f"{label} against float64", result, truth, bound)
 
 

@@ -28,4 +28,6 @@ def test_256_bit_plan(op, batch, width, dtype, view, monkeypatch, fresh_routes):
     views = dict.fromkeys([op.case(batch, width).rows[0], f"d{op.outputs[0]}"], view)
     with ck.trace() as calls:
         check_accuracy(op.case(batch, width, dtype=dtype, views=views), "nvidia-cutedsl", "cuda")
-    assert all(str(call.plan).startswith(f"vector={32 // dtype.itemsize} ") for call in calls)
+    first = next(call for call in calls if not call.is_product)
+    for call in [first] if op.is_fused_linear else calls:
+        assert str(call.plan).startswith(f"vector={32 // call.dtypes[0].itemsize} ")

@@ -1,6 +1,7 @@
 """Compiles each kernel for each architecture with no GPU, and reads its machine code."""
 
 import functools
+import itertools
 import re
 import shutil
 import subprocess
@@ -16,22 +17,47 @@ from cutekernels.testing.table import (
     FUSED_ADD_RMS_NORM,
     GROUP_NORM,
     LAYER_NORM,
+    LAYER_OPS,
     OPS,
     QK_NORM,
     RMS_NORM,
     ROPE,
     SOFTMAX,
 )
+from cutekernels.testing.table.loss_ops import (
+    CROSS_ENTROPY,
+    FUSED_LINEAR_CROSS_ENTROPY,
+    FUSED_LINEAR_JSD,
+    JSD,
+    KL_DIV,
+    LOGPROB,
+)
 
 pytestmark = pytest.mark.compiler
 
 case = functools.partial(Case, path=NATIVE)
-CASES = [
-    *(op.case(32, width) for op in OPS for width in (4096 + 128, 4099 + 128)),
-    *(op.case(32, 65535, dtype=torch.float32) for op in OPS),
-    *(op.case(32, width) for op in (RMS_NORM, FUSED_ADD_RMS_NORM, LAYER_NORM) for width in (128, 65536)),
-    *(SOFTMAX.case(32, width) for width in (32768, 262144)),
+EVERY_KERNEL = [
+    *(op.case(32, 4096 + 128) for op in OPS),
+    KL_DIV.case(32, 4096 + 128, options={"reduction": "none", "log_target": True}),
+    FUSED_LINEAR_JSD.case(32, 128256, options={"chunk_size": 16}),
     case(GROUP_NORM, (4, 512, 16, 16), views={"x": "channels-last"}),
+]
+OTHER_PLANS = [
+    *(op.case(32, 4099 + 128) for op in (*LAYER_OPS, CROSS_ENTROPY, KL_DIV, JSD)),
+    *(op.case(32, 65535, dtype=torch.float32) for op in (*LAYER_OPS, LOGPROB)),
+    *(
+        FUSED_LINEAR_CROSS_ENTROPY.case(32, width, dtypes={"bias": None})
+        for width in (50257, 128256, 151936, 262144)
+    ),
+    FUSED_LINEAR_JSD.case(32, 151936),
+    FUSED_LINEAR_CROSS_ENTROPY.case(
+        32,
+        128256,
+        shapes={"ce_weight": (128256,)},
+        options={"label_smoothing": 0.1, "lse_square_scale": 1e-4, "softcap": 30.0, "return_metrics": True},
+    ),
+    *(op.case(32, width) for op in (RMS_NORM, FUSED_ADD_RMS_NORM, LAYER_NORM) for width in (128, 65536)),
+    *(SOFTMAX.case(32, width) for width in (32768, 131072, 262144)),
     case(
         QK_NORM,
         (2, 8, 16, 80),
@@ -70,8 +96,14 @@ def disassemble(plans, arch, folder):
     return subprocess.check_output([cuobjdump()[1], "-sass", "-res-usage", cubin], text=True)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
-@pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_103", "sm_120"])
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        *itertools.product(["sm_90", "sm_100", "sm_120"], EVERY_KERNEL + OTHER_PLANS),
+        *itertools.product(["sm_103"], EVERY_KERNEL),  # It has sm_100's plans.
+    ],
+    ids=str,
+)
 def test_build(name, case, tmp_path):
     if name == "sm_103" and cuobjdump()[0] < (12, 9):
         pytest.skip("reading sm_103 takes cuobjdump 12.9: put a newer one on PATH")
@@ -87,4 +119,6 @@ def test_build(name, case, tmp_path):
         if plan.width >= 16:
             bits = 256 if name != "sm_90" and plan.aligned and plan.width % 16 == 0 else 128
             assert re.search(r"\bLDGSTS\S*\.128\b" if plan.tile.stages else rf"\bLDG\S*\.{bits}\b", sass)
-            assert bool(re.search(rf"\bSTG\S*\.{bits}\b", sass)) == bool(plan.having(Role.WRITE))
+            for output in plan.having(Role.WRITE):  # fp32 in and 16 bits out gives half a vector.
+                stored = min(bits, 8 * plan.tile.vector * output.itemsize)
+                assert re.search(rf"\bSTG\S*\.{stored}\b", sass)

@@ -4,13 +4,13 @@ import pytest
 
 from cutekernels.testing.cases import NATIVE
 from cutekernels.testing.parity import check_parity
-from cutekernels.testing.table import FUSED_ADD_RMS_NORM, OPS, RMS_NORM, cases_of
+from cutekernels.testing.table import FUSED_ADD_RMS_NORM, LAYER_OPS, RMS_NORM, cases_of
 
 pytestmark = pytest.mark.gpu
 
-LAYER_OPS = [op for op in OPS if op not in (RMS_NORM, FUSED_ADD_RMS_NORM)]
+GAP_OPS = [op for op in LAYER_OPS if op not in (RMS_NORM, FUSED_ADD_RMS_NORM)]
 
 
-@pytest.mark.parametrize("case", [case for case in cases_of(*LAYER_OPS) if case.path == NATIVE], ids=str)
+@pytest.mark.parametrize("case", [case for case in cases_of(*GAP_OPS) if case.path == NATIVE], ids=str)
 def test_native(case):
     check_parity(case)

@@ -1,6 +1,5 @@
 """Streams, CUDA graphs, other devices, repeated calls and very large tensors."""
 
-import fcntl
 import itertools
 import math
 
@@ -11,6 +10,7 @@ import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run, tensors_in
 from cutekernels.testing.table import GROUP_NORM, OPS, RMS_NORM, SOFTMAX
+from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY
 
 CASES = [
     *(op.case(350, 4099 + 128) for op in OPS),
@@ -20,6 +20,10 @@ CASES = [
     RMS_NORM.case(350, 4096, masked=True),
     SOFTMAX.case(5, 200_001),
     GROUP_NORM.case(8, 4096, views={"x": "channels-last"}),
+    CROSS_ENTROPY.case(
+        20, 131072, ignored=0.3, shapes={"weight": (131072,)}, options={"return_metrics": True}
+    ),
+    FUSED_LINEAR_CROSS_ENTROPY.case(550, 50257, dtype=torch.float16, options={"chunk_size": 1024}),
 ]
 
 
@@ -107,21 +111,10 @@ def test_tensors_on_a_device_that_is_not_current(case, gpu_target):
     assert torch.cuda.current_device() == 0
 
 
-@pytest.fixture
-def most_of_the_gpu(tmp_path_factory):
-    """Parallel workers take turns."""
-    if torch.cuda.get_device_properties().total_memory < 30 * 2**30:
-        pytest.skip("needs 30 GiB of GPU memory")
-    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.empty_cache()
-
-
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if not op.labels], ids=lambda op: op.name)
 def test_more_than_2_to_the_31_elements(op, gpu_target, request):
     """A small batch, repeated: the first, middle and last repeats get a gradient, and must match it."""
-    case = op.case(3, 4099 + 128, dtypes=dict.fromkeys(op.parameters, torch.float32))
+    case = op.case(3, 4099 + 128, dtypes=dict.fromkeys(op.parameters, torch.float32), options=op.unreduced)
     repeats = 2**31 // math.prod(case.shape) + 2
 
     def results(count):
@@ -149,3 +142,39 @@ def test_more_than_2_to_the_31_elements(op, gpu_target, request):
     small = results(1)
     request.getfixturevalue("most_of_the_gpu")
     compare(small, results(repeats))
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.labels], ids=lambda op: op.name)
+def test_more_than_2_to_the_31_logits(op, gpu_target, request):
+    """A small batch, repeated with all but three repeats ignored, must match the three alone."""
+    case = op.case(3, 4099 + 125, options={"chunk_size": 2**20} if op.is_fused_linear else {})
+    repeats = 2**31 // math.prod(case.shape) + 2
+
+    def results(count):
+        arguments, kept = case.arguments("cuda"), [0, count // 2, count - 1]
+        for name in (*case.rows, *op.tables):
+            batch = arguments[name]
+            arguments[name] = (
+                batch.detach().expand(count, *batch.shape).contiguous().requires_grad_(batch.requires_grad)
+            )
+        labels, arguments[op.labels] = arguments[op.labels], torch.full_like(arguments[op.labels], -100)
+        arguments[op.labels][kept] = labels[kept]
+        outputs = named_outputs(case, op.function(**arguments))
+        found = outputs | differentiate(
+            outputs, arguments, {name: torch.ones_like(t) for name, t in outputs.items()}
+        )
+        return {
+            name: (t[kept] if t.ndim and name[1:] not in op.parameters else t).detach()
+            for name, t in found.items()
+        }
+
+    small = results(3)
+    request.getfixturevalue("most_of_the_gpu")
+    for name, result in results(repeats).items():
+        # cuBLAS may round a few logits the other way in a larger product.
+        torch.testing.assert_close(
+            result,
+            small[name],
+            rtol=0,
+            atol=small[name].abs().max().item() * (2**-6 if op.is_fused_linear else 2**-22),
+        )

@@ -33,7 +33,7 @@ def test_fallback_warns_and_strict_refuses(case):
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_each_op_is_native_up_to_the_limit_that_it_names(op):
-    [forward, _] = ck.explain(op.function, **op.widest(2**26).arguments("meta"))
+    forward = ck.explain(op.function, **op.widest(2**26).arguments("meta"))[0]
     if not forward.fallbacks:
         return check_parity(op.widest(2**22))
     limit = int(re.search(r"exceeds the (\d+)", forward.fallbacks[0].detail)[1])

@@ -14,7 +14,7 @@ def explained(case):
     return ck.explain(case.op.function, arch="sm_100", **case.arguments("meta"))
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if op.differentiable], ids=lambda op: op.name)
 def test_float64_gradients_match_finite_differences(op):
     arguments = op.case(2, 4, dtype=torch.float64).arguments("cpu")
     inputs = trainable(arguments)

@@ -32,7 +32,7 @@ def test_every_case_is_routed_as_it_declares(arch):
     for case in CASES:
         calls = ck.explain(case.op.function, arch=arch, **case.arguments("meta"))
         assert calls, case
-        for call in calls:
+        for call in (call for call in calls if not call.is_product):
             reason = getattr(case.path, call.phase)
             assert (call.backend, call.reason) == ("nvidia-triton" if reason else "nvidia-cutedsl", reason), (
                 case
@@ -63,7 +63,7 @@ def test_plans_are_legal_and_vectorised_at_every_width(op, arch, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if not op.is_fused_linear], ids=lambda op: op.name)
 def test_row_count_changes_nothing_and_alignment_changes_no_order(op, arch, dtype):
     for width in (8, 1000, 4096, 4099, 65536):
         case = op.case(2, width, dtype=dtype)
@@ -101,7 +101,7 @@ def documented_limits():
 def test_the_support_table_is_true(op, arch):
     def paths(width):
         calls = ck.explain(op.function, arch=arch, **op.widest(width).arguments("meta"))
-        return {(call.backend, call.reason) for call in calls}
+        return {(call.backend, call.reason) for call in calls if not call.is_product}
 
     limit, beyond = documented_limits()[op.name, arch]
     assert paths(limit or 2**26) == {("nvidia-cutedsl", None)}

@@ -11,7 +11,7 @@ import cutekernels as ck
 from cutekernels.dispatch import stage
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.ops.norm import rms
-from cutekernels.testing import oracles
+from cutekernels.testing import loss_oracles, oracles
 from cutekernels.testing.accuracy import tolerance
 from cutekernels.testing.cases import NATIVE, TOO_WIDE, Case
 from cutekernels.testing.parity import check_parity
@@ -104,21 +104,25 @@ def test_tolerance_is_twice_the_formulas_error_plus_an_ulp_of_the_row():
     assert tolerance(truth, formula, torch.bfloat16).flatten().tolist() == [2**-5 + 2**-5, 2**-5 + 2**-9]
 
 
-def test_the_oracles_import_nothing_of_ours():
+@pytest.mark.parametrize("module", [oracles, loss_oracles])
+def test_the_oracles_import_nothing_of_ours(module):
     imports = [
         node
-        for node in ast.walk(ast.parse(inspect.getsource(oracles)))
+        for node in ast.walk(ast.parse(inspect.getsource(module)))
         if isinstance(node, ast.Import | ast.ImportFrom)
     ]
     assert imports
-    assert not any("cutekernels" in ast.unparse(node) or getattr(node, "level", 0) for node in imports)
+    assert not any(
+        "cutekernels" in ast.unparse(node).replace(oracles.__name__, "") or getattr(node, "level", 0)
+        for node in imports
+    )
 
 
 def test_every_public_op_is_in_the_table():
     public = {
         name
         for name in ck.__all__
-        if getattr(getattr(ck, name), "__module__", "").startswith("cutekernels.ops")
+        if inspect.isfunction(op := getattr(ck, name)) and op.__module__.startswith("cutekernels.ops")
     }
     assert public == {op.name for op in OPS}
 

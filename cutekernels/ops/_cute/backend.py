@@ -9,8 +9,8 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Reason
 from cutekernels.dispatch.signature import Launcher, Refusal, Signature
 from cutekernels.ops._cute.plan import Operand, RowPlan
-from cutekernels.ops._layout import Layout, adapt, lay_out, width_of, zero_outputs
-from cutekernels.ops._operands import Operands, Role
+from cutekernels.ops._layout import Layout, adapt, lay_out, numbers_per_row, width_of, zero_outputs
+from cutekernels.ops._operands import PER_ROW, Operands, Role
 from cutekernels.ops._plan import Tile, Tiling, ceil_div, next_power_of_two
 
 MAX_LEVELS = 3
@@ -25,7 +25,7 @@ class RowKernel:
     operands: Operands
     tiling: Tiling
     sums: int
-    backwards: bool
+    backwards: bool  # Start with the last rows, which the kernel before it may have left in L2.
 
     def plan(self, signature: Signature, arch: Arch) -> RowPlan | Refusal:
         width, roles = width_of(signature), self.operands.roles
@@ -38,12 +38,6 @@ class RowKernel:
         widest = max(read, key=lambda dtype: dtype.itemsize)
         tile = next(t for t in self.tiling.tiles(width, widest.itemsize, arch) if self._fits(t, widest, arch))
         layout = self._layout(signature, tile.vector)
-        operands = tuple(
-            Operand(name, roles[name], spec.dtype, spec.shape[-1], name not in layout.misaligned)
-            if roles[name] is Role.TABLE
-            else Operand(name, roles[name], spec.dtype)
-            for name, spec in signature.tensors.items()
-        )
         options = signature.options._asdict() if signature.options else {}
         plan = RowPlan(
             kernel=f"{self.body.__module__}:{self.body.__name__}",
@@ -52,7 +46,7 @@ class RowKernel:
             sums=self.sums,
             aligned=layout.misaligned.isdisjoint(self.operands.named(Role.READ, Role.WRITE)),
             levels=len(layout.sizes),
-            operands=operands,
+            operands=tuple(self._operand(name, signature, layout) for name in signature.tensors),
             scalars=tuple(name for name, value in options.items() if isinstance(value, float)),
             constants={name: value for name, value in options.items() if not isinstance(value, float)},
             batched=any(
@@ -85,6 +79,12 @@ class RowKernel:
             each(*tensors[i * count : (i + 1) * count]) for i, each in enumerate(launches)
         ]
 
+    def _operand(self, name: str, signature: Signature, layout: Layout) -> Operand:
+        role, spec = self.operands.roles[name], signature.tensors[name]
+        if role is Role.TABLE:
+            return Operand(name, role, spec.dtype, spec.shape[-1], name not in layout.misaligned)
+        return Operand(name, role, spec.dtype, numbers_per_row(signature, name) if role in PER_ROW else 0)
+
     def _fits(self, tile: Tile, dtype: torch.dtype, arch: Arch) -> bool:
         """Judged for misaligned rows of every operand, so that the choice of tile depends on neither."""
         operands = tuple(Operand(name, role, dtype) for name, role in self.operands.roles.items())
@@ -100,10 +100,7 @@ class RowKernel:
 def row_kernel(
     operands: Operands, tiling: Tiling, sums: int = 0, backwards: bool = False
 ) -> Callable[[Callable[..., None]], RowKernel]:
-    """`sums` is the most values that the body reduces over a row at once.
-
-    An elementwise kernel may go `backwards`, to start with the rows that the kernel before it left in L2.
-    """
+    """`sums` is the most values that the body reduces over a row at once."""
     return lambda body: RowKernel(body, operands, tiling, sums and next_power_of_two(sums), backwards)
 
 

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import cutlass.cute as cute
 import torch
-from cutlass import Float32
+from cutlass import Float32, Int32
 
 from cutekernels.dispatch.arch import Arch
 from cutekernels.ops._cute import blackwell, ptx
@@ -15,9 +17,38 @@ from cutekernels.ops._cute.ptx import Value
 
 LOWEST = torch.finfo(torch.float32).min
 
+_SQRT_HALF_BITS = 0x3F3504F3
+# A minimax fit of (log(1 + f) - f) / f² for 1 + f from √½ to √2. It puts the logarithm within 3e-8 of itself.
+_LOG_SERIES = (
+    0.0873475969,
+    -0.143074974,
+    0.149179921,
+    -0.16570513,
+    0.199620709,
+    -0.250017554,
+    0.333339512,
+    -0.499999911,
+)
+
 
 def maximum(first: Value, second: Value) -> Value:
     return ptx.function("max", first, second)
+
+
+def _broadcast(*operands: Sequence[Value]) -> list[list[Value]]:
+    count = max(map(len, operands))
+    return [[*values] * (count // len(values)) for values in operands]
+
+
+class Condition(NamedTuple):
+    """The outcome of comparing a fragment."""
+
+    compared: "Fragment"
+    holds: Sequence[Value]
+
+    def choose(self, chosen: "Fragment | Value", otherwise: "Fragment | Value") -> "Fragment":
+        choices = (self.compared._lift(choice).values for choice in (chosen, otherwise))
+        return Fragment(self.compared.arch, list(map(ptx.select, *_broadcast(self.holds, *choices))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +82,23 @@ class Fragment:
     def __sub__(self, other: "Fragment | Value") -> "Fragment":
         return self + -other
 
+    def __gt__(self, other: "Fragment | Value") -> Condition:
+        return self._compare(operator.gt, other)
+
+    def equals(self, other: "Fragment | Value") -> Condition:
+        return self._compare(operator.eq, other)
+
+    def __abs__(self) -> "Fragment":
+        return self._map("abs")
+
+    def max(self, other: "Fragment | Value") -> "Fragment":
+        """NaN if either is."""
+        return self._map("max.NaN", other)
+
+    def floored(self) -> "Fragment":
+        """With LOWEST for -inf and NaN, so that a factor of zero gives zero."""
+        return self._map("max", LOWEST)
+
     def settled(self) -> "Fragment":
         """The rounded values alone, so that every later use sees the same ones."""
         return Fragment(self.arch, self.values)
@@ -58,12 +106,47 @@ class Fragment:
     def rsqrt(self) -> "Fragment":
         return self._map("rsqrt.approx")
 
+    def sqrt(self) -> "Fragment":
+        return self._map("sqrt.approx.ftz")
+
     def reciprocal(self) -> "Fragment":
         return self._map("rcp.approx.ftz")
 
-    def exp(self, scale: float = 1.0) -> "Fragment":
-        """`exp(scale * self)`. Results below 2**-126 are zero."""
-        return (self * (scale / math.log(2)))._map("ex2.approx.ftz")
+    def inverse(self) -> "Fragment":
+        """The reciprocal, correctly rounded and slow: for a row's numbers, not for its elements."""
+        return self._map("rcp.rn")
+
+    def exp2(self) -> "Fragment":
+        """Results below 2**-126 are zero."""
+        return self._map("ex2.approx.ftz")
+
+    def exp(self, scale: Value = 1.0) -> "Fragment":
+        """`exp(scale * self)`. The rounding of the argument costs a bit for each doubling of its size."""
+        return (self * (scale * (1 / math.log(2)))).exp2()
+
+    def exact_exp(self) -> "Fragment":
+        """`exp`, corrected for the rounding of its argument."""
+        x = self.max(-128.0)
+        power = (x * (1 / math.log(2))).settled()
+        e = power.exp2()
+        return e * (power * -math.log(2) + x) + e
+
+    def coarse_log(self) -> "Fragment":
+        """The hardware's logarithm. It is too high by 5e-8 on average, which a sum over a row would keep."""
+        return self._map("lg2.approx.ftz") * math.log(2)
+
+    def log_terms(self) -> tuple["Fragment", "Fragment"]:
+        """A large and a small term that add up to the logarithm without bias, for positive values."""
+        words = [Int32(ptx.as_word(value)) for value in self.values]
+        exponents = [(word - _SQRT_HALF_BITS) & -(2**23) for word in words]
+        f = Fragment(self.arch, [ptx.as_float(w - e) for w, e in zip(words, exponents, strict=True)]) - 1.0
+        series = self._lift(_LOG_SERIES[0])
+        for coefficient in _LOG_SERIES[1:]:
+            series = f * series + coefficient
+        return Fragment(self.arch, list(map(Float32, exponents))) * (math.log(2) / 2**23), f * f * series + f
+
+    def tanh(self) -> "Fragment":
+        return Fragment(self.arch, [Float32(cute.math.tanh(value)) for value in self.values])
 
     def log(self) -> "Fragment":
         """Accurate near 1, and slow: for a row's sum, not for its elements."""
@@ -101,8 +184,12 @@ class Fragment:
         """The largest of this thread's values, ignoring NaN. At least LOWEST, so it can be subtracted."""
         return Fragment(self.arch, [functools.reduce(maximum, self.values, Float32(LOWEST))])
 
-    def _map(self, opcode: str) -> "Fragment":
-        return Fragment(self.arch, [ptx.function(opcode, value) for value in self.values])
+    def _map(self, opcode: str, *others: "Fragment | Value") -> "Fragment":
+        operands = _broadcast(self.values, *(self._lift(other).values for other in others))
+        return Fragment(self.arch, [ptx.function(opcode, *values) for values in zip(*operands, strict=True)])
+
+    def _compare(self, test: Callable[[Value, Value], Value], other: "Fragment | Value") -> Condition:
+        return Condition(self, list(map(test, *_broadcast(self.values, self._lift(other).values))))
 
     def _pair(self, start: int) -> "Fragment":
         if len(self.values) == 1:
@@ -114,6 +201,5 @@ class Fragment:
         return other if isinstance(other, Fragment) else Fragment(self.arch, [Float32(other)])
 
     def _apply(self, name: str, *operands: "Fragment") -> "Fragment":
-        count = max(len(operand.values) for operand in operands)
-        spread = [[*operand.values] * (count // len(operand.values)) for operand in operands]
+        spread = _broadcast(*(operand.values for operand in operands))
         return Fragment(self.arch, blackwell.arithmetic(self.arch, name, *spread))

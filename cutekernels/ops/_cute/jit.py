@@ -19,6 +19,7 @@ from cutekernels.ops._cute.program import RowProgram
 from cutekernels.ops._source import SOURCE_HASH
 
 _SYMBOL = "launch"
+_FAIL_ON_SPILLS = "--ptxas-options '--warn-on-spills --warning-as-error'"
 
 _loaded: dict[str, Callable[..., None]] = {}
 _lock = threading.Lock()  # The compiler keeps global state.
@@ -41,10 +42,26 @@ def cache_key(plans: Sequence[RowPlan], arch: Arch) -> str:
 
 
 def compile_plans(plans: Sequence[RowPlan], arch: Arch, options: str = "") -> Any:
-    """Compile for any architecture. Needs no GPU, and caches nothing."""
-    program = RowProgram(plans, arch)
-    options = f"--enable-tvm-ffi --gpu-arch {arch.target} {options}"
-    return cute.compile(program.launch, *program.placeholders(), options=options)
+    """Compile for any architecture. Needs no GPU, and caches nothing.
+
+    A cap on registers gives way before it makes the kernel spill. That changes no result.
+    """
+
+    def attempt(min_blocks: int, checks: str = "") -> Any:
+        program = RowProgram(plans, arch, min_blocks)
+        flags = f"--enable-tvm-ffi --gpu-arch {arch.target} {options} {checks}"
+        return cute.compile(program.launch, *program.placeholders(), options=flags)
+
+    min_blocks = plans[0].min_blocks
+    if plans[0].tile.resident:  # Its grid counts on that many blocks.
+        return attempt(min_blocks)
+    for blocks in (blocks for blocks in (min_blocks, 3 * min_blocks // 4) if blocks > 1):
+        try:
+            return attempt(blocks, _FAIL_ON_SPILLS)
+        except Exception as error:  # The compiler has no public class for this.
+            if "spilled" not in str(error):
+                raise
+    return attempt(1)
 
 
 def _object_code(plans: Sequence[RowPlan], arch: Arch) -> bytes:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import torch
 from cutlass import Int32, Int64, Uint32
 
 from cutekernels.ops._cute import blackwell, ptx
@@ -43,22 +44,36 @@ def load_table(thread: Thread, operand: Operand, row: Value, live: Value) -> lis
     """A table's row as Float32s. Tables are small and stay in cache, so a misaligned one is read singly."""
     if operand.aligned:
         return ptx.unpack(load_aligned(thread, operand, row, live), operand.dtype)
-
-    def element(address: Value, wanted: Value) -> Value:
-        return ptx.unpack(
-            ptx.load(f"ld.global.nc.u{8 * operand.itemsize}", address, 1, wanted), operand.dtype
-        )[0]
-
     if operand.width == 1:
-        return [element(row, live)]
+        return [load_element(operand, row, live)]
     first = row + Int64(thread.column) * operand.itemsize
     return [
-        element(
+        load_element(
+            operand,
             first + (step * thread.span + i) * operand.itemsize,
             ptx.both(live, thread.is_before(operand.width, step, i)),
         )
         for step, i in itertools.product(range(thread.tile.steps), range(thread.tile.vector))
     ]
+
+
+def load_numbers(operand: Operand, address: Value, wanted: Value) -> list[Value]:
+    """A row's own numbers: one Int64, or Float32s."""
+    if operand.dtype == torch.int64:
+        low, high = ptx.load("ld.global.nc.v2.b32", address, 2, wanted)
+        return [Int64(high) << 32 | Int64(low)]
+    count = max(operand.width, 1)
+    piece = 1 if count % 4 else 4
+    opcode = f"ld.global.nc{ptx.vector_suffix(piece)}"
+    words = [
+        word for i in range(0, count, piece) for word in ptx.load(opcode, address + 4 * i, piece, wanted)
+    ]
+    return ptx.unpack(words, operand.dtype)
+
+
+def load_element(operand: Operand, address: Value, wanted: Value) -> Value:
+    """One Float32 from memory that the kernel does not write."""
+    return ptx.unpack(ptx.load(f"ld.global.nc.u{8 * operand.itemsize}", address, 1, wanted), operand.dtype)[0]
 
 
 class Staging:

@@ -18,7 +18,7 @@ class Operand:
     name: str
     role: Role
     dtype: torch.dtype
-    width: int = 0  # Of a table.
+    width: int = 0  # Of a table; or the numbers that each row has in a per-row operand.
     aligned: bool = True  # Whether a table's rows are whole aligned vectors.
 
     @property
@@ -33,7 +33,7 @@ class RowPlan:
     kernel: str  # "module:name"
     width: int
     tile: Tile
-    sums: int  # The most values that one reduction carries: 0, 1, 2 or 4.
+    sums: int  # The most values that one reduction carries: 0, 1, 2, 4 or 8.
     aligned: bool
     levels: int  # Strides that it takes to find a row.
     operands: tuple[Operand, ...]  # Those present, in launch order.

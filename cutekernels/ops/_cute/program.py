@@ -27,8 +27,8 @@ class RowProgram:
     present. The address of the partials of any column sums comes last.
     """
 
-    def __init__(self, plans: Sequence[RowPlan], arch: Arch) -> None:
-        self.plans, self.arch = plans, arch
+    def __init__(self, plans: Sequence[RowPlan], arch: Arch, min_blocks: int) -> None:
+        self.plans, self.arch, self.min_blocks = plans, arch, min_blocks
         self.kernel = pkgutil.resolve_name(plans[0].kernel)
         self.sums_columns = any(plan.having(Role.COLUMN_SUM) for plan in plans)
 
@@ -44,17 +44,18 @@ class RowProgram:
     @cute.jit(preprocess=False)
     def launch(self, fixed: Any, stream: Any, *addresses: Any) -> None:
         tile, shares = self.plans[0].tile, self._unpack(fixed, addresses)
-        min_blocks = self.plans[0].min_blocks
-        carveout = 100 if tile.resident else 14  # Per cent. Loads straight to registers need the rest as L1.
+        carveout = (
+            100 if tile.resident or tile.stages else 14
+        )  # Per cent. Loads straight to registers need the rest as L1.
         self.rows(fixed, addresses).launch(
             grid=[sum(share.blocks for share in shares), 1, 1],
             block=[tile.threads, 1, 1],
             cluster=[tile.cluster, 1, 1] if tile.cluster > 1 else None,
             smem=max(plan.shared_bytes for plan in self.plans),
             # Without a bound, the assembler may spill to fit more blocks.
-            min_blocks_per_mp=min_blocks,
+            min_blocks_per_mp=self.min_blocks,
             # Left to choose the carveout for several blocks, the compiler would ask a GPU.
-            preferred_smem_carveout=carveout if min_blocks > 1 else None,
+            preferred_smem_carveout=carveout if self.min_blocks > 1 else None,
             stream=stream,
         )
         if self.sums_columns:

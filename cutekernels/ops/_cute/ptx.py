@@ -1,6 +1,6 @@
 """Control flow and single instructions that every supported chip has. Addresses are integers, in bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -142,6 +142,14 @@ class Variable:
             self._registers[i] = value
 
 
+def amended(condition: Value, usual: Sequence[Value], rare: Callable[[], Sequence[Value]]) -> list[Value]:
+    """`rare()` where the condition holds. It is traced inside a branch, so other warps pay nothing for it."""
+    result = Variable(usual)
+    with when(condition):
+        result.set(rare())
+    return result.get()
+
+
 def function(opcode: str, *values: Value) -> Value:
     """One instruction from Float32s to a Float32."""
     operands = ", ".join(f"${i}" for i in range(len(values) + 1))
@@ -154,6 +162,16 @@ def as_float(word: Value) -> Value:
 
 def as_word(value: Value) -> Value:
     return Uint32(llvm.bitcast(Uint32.mlir_type, value.ir_value()))
+
+
+def warp_max(value: Value) -> Value:
+    """The largest of a warp's Float32s, none of them NaN, in one reduction of integers that sort alike."""
+
+    def sortable(bits: Value) -> Value:
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+    [top] = asm("redux.sync.max.s32 $0, $1, 0xffffffff;", sortable(Int32(as_word(value))), outputs=[Int32])
+    return as_float(sortable(top))
 
 
 def funnel_shift(direction: str, low: Value, high: Value, bits: Value) -> Value:

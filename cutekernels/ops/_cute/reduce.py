@@ -19,12 +19,16 @@ class Lanes(NamedTuple):
     """Reduces a fragment's values over each aligned group of this many lanes."""
 
     size: int
+    spans_warp: bool = False  # Every group of the warp holds the same values.
 
     def sum(self, fragment: Fragment) -> Fragment:
         return self._butterfly(operator.add, fragment.thread_sum())
 
     def max(self, fragment: Fragment) -> Fragment:
-        return self._butterfly(maximum, fragment.thread_max())
+        top = fragment.thread_max()
+        if self.size == WARP or self.spans_warp:
+            return Fragment(top.arch, [ptx.warp_max(top.values[0])])
+        return self._butterfly(maximum, top)
 
     def _butterfly(self, merge: Callable[[Value, Value], Value], fragment: Fragment) -> Fragment:
         [value] = fragment.values
@@ -97,7 +101,8 @@ class Reducer:
                     for word, blank in zip(words, identity, strict=False)
                 ]
             )
-        return merge(Lanes(lanes), *(Fragment(thread.arch, column) for column in zip(*posted, strict=True)))
+        columns = (Fragment(thread.arch, column) for column in zip(*posted, strict=True))
+        return merge(Lanes(lanes, spans_warp=True), *columns)
 
     def _post_to_cluster(self, slot: Value, values: Sequence[Value], round_: Value) -> None:
         thread, tile = self.thread, self.tile
@@ -106,7 +111,8 @@ class Reducer:
         with ptx.when(thread.index == 0):
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * len(values) * tile.strips)
         with ptx.when(thread.lane < tile.cluster):
-            ptx.post_to_block(thread.lane, slot, values, Int32(barrier.toint()))
+            for i in range(0, len(values), 4):
+                ptx.post_to_block(thread.lane, slot + 4 * i, values[i : i + 4], Int32(barrier.toint()))
         cute.arch.mbarrier_wait(barrier, (round_ >> 1) & 1)
 
     def _barrier(self, index: Value) -> cute.Pointer:

@@ -2,31 +2,39 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Float32, Int32, Uint32
 
 from cutekernels.ops._cute import ptx
-from cutekernels.ops._cute.fragment import Fragment
-from cutekernels.ops._cute.loads import load_table
+from cutekernels.ops._cute.fragment import LOWEST, Fragment
+from cutekernels.ops._cute.label import Label
+from cutekernels.ops._cute.loads import load_numbers, load_parameter, load_table
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._cute.ptx import Value, Words
 from cutekernels.ops._cute.reduce import Lanes, Merge, add_up
-from cutekernels.ops._cute.stores import store_row
+from cutekernels.ops._cute.stores import store_numbers, store_row
 from cutekernels.ops._cute.thread import Thread
 from cutekernels.ops._operands import Role
+from cutekernels.ops._plan import WARP
 
 if TYPE_CHECKING:
     from cutekernels.ops._cute.rows import Rows
 
 Measure = Callable[["Row"], Sequence[Fragment]]
 
+_PIECE = 4
+_FIRST_RANK = 0x7F000000  # Ranks are the bits of positive floats, so that they merge as maxima do.
+
 
 class Place(NamedTuple):
     addresses: Mapping[Operand, Value]
     present: Value  # False past the last row.
     live: Value  # Present, and not masked.
+    label: Value | None  # An Int64 column, which may lie outside the row.
 
 
 class Row:
@@ -47,18 +55,42 @@ class Row:
             return self._fragment(
                 load_table(self._thread, operand, self._place.addresses[operand], self._place.live)
             )
+        if operand.role is Role.PARAMETER:
+            words = load_parameter(self._thread, operand, self._rows.memory.addresses[operand])
+            return self._fragment(ptx.unpack(words, operand.dtype))
         assert self._words is not None
         return self._fragment(ptx.unpack(self._words[operand], operand.dtype))
 
+    def numbers(self, operand: Operand) -> list[Fragment]:
+        """This row's numbers in a ROW_INPUT."""
+        values = load_numbers(operand, self._place.addresses[operand], self._place.present)
+        return [self._fragment([value]) for value in values]
+
+    def number(self, operand: Operand | None) -> Fragment:
+        """This row's one number in a ROW_INPUT, or 1 if that is absent."""
+        return self.numbers(operand)[0] if operand else self._fragment([Float32(1)])
+
+    def filled(self, value: Value) -> Fragment:
+        """`value` in every column."""
+        return self._fragment([Float32(value)] * (self._thread.tile.steps * self._thread.tile.vector))
+
+    @property
+    def label(self) -> Label:
+        return Label(self._thread, self._place.label, self._rows.memory.addresses)
+
+    def record(self, operand: Operand, *numbers: Fragment, masked: int = 0) -> None:
+        """Write this row's numbers to a ROW_RESULT. A masked row gets `masked`."""
+        addresses, present, live, _ = self._place
+        values = [number.values[0] for number in numbers]
+        if live is not present:
+            values = [ptx.select(live, value, masked) for value in values]
+        store_numbers(operand, addresses[operand], values, ptx.both(present, self._thread.column == 0))
+
     def store(self, operand: Operand, fragment: Fragment) -> None:
-        thread, (addresses, present, live) = self._thread, self._place
-        if operand.role is Role.ROW_RESULT:
-            return ptx.store(
-                "st.global.b32", addresses[operand], fragment.values, ptx.both(present, thread.column == 0)
-            )
+        thread, (addresses, present, live, _) = self._thread, self._place
         count = thread.tile.steps * thread.tile.vector
         words = ptx.pack([*fragment.values] * (count // len(fragment.values)), operand.dtype)
-        if thread.plan.having(Role.MASK):
+        if live is not present:
             words = [ptx.select(live, word, 0) for word in words]
         store_row(thread, operand, addresses[operand], words, present)
 
@@ -105,6 +137,37 @@ class Row:
             values.append(near)
         return self._fragment(values)
 
+    def piecewise(self, function: Callable[..., Sequence[Fragment]], *fragments: Fragment) -> list[Fragment]:
+        """An elementwise function, traced for a few columns at a time.
+
+        The assembler keeps roughly the order that it is given. A long formula traced for all columns at once
+        would hold several of its steps in registers for each of them.
+        """
+        starts = range(0, len(fragments[0].values), _PIECE)
+        pieces = [function(*(self._fragment(f.values[i : i + _PIECE]) for f in fragments)) for i in starts]
+        return [
+            self._fragment([v for piece in each for v in piece.values]) for each in zip(*pieces, strict=True)
+        ]
+
+    def once(self) -> AbstractContextManager[None]:
+        """For work that only `record` needs, which the row's other threads then skip."""
+        return ptx.when(self._thread.column == 0)
+
+    def rank_of(self, fragment: Fragment, value: Fragment) -> Fragment:
+        """A score for this thread's first column that holds `value`: the earlier, the higher."""
+        thread, column = self._thread, Int32(0)
+        for index in reversed(range(len(fragment.values))):
+            step, element = divmod(index, thread.tile.vector)
+            column = ptx.select(
+                fragment.values[index] == value.values[0], Int32(step * thread.span + element), column
+            )
+        return self._fragment([ptx.as_float(_FIRST_RANK - thread.column - column)])
+
+    def column_of(self, rank: Fragment) -> Fragment:
+        """The column that `rank_of` scored, for an int64 ROW_RESULT."""
+        column = _FIRST_RANK - Int32(ptx.as_word(rank.values[0]))
+        return self._fragment([ptx.select(Uint32(column) < self.width, column, 0)])
+
     def sum(self, *fragments: Fragment) -> Sequence[Fragment]:
         """The sum of each fragment over the whole row. Several together cost little more than one."""
         return self._rows.reducer.reduce(add_up, fragments, [0.0] * len(fragments))
@@ -112,12 +175,14 @@ class Row:
     def mean(self, *fragments: Fragment) -> Sequence[Fragment]:
         return [(total * (1 / self.width)).settled() for total in self.sum(*fragments)]
 
-    def parts(self) -> Iterator["Row"]:
+    def parts(self, skip_masked: bool = False) -> Iterator["Row"]:
         """The row itself if it is held in registers; or else each part, loaded anew."""
         if self._words is not None:
             yield self
             return
-        for part in ptx.loop(0, self._thread.tile.parts):
+        tile = self._thread.tile
+        wanted = self._place.live if skip_masked and tile.strip_lanes == WARP else True
+        for part in ptx.loop(0, ptx.select(wanted, Int32(tile.parts), 0)):
             thread = self._thread.in_part(part)
             yield Row(self._rows, thread, self._place, self._rows.load(thread, self._place))
 
@@ -128,12 +193,36 @@ class Row:
         if self._words is not None:
             return self._rows.reducer.reduce(merge, measure(self), identity)
         running = ptx.Variable([Float32(value) for value in identity])
-        for part in self.parts():
+        for part in self.parts(skip_masked=not self._thread.plan.having(Role.WRITE)):
             pairs = zip(running.get(), measure(part), strict=True)
             merged = merge(Lanes(1), *(self._fragment([old, *new.values]) for old, new in pairs))
             running.set([fragment.values[0] for fragment in merged])
         return self._rows.reducer.reduce(
             merge, [self._fragment([value]) for value in running.get()], identity
+        )
+
+    def tally(
+        self,
+        measure: Callable[["Row"], Mapping[str, Fragment]],
+        merge: Callable[[Lanes, Any], Mapping[str, Fragment]],
+        maxima: Sequence[str],
+        sums: Sequence[str],
+    ) -> Any:
+        """`reduce`, for many values: `merge` is given them as attributes, and so is the caller."""
+        names = [*maxima, *sums]
+
+        def named(values: Sequence[Fragment]) -> Any:
+            return SimpleNamespace(**dict(zip(names, values, strict=True)))
+
+        def listed(values: Mapping[str, Fragment]) -> list[Fragment]:
+            return [values[name] for name in names]
+
+        return named(
+            self.reduce(
+                lambda part: listed(measure(part)),
+                [LOWEST] * len(maxima) + [0.0] * len(sums),
+                lambda lanes, *values: listed(merge(lanes, named(values))),
+            )
         )
 
     def _fragment(self, values: Sequence[Value]) -> Fragment:

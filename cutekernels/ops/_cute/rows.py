@@ -10,13 +10,13 @@ from cutlass import Int32, Int64, Uint32
 from cutekernels.ops._cute import ptx
 from cutekernels.ops._cute.column_sum import Partial
 from cutekernels.ops._cute.fragment import Fragment
-from cutekernels.ops._cute.loads import Staging, load_aligned, load_parameter
+from cutekernels.ops._cute.loads import Staging, load_aligned, load_numbers, load_parameter
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._cute.ptx import Value, Words
 from cutekernels.ops._cute.reduce import Reducer
 from cutekernels.ops._cute.row import Place, Row
 from cutekernels.ops._cute.thread import Thread
-from cutekernels.ops._operands import Role
+from cutekernels.ops._operands import PER_ROW, Role
 
 
 class Memory(NamedTuple):
@@ -41,11 +41,22 @@ class Rows:
         self.partials = {operand: Partial(thread) for operand in memory.partials}
         self._batch = thread.cluster // memory.clusters if thread.plan.batched else Int32(0)
         self._cluster = thread.cluster - self._batch * memory.clusters  # Within the batch.
+        self._labels: tuple[Operand, int, Operand | None] | None = None
 
     def parameter(self, operand: Operand) -> Fragment:
         """This thread's columns of a parameter."""
         words = load_parameter(self.thread, operand, self.memory.addresses[operand])
         return Fragment(self.thread.arch, ptx.unpack(words, operand.dtype))
+
+    def labelled(self, labels: Operand | None, ignore_index: int, first: Operand | None = None) -> "Rows":
+        """Mask the rows whose label is `ignore_index`. The scalar `first` is the class of column 0."""
+        self._labels = (labels, ignore_index, first) if labels else None
+        return self
+
+    def unless(self, scalar: Operand, value: float) -> Iterator[Row]:
+        """No rows at all if this scalar has this value."""
+        with ptx.when(load_numbers(scalar, self.memory.addresses[scalar], True)[0] != value):
+            yield from self
 
     def __iter__(self) -> Iterator[Row]:
         thread, tile = self.thread, self.thread.tile
@@ -62,6 +73,8 @@ class Rows:
 
     def load(self, thread: Thread, at: Place) -> dict[Operand, Words]:
         """Every input's words in the part of the row where `thread` stands."""
+        if thread.tile.cluster > 1 and thread.tile.parts == 1 and self._labels:
+            at = at._replace(live=at.present)  # A short-lived cluster cannot afford to wait for its label.
         if not thread.tile.stages:
             return {
                 op: load_aligned(thread, op, at.addresses[op], at.live)
@@ -106,16 +119,26 @@ class Rows:
             else:
                 valid = ptx.load("ld.global.nc.u8", memory.addresses[mask] + index, 1, present)[0] != 0
             live = ptx.both(present, valid)
+        addresses = {
+            op: memory.addresses[op] + index * (op.width * op.itemsize) for op in plan.having(*PER_ROW)
+        }
+        label = None
+        if self._labels:
+            labels, ignore_index, first = self._labels
+            [label] = load_numbers(labels, addresses[labels], present)
+            live = ptx.both(live, label != Int64(ignore_index))
+            if first:
+                label -= load_numbers(first, addresses[first], True)[0]
 
         coordinates: list[Value] = []
         for size in reversed(memory.sizes[1:]):
             coordinates.insert(0, Int64(Uint32(index) % Uint32(size)))
             index = Int64(Uint32(index) // Uint32(size))
-        addresses = {
+        addresses |= {
             operand: sum(map(operator.mul, (index, *coordinates), strides), memory.addresses[operand])
             for operand, strides in memory.strides.items()
         }
-        return Place(addresses, present, live)
+        return Place(addresses, present, live, label)
 
 
 class _Stagings:

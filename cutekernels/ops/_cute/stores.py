@@ -1,8 +1,10 @@
 """From registers to global memory. Nothing outside the row is written."""
 
 import itertools
+from collections.abc import Sequence
 
 import cutlass.cute as cute
+import torch
 from cutlass import Int32, Int64, Uint32
 
 from cutekernels.ops._cute import blackwell, ptx
@@ -21,6 +23,15 @@ def store_row(thread: Thread, operand: Operand, row: Value, words: Words, presen
     for step, vector in enumerate(vectors):
         predicate = ptx.both(present, thread.has_vector(step))
         blackwell.store_global(thread.arch, first + step * thread.span * size, vector, predicate)
+
+
+def store_numbers(operand: Operand, address: Value, values: Sequence[Value], wanted: Value) -> None:
+    """A row's own numbers: one Int32 for an int64 operand, or Float32s."""
+    if operand.dtype == torch.int64:
+        return ptx.store("st.global.b64", address, [Int64(values[0])], wanted)
+    piece = 1 if len(values) % 4 else 4
+    for i in range(0, len(values), piece):
+        ptx.store(f"st.global{ptx.vector_suffix(piece)}", address + 4 * i, values[i : i + piece], wanted)
 
 
 def _store_realigned(

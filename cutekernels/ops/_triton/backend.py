@@ -9,8 +9,8 @@ import torch
 
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.signature import Launcher, Signature
-from cutekernels.ops._layout import Layout, adapt, lay_out, zero_outputs
-from cutekernels.ops._operands import Operands, Role
+from cutekernels.ops._layout import Layout, adapt, lay_out, numbers_per_row, zero_outputs
+from cutekernels.ops._operands import PER_ROW, Operands, Role
 from cutekernels.ops._plan import ceil_div, next_power_of_two
 
 # Triton picks the order of a sum from what it knows of alignment. So that it knows the same for every
@@ -19,6 +19,7 @@ VECTOR = 8
 MAX_BLOCK = 16384
 SPLIT_BLOCK = 4096  # For rows wider than MAX_BLOCK, which are read twice.
 MIN_TILE = 2048
+INTERPRETED_TILE = 32768  # The interpreter's time goes by programs, not by elements.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ class RowKernel:
             if layout.width <= self.max_block
             else min(SPLIT_BLOCK, self.max_block)
         )
-        rows = max(1, min(MIN_TILE // block, 128))
+        rows = max(1, min((MIN_TILE if arch else INTERPRETED_TILE) // block, 128))
         warps = max(4, min(block // 512, 16))
         return TritonPlan(layout.width, block, rows, warps, not layout.misaligned, tuple(layout.copies))
 
@@ -98,6 +99,8 @@ class RowKernel:
             strides = (0, 0, 0, *layout.strides.get(name, ()))[-3:]
             for level, stride in zip(("_outer", "_middle", ""), strides, strict=True):
                 arguments[f"{name}{level}_stride"] = stride // arguments["UNIT"]
+            if role in PER_ROW and name in signature.tensors:
+                arguments[f"{name}_stride"] = numbers_per_row(signature, name)
             if role is Role.TABLE and name in signature.tensors:
                 arguments["TABLE_WIDTH"] = signature.tensors[name].shape[-1]
         options = signature.options._asdict() if signature.options else {}

@@ -89,6 +89,37 @@ def store(
 
 
 @triton.jit
+def labelled(labels: tl.tensor, row: tl.tensor, present: tl.tensor, ignore_index: tl.constexpr) -> tuple:
+    """The rows' labels, if there are any, and which rows are not ignored."""
+    label, live = row, present
+    if labels is not None:
+        label = tl.load(labels + row, present, other=ignore_index)
+        live = present & (label != ignore_index)
+    return label, live
+
+
+@triton.jit
+def number(pointer: tl.tensor, row: tl.tensor, stride: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Each row's one number in a ROW_INPUT, or 1 if that is absent."""
+    return tl.full(row.shape, 1.0, tl.float32) if pointer is None else load(pointer, row * stride, 0, wanted)
+
+
+@triton.jit
+def record(
+    pointer: tl.tensor, row: tl.tensor, present: tl.tensor, live: tl.tensor, numbers: tl.tuple
+) -> None:
+    """Write each row's numbers to a ROW_RESULT, if that is present. An ignored row gets zeros."""
+    if pointer is not None:
+        for i in tl.static_range(len(numbers)):
+            tl.store(pointer + len(numbers) * row + i, tl.where(live, numbers[i], 0.0), present)
+
+
+@triton.jit
+def sum_columns(values: tl.tensor) -> tl.tensor:
+    return tl.sum(values, 1, keep_dims=True)
+
+
+@triton.jit
 def scaled(
     values: tl.tensor, weight: tl.tensor, offset: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:

@@ -46,7 +46,7 @@ class _GroupNorm(Op):
         check_parameters(x, x.shape[1], weight=weight, bias=bias)
         return GroupOptions(num_groups, check_number("eps", eps, 0.0))
 
-    def allocate(self, inputs: Tensors) -> Tensors:
+    def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         x, dtype = inputs[0], working_dtype(*inputs)
         centre, rstd = x.new_empty(x.shape[:2], dtype=dtype), x.new_empty(x.shape[:2], dtype=dtype)
         return empty_in_order(x, is_channels_last(x)), centre, rstd

@@ -88,7 +88,7 @@ class _RmsNorm(Op):
             check_number("eps", eps, 0.0), check_number("offset", offset), check_casting_mode(casting_mode)
         )
 
-    def allocate(self, inputs: Tensors) -> Tensors:
+    def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         x, residual, _, _ = inputs
         if residual is None:
             return empty_like(x), None

@@ -9,6 +9,7 @@ from torch import Tensor
 from cutekernels.ops._checks import (
     check_beside,
     check_casting_mode,
+    check_constant,
     check_device,
     check_flag,
     check_integer,
@@ -94,8 +95,7 @@ def _check_tables(q: Tensor, k: Tensor, cos: Any, sin: Any, unsqueeze_dim: int) 
         )
     check_beside("sin", sin, q, cos.shape, (cos.dtype,))
     for name, table in (("cos", cos), ("sin", sin)):
-        if table.requires_grad:
-            raise ValueError(f"{name} must not require a gradient: the tables get none. Pass {name}.detach()")
+        check_constant(name, table)
 
 
 def _empty_heads(heads: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ class _Rope(Op):
         _check_tables(q, k, cos, sin, unsqueeze_dim)
         return RopeOptions(unsqueeze_dim, bool(settings[1]))
 
-    def allocate(self, inputs: Tensors) -> Tensors:
+    def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         return _empty_heads(inputs[0]), _empty_heads(inputs[1])
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -151,7 +151,7 @@ class _QkNorm(Op):
         eps, offset = check_number("eps", eps, 0.0), check_number("offset", offset)
         return QkNormOptions(eps, offset, check_casting_mode(casting_mode), unsqueeze_dim)
 
-    def allocate(self, inputs: Tensors) -> Tensors:
+    def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         return _empty_heads(inputs[0]), _empty_heads(inputs[1])
 
     def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import REREADING, REREADING_ONE_INPUT
+from cutekernels.ops._plan import REREADING_ONE_INPUT, REREADING_PAIRS
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, SoftmaxOptions, along_dim
 
 if TYPE_CHECKING:
@@ -49,15 +49,14 @@ def softmax_forward(rows: "Rows", options: SoftmaxOptions, X: Operand, Y: Operan
 
 
 def merge_weighted_means(
-    lanes: "Lanes", top: "Fragment", total: "Fragment", mean: "Fragment", rest: "Fragment"
+    lanes: "Lanes", top: "Fragment", total: "Fragment", pivot: "Fragment", rest: "Fragment"
 ) -> list["Fragment"]:
-    """Each mean is rounded, and `rest` is the weighted sum of what that leaves out."""
+    """The pivot is that of a thread with the peak, and `rest` is the weighted sum of what it leaves out."""
     peak = lanes.max(top)
+    chosen = lanes.max(top.equals(peak).choose(pivot, -math.inf))
     rescale = (top - peak).exp()
     weight = (total * rescale).settled()
-    total = lanes.sum(weight)
-    merged = _mean(lanes.sum(weight * mean), total)
-    return [peak, total, merged, lanes.sum(weight * (mean - merged) + rest * rescale)]
+    return [peak, lanes.sum(weight), chosen, lanes.sum(weight * (pivot - chosen) + rest * rescale)]
 
 
 def _mean(weighted: "Fragment", total: "Fragment") -> "Fragment":
@@ -66,19 +65,19 @@ def _mean(weighted: "Fragment", total: "Fragment") -> "Fragment":
 
 
 def _softmax_gradient(row: "Row", X: Operand, DY: Operand, DX: Operand) -> None:
-    """`dy` less its mean cancels in a confident row, so the mean is kept as two floats."""
+    """`dy` less its mean cancels in a confident row, so the mean is kept as a pivot and the rest."""
 
     def measure(part: "Row") -> Sequence["Fragment"]:
         (top, e), dy = exponentials(part, X), part.load(DY)
         total = e.thread_sum()
-        mean = _mean((e * dy).thread_sum(), total)
-        return top, total, mean, (e * (dy - mean)).thread_sum()
+        pivot = _mean((e * dy).thread_sum(), total)
+        return top, total, pivot, (e * (dy - pivot)).thread_sum()
 
-    peak, total, mean, rest = row.reduce(measure, (-math.inf, 0.0, 0.0, 0.0), merge_weighted_means)
+    peak, total, pivot, rest = row.reduce(measure, (-math.inf, 0.0, 0.0, 0.0), merge_weighted_means)
     for part in row.parts():
         top, e = exponentials(part, X)
-        share = (top - peak).exp() * total.reciprocal()
-        part.store(DX, e * share * (part.load(DY) - mean - _mean(rest, total)))
+        share = ((top - peak).exp() * total.reciprocal()).settled()
+        part.store(DX, e * ((part.load(DY) - pivot) * share - share * _mean(rest, total)))
 
 
 def _log_softmax_gradient(row: "Row", X: Operand, DY: Operand, DX: Operand) -> None:
@@ -95,7 +94,7 @@ def _log_softmax_gradient(row: "Row", X: Operand, DY: Operand, DX: Operand) -> N
         part.store(DX, part.load(DY) - e * ((top - peak).exp() * total.reciprocal() * pull))
 
 
-@row_kernel(BACKWARD, REREADING, sums=4)
+@row_kernel(BACKWARD, REREADING_PAIRS, sums=4, backwards=True)
 def softmax_backward(rows: "Rows", options: SoftmaxOptions, X: Operand, DY: Operand, DX: Operand) -> None:
     for row in rows:
         (_log_softmax_gradient if options.log else _softmax_gradient)(row, X, DY, DX)

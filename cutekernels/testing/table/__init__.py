@@ -1,12 +1,13 @@
 """The table of ops and cases. An op that is listed here inherits every suite."""
 
 from cutekernels.testing.cases import Case, OpSpec
-from cutekernels.testing.table import activations, heads, norms
+from cutekernels.testing.table import activations, heads, losses, norms
 from cutekernels.testing.table.activations import GEGLU, LOG_SOFTMAX, SOFTMAX, SWIGLU
 from cutekernels.testing.table.heads import QK_NORM, ROPE
+from cutekernels.testing.table.loss_ops import LOSSES
 from cutekernels.testing.table.norms import FUSED_ADD_RMS_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
 
-OPS = (
+LAYER_OPS = (
     RMS_NORM,
     FUSED_ADD_RMS_NORM,
     LAYER_NORM,
@@ -18,7 +19,10 @@ OPS = (
     SWIGLU,
     GEGLU,
 )
-CASES = tuple({str(case): case for family in (norms, heads, activations) for case in family.cases()}.values())
+OPS = (*LAYER_OPS, *LOSSES)
+CASES = tuple(
+    {str(case): case for family in (norms, heads, activations, losses) for case in family.cases()}.values()
+)
 
 
 def cases_of(*ops: OpSpec) -> list[Case]:

@@ -77,7 +77,7 @@ def row_cases(op: OpSpec, loud: float = 4000.0, loss_scale: float = 65536 / 8) -
 
 def gradient_cases(op: OpSpec, shape: Shape) -> Iterator[Case]:
     """Each input frozen, each input alone trained, and each output unused."""
-    inputs = [name for name in op.inputs(shape, {}) if name not in op.tables]
+    inputs = [name for name in op.inputs(shape, {}) if name not in op.tables + op.constants]
     for name in inputs if len(inputs) > 1 else ():
         yield Case(op, shape, NATIVE, frozen=(name,))
         yield Case(op, shape, NATIVE, frozen=tuple(other for other in inputs if other != name))

@@ -44,7 +44,7 @@ def row_moments(
         for output, result in zip(
             (TOTAL, DRIFT, SQUARES), (total, *row.reduce(moments, [0.0, 0.0])), strict=True
         ):
-            row.store(output, result)
+            row.record(output, result)
 
 
 @row_kernel(operands(x=READ, total=COLUMN_SUM), ACCUMULATING)
@@ -84,8 +84,8 @@ def row_overlaps(
 
     for row in rows:
         lift, overlap = row.reduce(overlaps, [0.0, 0.0])
-        row.store(LIFT, lift)
-        row.store(OVERLAP, overlap)
+        row.record(LIFT, lift)
+        row.record(OVERLAP, overlap)
 
 
 @row_kernel(

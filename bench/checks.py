@@ -1,0 +1,61 @@
+"""Whether a contender's results are right, before they are timed."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekernels.testing.cases import Case
+from cutekernels.testing.parity import differentiate, expect, tensors_in
+from cutekernels.testing.table import LOSSES
+
+# Peers round at other points than we do, so this only has to tell right results from wrong ones.
+MAX_RELATIVE_ERROR = 0.02
+ROWS = 1024
+
+
+def check_results(
+    case: Case, arguments: dict[str, Any], upstream: Sequence[Tensor], results: dict[str, Tensor]
+) -> None:
+    if case.op.name in [op.name for op in LOSSES]:
+        pairs = _in_pieces(case, arguments, upstream[0], results)
+    else:
+        expected = expect(case, upstream[0].device.type)
+        pairs = ((name, results[name], each.truth) for name, each in expected.items())
+    for name, result, truth in pairs:
+        error = float((result.detach() - truth).norm() / truth.norm())
+        if not error <= MAX_RELATIVE_ERROR:
+            raise AssertionError(f"{name} is wrong, with a relative error of {error:.2g}")
+
+
+def _in_pieces(
+    case: Case, arguments: dict[str, Any], upstream: Tensor, results: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each result beside its oracle's. A loss's logits would not fit in float64, nor all at once."""
+    op, [loss] = case.op, case.op.outputs
+    dtypes = {name: tensor.dtype for name, tensor in tensors_in(arguments).items()}
+    shared = {name: _widened(arguments[name]) for name in op.parameters + op.constants if name in arguments}
+    sums: dict[str, Tensor] = {}
+    for start in range(0, case.shape[0], ROWS):
+        rows = slice(start, start + ROWS)
+        piece = {name: _widened(t[rows]) for name, t in arguments.items() if name not in shared} | shared
+        with torch.backends.flags(fp32_precision="tf32"):
+            value = op.oracle(dtypes, **piece)[loss].value
+            if not upstream.ndim:  # A mean.
+                value = value * (len(piece[case.rows[0]]) / case.shape[0])
+            truths = differentiate(
+                {loss: value}, piece, {loss: upstream[rows] if upstream.ndim else upstream}
+            )
+        for name, truth in (truths | {loss: value.detach()}).items():
+            if name[1:] in shared or not truth.ndim:
+                sums[name] = sums.get(name, 0) + truth
+            else:
+                yield name, results[name][rows], truth
+    yield from ((name, results[name], truth) for name, truth in sums.items())
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return (
+        tensor.detach().float().requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else tensor
+    )

@@ -1,0 +1,89 @@
+"""An op whose passes are Python functions, which run stages through the dispatcher with PyTorch between."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from cutekernels.dispatch.choice import Request
+from cutekernels.ops._op import Op, kernel_stage
+from cutekernels.ops._operands import Operands
+from cutekernels.ops._routes import find_route
+from cutekernels.ops._tensors import Tensors
+
+
+class Names(NamedTuple):
+    """The tensors of one pass. Any but the first may be absent."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+class Kernel(NamedTuple):
+    family: str  # The package that holds the backend modules.
+    operands: Operands
+
+
+class Pass(NamedTuple):
+    """One running pass of a composite op. Its stages are recorded under `op`."""
+
+    op: str
+    phase: str
+    request: Request
+
+    def stage(self, name: str) -> "Pass":
+        return self._replace(op=f"{self.op}.{name}")
+
+    def ready(self, kernel: Kernel, options: Any, /, **named: Any) -> Callable[[], None]:
+        """Route a kernel, which raises a strict refusal, and return the function that runs it."""
+        stage = _kernel_stage(self.op, self.phase, kernel.family, kernel.operands)
+        tensors = tuple(map(named.get, kernel.operands.roles))
+        return functools.partial(find_route(stage, self.request, options, tensors).run, tensors)
+
+    def run(self, kernel: Kernel, options: Any, /, **named: Any) -> None:
+        self.ready(kernel, options, **named)()
+
+
+class CompositeOp(Op):
+    """Its passes take the Pass, the options, and their inputs and outputs as attributes of one object."""
+
+    fills_gradients = False
+
+    @abc.abstractmethod
+    def forward(self, run: Pass, options: Any, tensors: Any) -> None: ...
+
+    @abc.abstractmethod
+    def backward(self, run: Pass, options: Any, tensors: Any) -> None: ...
+
+    def _stage(self, phase: str, operands: Any) -> Any:
+        return _Program(self.name, phase, getattr(self, phase), *operands)
+
+
+_kernel_stage = functools.cache(kernel_stage)
+
+
+class _Route(NamedTuple):
+    request: Request
+    options: Any
+    run: Callable[[Tensors], None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Program:
+    """Stands in for the dispatcher's Stage, and leaves the routing to each stage that it runs."""
+
+    op: str
+    phase: str
+    function: Callable[[Pass, Any, Any], None]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+    def route(self, request: Request, options: Any, tensors: Tensors) -> _Route:
+        names, run = (*self.inputs, *self.outputs), Pass(self.op, self.phase, request)
+
+        def launch(tensors: Tensors) -> None:
+            self.function(run, options, SimpleNamespace(**dict(zip(names, tensors, strict=True))))
+
+        return _Route(request, options, launch)

@@ -1,0 +1,217 @@
+"""The divergences in CuTe DSL. Past a row's end both inputs read as zeros, which gives a term of zero."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from cutekernels.ops._cute.backend import row_kernel
+from cutekernels.ops._cute.plan import Operand
+from cutekernels.ops._plan import ELEMENTWISE, ELEMENTWISE_BY_ROW, HOLDING_PAIRS, SCANNING
+from cutekernels.ops.divergence import operands
+from cutekernels.ops.divergence.operands import NEAR, JsdOptions, KlOptions
+
+if TYPE_CHECKING:
+    from cutekernels.ops._cute.fragment import Fragment
+    from cutekernels.ops._cute.reduce import Lanes
+    from cutekernels.ops._cute.row import Row
+    from cutekernels.ops._cute.rows import Rows
+
+
+def _weighted(probability: "Fragment", values: "Fragment") -> "Fragment":
+    return probability.equals(0.0).choose(0.0, probability * values)
+
+
+def _kl_terms(part: "Row", options: KlOptions, X: Operand, TARGET: Operand) -> "Fragment":
+    def terms(x: "Fragment", target: "Fragment") -> list["Fragment"]:
+        if options.log_target:
+            return [_weighted(target.exact_exp(), target - x)]
+        large, small = target.log_terms()
+        # The square root is zero at zero and NaN below it, as the term must be.
+        return [(target > 0.0).choose(target * (large - x + small), target.sqrt())]
+
+    return part.piecewise(terms, part.load(X), part.load(TARGET))[0]
+
+
+@row_kernel(operands.KL_TERMS, ELEMENTWISE)
+def kl_terms(rows: "Rows", options: KlOptions, X: Operand, TARGET: Operand, TERMS: Operand) -> None:
+    for row in rows:
+        row.store(TERMS, _kl_terms(row, options, X, TARGET))
+
+
+@row_kernel(operands.KL_SUMS, SCANNING, sums=1)
+def kl_sums(rows: "Rows", options: KlOptions, X: Operand, TARGET: Operand, LOSS: Operand) -> None:
+    for row in rows:
+        [total] = row.reduce(lambda part: [_kl_terms(part, options, X, TARGET).thread_sum()], [0.0])
+        row.record(LOSS, total * options.scale)
+
+
+@row_kernel(operands.KL_BACKWARD, ELEMENTWISE_BY_ROW, backwards=True)
+def kl_backward(
+    rows: "Rows",
+    options: KlOptions,
+    TARGET: Operand,
+    X: Operand,
+    DTERMS: Operand | None,
+    DLOSS: Operand | None,
+    DX: Operand | None,
+    DTARGET: Operand | None,
+) -> None:
+    for row in rows:
+        target, upstream = row.load(TARGET), row.load(DTERMS) if DTERMS else row.number(DLOSS) * options.scale
+        probability = target.exact_exp() if options.log_target else target
+        if DX:
+            row.store(DX, probability * -upstream)
+        if DTARGET:
+            x = row.load(X)
+            slope = (target - x + 1.0) * probability if options.log_target else target.log() - x + 1.0
+            row.store(DTARGET, probability.equals(0.0).choose(0.0, slope * upstream))
+
+
+class _Terms(NamedTuple):
+    loss: "Fragment"
+    slope: "Fragment"  # The gradient of the loss for log Q.
+    probability: "Fragment"  # Q.
+
+
+def _jsd_terms(options: JsdOptions, q: "Fragment", p: "Fragment", coarse: bool = False) -> _Terms:
+    """A `coarse` slope is good enough to be written in 16 bits."""
+    lead = q - p
+    if options.kind == "forward":
+        return _Terms(_weighted(p.exact_exp(), -lead), -p.exact_exp(), q.exact_exp())
+    if options.kind == "reverse":
+        probability = q.exact_exp()
+        return _Terms(_weighted(probability, lead), _weighted(probability, lead + 1.0), probability)
+    # All is taken relative to the larger probability, so no logarithm sees one that has underflowed.
+    larger, drop, leads = q.max(p).exp(), (-abs(lead)).floored(), lead > 0.0
+    # The hardware's exponential is slightly low below zero, and the loss of a close student is smaller still.
+    ratio = (drop * (1 / math.log(2)) + 1.0).exp2() * 0.5
+    weight, variance = leads.choose(options.beta, 1 - options.beta), options.beta * (1 - options.beta)
+    mixture = weight * (ratio - 1.0) + 1.0
+    large, small = mixture.log_terms()
+    log_mixture, near = large + small, drop > -NEAR
+    series = drop * drop * ((weight * (variance * (-1 / 6)) + variance * (1 / 3)) * drop + variance * 0.5)
+    loss = near.choose(series, weight * ratio * drop - mixture * log_mixture)
+    log_mixture = mixture.coarse_log().floored() if coarse else log_mixture
+    log_mixture = near.choose((drop * (variance * 0.5) + weight) * drop, log_mixture)
+    probability = leads.choose(larger, larger * ratio)
+    slope = probability * (leads.choose(0.0, drop) - log_mixture) * (1 - options.beta)
+    return _Terms(larger * loss, slope, probability)
+
+
+def _share(row: "Row", options: JsdOptions, LIVE_ROWS: Operand | None) -> "Fragment":
+    count = row.number(LIVE_ROWS)
+    return (count > 0.0).choose(count.inverse() * options.scale, 0.0)
+
+
+def _of_log_probabilities(
+    part: "Row", options: JsdOptions, Q: Operand, P: Operand, DQ: Operand | None
+) -> _Terms:
+    terms = functools.partial(_jsd_terms, options, coarse=DQ is not None and DQ.itemsize == 2)
+    return _Terms(*part.piecewise(terms, part.load(Q), part.load(P)))
+
+
+@row_kernel(operands.JSD_FORWARD, SCANNING, sums=1)
+def jsd_forward(
+    rows: "Rows",
+    options: JsdOptions,
+    Q: Operand,
+    P: Operand,
+    LABELS: Operand | None,
+    LIVE_ROWS: Operand | None,
+    LOSS: Operand,
+    DQ: Operand | None,
+) -> None:
+    def measure(part: "Row") -> Sequence["Fragment"]:
+        terms = _of_log_probabilities(part, options, Q, P, DQ)
+        if DQ:
+            part.store(DQ, terms.slope * share)
+        return [terms.loss.thread_sum()]
+
+    for row in rows.labelled(LABELS, options.ignore_index):
+        share = _share(row, options, LIVE_ROWS)
+        row.record(LOSS, row.reduce(measure, [0.0])[0] * share)
+
+
+@row_kernel(operands.JSD_BACKWARD, ELEMENTWISE_BY_ROW.capped(80), backwards=True)
+def jsd_backward(
+    rows: "Rows",
+    options: JsdOptions,
+    Q: Operand,
+    P: Operand,
+    LABELS: Operand | None,
+    LIVE_ROWS: Operand | None,
+    DLOSS: Operand,
+    DQ: Operand,
+) -> None:
+    for row in rows.labelled(LABELS, options.ignore_index):
+        share = _share(row, options, LIVE_ROWS) * row.number(DLOSS)
+        row.store(DQ, _of_log_probabilities(row, options, Q, P, DQ).slope * share)
+
+
+def _of_logits(part: "Row", options: JsdOptions, S: Operand, T: Operand, *numbers: "Fragment") -> _Terms:
+    def terms(s: "Fragment", t: "Fragment") -> _Terms:
+        q = (s - numbers[0]) * options.sharpness - numbers[1]
+        return _jsd_terms(options, q, (t - numbers[2]) * options.sharpness - numbers[3])
+
+    return _Terms(*part.piecewise(terms, *(part.inside(part.load(X), padding=-math.inf) for X in (S, T))))
+
+
+@row_kernel(operands.LOGITS_FORWARD, HOLDING_PAIRS, sums=4)
+def logits_forward(
+    rows: "Rows",
+    options: JsdOptions,
+    S: Operand,
+    T: Operand,
+    LABELS: Operand | None,
+    LIVE_ROWS: Operand | None,
+    DLOSS: Operand | None,
+    LOSS: Operand,
+    STATISTICS: Operand,
+    DS: Operand,
+) -> None:
+    def exponentials(part: "Row", X: Operand) -> list["Fragment"]:
+        x = part.inside(part.load(X), padding=-math.inf)
+        top = x.thread_max()
+        return [top, (x - top).exp(options.sharpness).thread_sum()]
+
+    def merge(lanes: "Lanes", top: "Fragment", total: "Fragment", *others: "Fragment") -> list["Fragment"]:
+        peak = lanes.max(top)
+        merged = [peak, lanes.sum(total * (top - peak).exp(options.sharpness))]
+        return merged + merge(lanes, *others) if others else merged
+
+    def measure(part: "Row") -> Sequence["Fragment"]:
+        terms = _of_logits(part, options, S, T, *numbers)
+        return terms.loss.thread_sum(), terms.slope.thread_sum()
+
+    for row in rows.labelled(LABELS, options.ignore_index):
+        share, upstream = _share(row, options, LIVE_ROWS), row.number(DLOSS)
+        peak, total, teacher_peak, teacher_total = row.reduce(
+            lambda part: exponentials(part, S) + exponentials(part, T), [-math.inf, 0.0] * 2, merge
+        )
+        numbers = peak, total.log(), teacher_peak, teacher_total.log()
+        loss, pull = row.reduce(measure, [0.0, 0.0])
+        row.record(LOSS, loss * share)
+        row.record(STATISTICS, *numbers, pull)
+        for part in row.parts() if DS else ():
+            _, slope, probability = _of_logits(part, options, S, T, *numbers)
+            part.store(DS, (slope - probability * pull) * (share * upstream * options.sharpness))
+
+
+@row_kernel(operands.LOGITS_BACKWARD, ELEMENTWISE_BY_ROW)
+def logits_backward(
+    rows: "Rows",
+    options: JsdOptions,
+    S: Operand,
+    T: Operand,
+    LABELS: Operand | None,
+    LIVE_ROWS: Operand | None,
+    STATISTICS: Operand,
+    DLOSS: Operand,
+    DS: Operand,
+) -> None:
+    for row in rows.labelled(LABELS, options.ignore_index):
+        *numbers, pull = row.numbers(STATISTICS)
+        _, slope, probability = _of_logits(row, options, S, T, *numbers)
+        share = _share(row, options, LIVE_ROWS) * row.number(DLOSS) * options.sharpness
+        row.store(DS, (slope - probability * pull) * share)

@@ -1,0 +1,215 @@
+"""Cross-entropy and `logprob`, fused with the linear layer before them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.ops._checks import check_constant, check_flag, check_parameters
+from cutekernels.ops._composite import Names, Pass
+from cutekernels.ops._losses import add_up, check_labels, check_range
+from cutekernels.ops._tensors import Tensors, flat
+from cutekernels.ops.cross_entropy.criterion import (
+    BACKWARD,
+    BOTH,
+    FORWARD,
+    RESULTS,
+    Criterion,
+    check_cross_entropy,
+    check_logprob,
+    upstream_of,
+    with_entropy,
+    with_metrics,
+)
+from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
+from cutekernels.ops.linear_loss.layer import Layer
+from cutekernels.ops.linear_loss.op import EARLY, LAYER, LinearLoss, Schedule, check_layer, context, unit_for
+from cutekernels.ops.linear_loss.schedules import Gradients, Sums, by_slices, by_tokens, slice_width
+
+_ENTROPY_SLOPE = 32  # No logit moves the entropy by more than log(classes) + 1.
+_LARGEST_LSE = 1024  # Far beyond what a z-loss lets a model reach.
+
+
+def fused_linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ce_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    validate: bool = False,
+    return_metrics: bool = False,
+    skip_ignored: bool = False,
+    chunk_size: int | None = None,
+) -> Any:
+    """`cross_entropy(linear(input, weight, bias), target, ce_weight)`, with one chunk of logits at a time.
+
+    Args:
+        skip_ignored: Leave ignored tokens out of the products, for one host sync.
+        chunk_size: The most tokens whose logits are held at once; 3,072 by default. Under 1,024 the weight's
+            gradient needs no fp32 copy either, for one product more.
+    """
+    settings = (ignore_index, reduction, label_smoothing, lse_square_scale, softcap, validate, return_metrics)
+    inputs = (input, weight, bias, target, ce_weight)
+    return with_metrics(_CROSS_ENTROPY.run(inputs, (settings, chunk_size, *context(input)), skip_ignored))
+
+
+def fused_linear_logprob(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    validate: bool = False,
+    return_entropy: bool = False,
+    skip_ignored: bool = False,
+    chunk_size: int | None = None,
+) -> Any:
+    """`logprob(linear(input, weight, bias), target)`, with one chunk of logits at a time.
+
+    `skip_ignored` and `chunk_size` are those of `fused_linear_cross_entropy`. The results repeat bitwise, but
+    cuBLAS does not keep them independent of the batch.
+    """
+    settings = (ignore_index, temperature, softcap, validate, return_entropy)
+    inputs = (input, weight, bias, target, None)
+    return with_entropy(_LOGPROB.run(inputs, (settings, chunk_size, *context(input)), skip_ignored))
+
+
+class _Options(NamedTuple):
+    criterion: Criterion
+    schedule: Schedule
+
+
+class _LinearCrossEntropy(LinearLoss):
+    options_type = _Options
+    forward_operands = Names((*LAYER, "target", "ce_weight"), (*RESULTS, *EARLY))
+    backward_operands = Names(
+        (*forward_operands.inputs, "statistics", "spread", *EARLY, "dloss", "dentropy"),
+        ("dx", "dweight", "dbias"),
+    )
+    default_chunk_size = 3072
+
+    def run(self, inputs: Tensors, settings: tuple[Any, ...], skip_ignored: bool) -> Tensors:
+        if not check_flag("skip_ignored", skip_ignored):
+            return self(inputs, settings, True)
+        criterion, (x, weight, bias, target, ce_weight) = self.check(inputs, settings).criterion, inputs
+        if x.is_meta:
+            return self(inputs, settings, True)
+        live = (target.long() != criterion.rows.ignore_index).flatten().nonzero()[:, 0]
+        kept = flat(x).index_select(0, live), weight, bias, target.flatten()[live], ce_weight
+        results = self(kept, settings, True)[:4]
+        return tuple(
+            result.new_full((target.numel(),), blank).index_copy(0, live, result).view(target.shape)
+            if result is not None and result.ndim
+            else result
+            for result, blank in zip(results, (0, 0, 0, NO_PREDICTION), strict=True)
+        )
+
+    def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> _Options:
+        x, weight, bias, target, ce_weight = inputs
+        check_layer("input", x, "weight", weight)
+        check_labels("target", target, x)
+        check_parameters(x, weight.shape[0], bias=bias, ce_weight=ce_weight)
+        check_constant("ce_weight", ce_weight)
+        criterion = (check_logprob if self.name.endswith("logprob") else check_cross_entropy)(*settings[0])
+        return _Options(criterion, self.plan_schedule(inputs, criterion.reduction != "none", *settings[1:]))
+
+    def allocate(self, inputs: Tensors, options: _Options) -> Tensors:
+        criterion, schedule = options
+        return *criterion.allocate(inputs[0], schedule.wide), *self.allocate_early(inputs, schedule)
+
+    def measure(self, run: Pass, options: _Options, t: Any, early: Sums) -> None:
+        (criterion, schedule), target = options, t.target.long().flatten()
+        check_range("target", target, len(t.weight), criterion.rows.ignore_index, criterion.validate)
+        layer = Layer(t.x, t.weight, t.bias, target == criterion.rows.ignore_index, schedule.dtype)
+        divisors = criterion.divisors(target, t.ce_weight, schedule.wide)
+        if t.unit is not None:
+            t.unit.copy_(unit_for(_largest_gradient(criterion, t, divisors)))
+        results = {name: getattr(t, name) for name in RESULTS if getattr(t, name) is not None}
+        if criterion.reduction != "none":
+            results["loss"] = t.loss.new_empty(t.target.shape)
+        rows = {name: r.view(len(target), *r.shape[t.target.ndim :]) for name, r in results.items()}
+        # Whether the loss is differentiated plays no part in this choice, so it has the same bits either way.
+        kernel = BOTH if criterion.reduction != "none" and criterion.is_plain else FORWARD
+
+        def measure(tokens: slice, x: Tensor, logits: Tensor) -> None:
+            tensors = {name: each[tokens] for name, each in (rows | {"target": target}).items()} | divisors
+            gradient = {"dloss": t.unit, "dx": logits} if early.wanted else {}
+            launch = run.stage("loss").ready(
+                kernel, criterion.rows, x=logits, weight=t.ce_weight, **tensors, **gradient
+            )
+            layer.project(run.stage("logits"), x, logits)
+            launch()
+
+        by_tokens(run, layer, schedule.chunk_size, measure, early)
+        if criterion.reduction != "none":
+            add_up(results["loss"], t.loss)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return *inputs, *outputs[RESULTS.index("statistics") :]
+
+    def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
+        statistics, spread = saved[len(self.forward_operands.inputs) :][:2]
+        return *saved, *upstream_of(statistics, spread, grads)
+
+    def recompute(self, run: Pass, options: _Options, t: Any, late: Gradients) -> None:
+        (criterion, schedule), target = options, t.target.long().flatten()
+        ignored = target == criterion.rows.ignore_index
+        layer = Layer(t.x, t.weight, t.bias, ignored, schedule.dtype)
+        rows = {
+            name: flat(each) for name in ("statistics", "spread") if (each := getattr(t, name)) is not None
+        }
+        upstream, factor = _upstream(options, t, target, ignored)
+        width = slice_width(layer, schedule.chunk_size)
+        firsts = torch.arange(0, layer.classes, width, device=target.device)
+
+        def differentiate(classes: slice, x: Tensor, logits: Tensor) -> None:
+            layer.project(run.stage("logits"), x, logits, classes)
+            sliced = {
+                "first": firsts[classes.start // width],
+                "weight": None if t.ce_weight is None else t.ce_weight[classes],
+            }
+            run.stage("loss").run(
+                BACKWARD, criterion.rows, x=logits, target=target, dx=logits, **rows, **upstream, **sliced
+            )
+
+        by_slices(run, layer, width, differentiate, factor, late)
+
+
+def _upstream(
+    options: _Options, t: Any, target: Tensor, ignored: Tensor
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Each token's upstream gradients. For fp16 they are scaled, and the factor undoes that."""
+    criterion, given = options.criterion, {"dloss": t.dloss, "dentropy": t.dentropy}
+    upstream = {
+        name: g.expand(t.target.shape).flatten().contiguous() for name, g in given.items() if g is not None
+    }
+    if options.schedule.dtype != torch.float16:
+        return upstream, None
+    divisors = criterion.divisors(target, t.ce_weight, torch.float32)
+    bounds = upstream["dloss"].abs() * _largest_gradient(criterion, t, divisors)
+    if t.dentropy is not None:
+        bounds += upstream["dentropy"].abs() * (_ENTROPY_SLOPE * criterion.rows.sharpness)
+    unit = unit_for(bounds.masked_fill_(ignored, 0.0).max() if len(bounds) else bounds.sum())
+    return {name: gradient * unit for name, gradient in upstream.items()}, 1 / unit
+
+
+def _largest_gradient(criterion: Criterion, t: Any, divisors: dict[str, Tensor]) -> Tensor:
+    """A bound on the gradient of a logit, for an upstream gradient of 1."""
+    one = t.statistics.new_ones(())
+    heaviest = one if t.ce_weight is None else t.ce_weight.abs().max().float()
+    z_slope = 2 * criterion.rows.z_scale * _LARGEST_LSE / divisors.get("live_rows", one)
+    return (heaviest / divisors.get("mass", one) + z_slope) * criterion.rows.sharpness
+
+
+_CROSS_ENTROPY = _LinearCrossEntropy("fused_linear_cross_entropy")
+_LOGPROB = _LinearCrossEntropy("fused_linear_logprob")

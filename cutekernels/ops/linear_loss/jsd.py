@@ -1,0 +1,208 @@
+"""The Jensen-Shannon divergence, fused with the student's and the teacher's linear layers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.ops._checks import check_device, check_positive, check_rows
+from cutekernels.ops._composite import Kernel, Names, Pass
+from cutekernels.ops._losses import add_up, check_labels, constant, count_live, or_zero, per_row
+from cutekernels.ops._tensors import Tensors, flat
+from cutekernels.ops.divergence.jensen_shannon import check_jsd, for_kernel
+from cutekernels.ops.divergence.operands import (
+    FAMILY,
+    LOGITS_BACKWARD,
+    LOGITS_FORWARD,
+    STATISTICS,
+    JsdOptions,
+)
+from cutekernels.ops.linear_loss.layer import ALL, Layer, even_size, spans
+from cutekernels.ops.linear_loss.op import EARLY, LAYER, LinearLoss, Schedule, check_layer, context, unit_for
+from cutekernels.ops.linear_loss.products import empty_logits, logits_in
+from cutekernels.ops.linear_loss.schedules import Gradients, Sums, by_slices, by_tokens, slice_width
+
+# Two sets of fp32 logits take four times the room of their gradient, so a larger chunk makes them in pieces.
+_PIECE = 1024
+_REVERSE_SLOPE = 1024  # KL(Q‖P) alone has a gradient that can exceed 1: by up to the range of the logits.
+
+
+def fused_linear_jsd(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    shift_labels: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    *,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """`jsd` of the two layers' softmaxes, from one chunk of fp32 logits at a time. The teacher is a constant.
+
+    Args:
+        temperature: Divides both sets of logits. No factor of its square is applied.
+        chunk_size: The most tokens whose logits are held at once; 4,096 by default. Under 1,024 the weight's
+            gradient needs no fp32 copy either, for two products more.
+    """
+    inputs = (
+        student_input,
+        student_weight,
+        None,
+        constant(teacher_input),
+        constant(teacher_weight),
+        shift_labels,
+    )
+    return _JSD(inputs, (jsd_beta, ignore_index, temperature, chunk_size, *context(student_input)), True)[0]
+
+
+class _Options(NamedTuple):
+    rows: JsdOptions
+    schedule: Schedule
+
+
+class _Pair:
+    """The two layers, and what their row kernels need."""
+
+    def __init__(self, run: Pass, options: _Options, t: Any) -> None:
+        self.run, self.wide, self.labels, ignored, self.live_rows = (
+            run,
+            options.schedule.wide,
+            None,
+            None,
+            None,
+        )
+        if t.labels is not None:
+            self.labels = t.labels.long().flatten()
+            ignored = self.labels == options.rows.ignore_index
+            self.live_rows = count_live(
+                self.labels, options.rows.ignore_index, t.x.new_empty((), dtype=self.wide)
+            )
+        self.options = for_kernel(options.rows, t.x, self.live_rows)
+        self.student = Layer(t.x, t.weight, None, ignored, options.schedule.dtype)
+        self.teacher = Layer(t.teacher_x, t.teacher_weight, None, None, options.schedule.dtype)
+
+    def unit(self, upstream: Tensor) -> Tensor:
+        slope = (
+            self.options.scale
+            * self.options.sharpness
+            * (_REVERSE_SLOPE if self.options.kind == "reverse" else 1)
+        )
+        return unit_for(upstream.abs() * slope / (1 if self.live_rows is None else self.live_rows))
+
+    def buffers(self, tokens: int, classes: int) -> list[Tensor]:
+        return [empty_logits(self.student.weight, tokens, classes, self.wide) for _ in range(2)]
+
+    def launch(
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Tensor],
+        buffers: Sequence[Tensor],
+        tokens: slice,
+        classes: slice,
+        **tensors: Any,
+    ) -> None:
+        """Compute both sets of logits, and run a kernel on them."""
+        student, teacher = (logits_in(b, len(inputs[0]), len(self.student.weight[classes])) for b in buffers)
+        tensors |= {
+            "labels": None if self.labels is None else self.labels[tokens],
+            "live_rows": self.live_rows,
+        }
+        launch = self.run.stage("loss").ready(
+            kernel, self.options, student=student, teacher=teacher, **tensors
+        )
+        self.student.project(self.run.stage("logits"), inputs[0], student, classes)
+        self.teacher.project(self.run.stage("teacher_logits"), inputs[1], teacher, classes)
+        launch()
+
+
+class _LinearJsd(LinearLoss):
+    options_type = _Options
+    forward_operands = Names(
+        (*LAYER, "teacher_x", "teacher_weight", "labels"), ("loss", "statistics", *EARLY)
+    )
+    backward_operands = Names(
+        (*forward_operands.inputs, "statistics", *EARLY, "dloss"), ("dx", "dweight", "dbias")
+    )
+    default_chunk_size = 4096
+
+    def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> _Options:
+        (x, weight, _, teacher_x, teacher_weight, labels), (beta, ignore_index, temperature) = (
+            inputs,
+            settings[:3],
+        )
+        check_layer("student_input", x, "student_weight", weight)
+        check_rows("teacher_input", teacher_x)
+        if teacher_x.shape[:-1] != x.shape[:-1]:
+            raise ValueError(
+                f"teacher_input must have the student's leading shape, {tuple(x.shape[:-1])}; "
+                f"got {tuple(teacher_x.shape[:-1])}"
+            )
+        check_device("teacher_input", teacher_x, x)
+        check_layer("teacher_input", teacher_x, "teacher_weight", teacher_weight)
+        if teacher_weight.shape[0] != weight.shape[0]:
+            classes, got = weight.shape[0], teacher_weight.shape[0]
+            raise ValueError(f"teacher_weight must have the student's {classes} classes; got {got}")
+        if labels is not None:
+            check_labels("shift_labels", labels, x)
+        rows = check_jsd("jsd_beta", beta, ignore_index, 1 / check_positive("temperature", temperature))
+        return _Options(rows, self.plan_schedule(inputs, True, *settings[3:]))
+
+    def allocate(self, inputs: Tensors, options: _Options) -> Tensors:
+        x, wide = inputs[0], options.schedule.wide
+        return (
+            x.new_empty((), dtype=wide),
+            per_row(x, STATISTICS, dtype=wide),
+            *self.allocate_early(inputs, options.schedule),
+        )
+
+    def measure(self, run: Pass, options: _Options, t: Any, early: Sums) -> None:
+        pair, statistics = _Pair(run, options, t), flat(t.statistics)
+        losses = t.loss.new_empty(len(statistics))
+        if t.unit is not None:
+            t.unit.copy_(pair.unit(torch.ones_like(t.unit)))
+
+        def measure(chunk: slice, x: Tensor, dlogits: Tensor) -> None:
+            size = even_size(len(x), _PIECE)
+            buffers = pair.buffers(size, pair.student.classes)
+            for piece in spans(len(x), size):
+                tokens = slice(chunk.start + piece.start, chunk.start + piece.stop)
+                pair.launch(
+                    Kernel(FAMILY, LOGITS_FORWARD),
+                    (x[piece], pair.teacher.inputs(tokens)),
+                    buffers,
+                    tokens,
+                    ALL,
+                    dloss=t.unit,
+                    loss=losses[tokens],
+                    statistics=statistics[tokens],
+                    dstudent=dlogits[piece] if early.wanted else None,
+                )
+
+        by_tokens(run, pair.student, options.schedule.chunk_size, measure, early)
+        add_up(losses, t.loss)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return *inputs, *outputs[1:]
+
+    def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
+        return *saved, or_zero(grads[0], saved[6].dtype, saved[0])
+
+    def recompute(self, run: Pass, options: _Options, t: Any, late: Gradients) -> None:
+        pair, dloss, factor = _Pair(run, options, t), t.dloss, None
+        if options.schedule.dtype == torch.float16:
+            unit = pair.unit(dloss)
+            dloss, factor = dloss * unit, 1 / unit
+        width = slice_width(pair.student, options.schedule.chunk_size)
+        buffers, teacher_x = pair.buffers(pair.student.tokens, width), pair.teacher.inputs()
+
+        def differentiate(classes: slice, x: Tensor, dlogits: Tensor) -> None:
+            tensors = {"statistics": flat(t.statistics), "dloss": dloss, "dstudent": dlogits}
+            pair.launch(Kernel(FAMILY, LOGITS_BACKWARD), (x, teacher_x), buffers, ALL, classes, **tensors)
+
+        by_slices(run, pair.student, width, differentiate, factor, late)
+
+
+_JSD = _LinearJsd("fused_linear_jsd")

@@ -1,0 +1,17 @@
+"""Scaling a gradient, in CuTe DSL."""
+
+from typing import TYPE_CHECKING
+
+from cutekernels.ops._cute.backend import row_kernel
+from cutekernels.ops._cute.plan import Operand
+from cutekernels.ops._plan import ELEMENTWISE_BY_ROW
+from cutekernels.ops.linear_loss.operands import SCALE, ScaleOptions
+
+if TYPE_CHECKING:
+    from cutekernels.ops._cute.rows import Rows
+
+
+@row_kernel(SCALE, ELEMENTWISE_BY_ROW)
+def scale(rows: "Rows", options: ScaleOptions, SOURCE: Operand, FACTOR: Operand, TARGET: Operand) -> None:
+    for row in rows.unless(FACTOR, 1.0) if options.in_place else rows:
+        row.store(TARGET, row.load(SOURCE) * row.number(FACTOR))

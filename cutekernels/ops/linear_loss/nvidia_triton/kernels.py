@@ -1,0 +1,26 @@
+"""One program for each block of each tile of rows."""
+
+from typing import Any
+
+import triton.language as tl
+
+from cutekernels.ops._triton.backend import Grid
+from cutekernels.ops._triton.rows import load, locate_block, number, row_kernel, store
+
+
+def scale(grid: Grid, **tensors: Any) -> None:
+    grid.launch(_scale, (grid.tiles * grid.blocks,), **tensors)
+
+
+@row_kernel
+def _scale(
+    source: tl.tensor, factor: tl.tensor, target: tl.tensor,
+    source_stride: tl.int64, target_stride: tl.int64, count: tl.int64, in_place: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
+    row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
+    times = number(factor, row, 0, row < count)
+    if in_place:
+        wanted &= times != 1
+    values = load(source, row * UNIT * source_stride, columns, wanted)
+    store(target, row * UNIT * target_stride, columns, values * times, wanted)

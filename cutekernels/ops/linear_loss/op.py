@@ -1,0 +1,158 @@
+"""What the fused linear losses share: which gradients are formed when, and how they are carried."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.ops._checks import check_classes, check_device, check_integer, check_rows, check_tensor
+from cutekernels.ops._composite import CompositeOp, Pass
+from cutekernels.ops._plan import round_up
+from cutekernels.ops._tensors import Tensors, empty_like, flat, graph_is_kept
+from cutekernels.ops.linear_loss.schedules import Gradients, Sums, finish_halves, scale
+
+# Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
+SMALLEST_SUMMED_CHUNK = 1024
+
+LAYER = ("x", "weight", "bias")
+# Gradients formed in the forward pass, for an upstream gradient of `unit`, or of 1 if that is absent.
+# The weight's may be in two halves, of which `early_rest` is the second.
+EARLY = ("early_x", "early_weight", "early_rest", "early_bias", "unit")
+
+
+class Schedule(NamedTuple):
+    chunk_size: int
+    dtype_name: str  # Of the products.
+    forms_x: bool  # Whether the forward pass forms this gradient.
+    forms_weight: bool
+    forms_bias: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype_name)
+
+    @property
+    def wide(self) -> torch.dtype:
+        """The dtype of losses and of sums."""
+        return torch.float64 if self.dtype_name == "float64" else torch.float32
+
+
+def context(x: Any) -> tuple[bool, torch.dtype | None]:
+    """The state of PyTorch that a schedule depends on: the gradient mode and the autocast dtype."""
+    device = x.device.type if isinstance(x, Tensor) else "meta"
+    casts = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.is_grad_enabled(), torch.get_autocast_dtype(device) if casts else None
+
+
+def check_layer(x_name: str, x: Any, weight_name: str, weight: Any) -> None:
+    check_rows(x_name, x)
+    check_tensor(weight_name, weight)
+    if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"{weight_name} must have shape (classes, {x.shape[-1]}) for an input of shape {tuple(x.shape)}; "
+            f"got {tuple(weight.shape)}"
+        )
+    check_classes(weight_name, weight, 0)
+    check_device(weight_name, weight, x)
+
+
+def unit_for(bound: Tensor) -> Tensor:
+    """The power of two that takes gradients up to `bound` to the top of fp16's range."""
+    return (15 - bound.log2().ceil()).clamp(-100, 100).exp2()
+
+
+class LinearLoss(CompositeOp):
+    """Its inputs start with LAYER, its outputs end with EARLY, and its options have a `schedule`."""
+
+    default_chunk_size: int
+
+    @abc.abstractmethod
+    def measure(self, run: Pass, options: Any, t: Any, early: Sums) -> None:
+        """Fill the outputs, the early gradients among them."""
+
+    @abc.abstractmethod
+    def recompute(self, run: Pass, options: Any, t: Any, late: Gradients) -> None:
+        """Fill the gradients that the forward pass did not form."""
+
+    def plan_schedule(
+        self, inputs: Tensors, scalar: bool, chunk_size: Any, trains: bool, autocast: torch.dtype | None
+    ) -> Schedule:
+        chunk_size = (
+            self.default_chunk_size if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
+        )
+        double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in inputs)
+        dtype = torch.float64 if double else autocast or inputs[0].dtype
+        x, weight, bias = (scalar and trains and t is not None and t.requires_grad for t in inputs[:3])
+        weight = weight and chunk_size >= SMALLEST_SUMMED_CHUNK
+        return Schedule(chunk_size, str(dtype).removeprefix("torch."), x, weight, bias)
+
+    def allocate_early(self, inputs: Tensors, schedule: Schedule) -> Tensors:
+        x, weight, bias = inputs[:3]
+
+        def carrier(tensor: Tensor) -> Tensor:
+            """Of the 16-bit dtypes only bf16 has the range for a gradient whose factor is still to come."""
+            narrow = tensor.dtype == schedule.dtype == torch.bfloat16
+            return empty_like(tensor, None if narrow else schedule.wide)
+
+        early_weight = early_rest = None
+        if schedule.forms_weight and math.prod(x.shape[:-1]) <= schedule.chunk_size:
+            early_weight = carrier(weight)
+        elif schedule.forms_weight:
+            # Chunks add up in fp32. A 16-bit gradient will fit in the memory of the sum's first half.
+            classes, hidden = weight.shape
+            half = round_up(classes, 128) // 2 if weight.dtype.itemsize == 2 and classes > 128 else classes
+            early_weight = weight.new_empty((half, hidden), dtype=schedule.wide)
+            early_rest = (
+                weight.new_empty((classes - half, hidden), dtype=schedule.wide) if half < classes else None
+            )
+        forms = schedule.forms_x or schedule.forms_weight or schedule.forms_bias
+        return (
+            carrier(x) if schedule.forms_x else None,
+            early_weight,
+            early_rest,
+            empty_like(bias, schedule.wide) if schedule.forms_bias else None,
+            x.new_empty((), dtype=torch.float32) if forms and schedule.dtype == torch.float16 else None,
+        )
+
+    def forward(self, run: Pass, options: Any, t: Any) -> None:
+        halves = [half for half in (t.early_weight, t.early_rest) if half is not None]
+        self.measure(run, options, t, Sums(_flat(t.early_x), halves, t.early_bias))
+
+    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
+        named = dict(zip(self.backward_operands.inputs, inputs, strict=True))
+        spent = in_place and not graph_is_kept()
+
+        def gradient(name: str) -> Tensor:
+            like, early = named[name], named[f"early_{name}"]
+            if spent and name == "weight" and named["early_rest"] is not None:
+                return early.detach().view(-1).view(like.dtype)[: like.numel()].view(like.shape).detach()
+            return (
+                early.detach()
+                if spent and early is not None and early.dtype == like.dtype
+                else empty_like(like)
+            )
+
+        return tuple(gradient(name) if need else None for name, need in zip(LAYER, needs, strict=False))
+
+    def backward(self, run: Pass, options: Any, t: Any) -> None:
+        late, factor = dict.fromkeys(LAYER), t.dloss if t.unit is None else t.dloss / t.unit
+        for name in LAYER:
+            early, gradient = getattr(t, f"early_{name}"), getattr(t, f"d{name}")
+            if early is None or gradient is None:
+                late[name] = gradient
+            elif name == "weight" and t.early_rest is not None:
+                finish_halves(run, early, t.early_rest, factor, gradient)
+            else:
+                scale(run, early, factor, gradient)
+        if any(gradient is not None for gradient in late.values()):
+            self.recompute(run, options, t, Gradients(_flat(late["x"]), late["weight"], late["bias"]))
+
+    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
+        return *outputs, *(None for _ in needs[len(outputs) :])
+
+
+def _flat(rows: Tensor | None) -> Tensor | None:
+    return None if rows is None else flat(rows)

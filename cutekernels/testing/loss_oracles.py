@@ -1,0 +1,195 @@
+"""The losses' definitions in plain PyTorch. See `oracles` for how they are used."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cutekernels.testing.oracles import Dtypes, Output, rounded
+
+_NEVER = (
+    -1e4
+)  # A log-probability that stands for -inf: its exponential is zero, but its products are not NaN.
+
+
+def _loss(per_row: Tensor, reduction: str = "none") -> Output:
+    return Output(per_row if reduction == "none" else per_row.sum(), torch.float32, per_row=per_row)
+
+
+def _live(labels: Tensor | None, ignore_index: int, rows: Tensor) -> Tensor:
+    return rows.new_ones(rows.shape[:-1], dtype=torch.bool) if labels is None else labels != ignore_index
+
+
+def _blanked(rows: Tensor, live: Tensor) -> Tensor:
+    return rows.masked_fill(~live[..., None], 0.0)
+
+
+def _logits(x: Tensor, live: Tensor, softcap: float | None) -> Tensor:
+    return _blanked(x, live) if softcap is None else softcap * torch.tanh(_blanked(x, live) / softcap)
+
+
+def _entropy(logits: Tensor) -> Tensor:
+    log_p = logits.log_softmax(-1).clamp(min=_NEVER)
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def cross_entropy(
+    dtypes: Dtypes,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    return_metrics: bool = False,
+    **unused: Any,
+) -> dict[str, Output]:
+    live, target = target != ignore_index, target.long()
+    logits = _logits(input, live, softcap)
+    losses = F.cross_entropy(
+        logits.reshape(-1, logits.shape[-1]),
+        target.flatten(),
+        weight,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    ).view(target.shape)
+    lse = logits.logsumexp(-1) * live
+    z_losses = lse_square_scale * lse.square()
+    if reduction == "mean" and live.any():
+        losses = losses / (live.sum() if weight is None else weight[target[live]].sum())
+        z_losses = z_losses / live.sum()
+    outputs = {"loss": _loss(losses + z_losses, reduction)}
+    if return_metrics:
+        outputs |= {"lse": _loss(lse.detach()), "entropy": _loss(_entropy(logits.detach()) * live)}
+        outputs["prediction"] = Output(logits.argmax(-1).where(live, -1), torch.int64, exact=True)
+    return outputs
+
+
+def logprob(
+    dtypes: Dtypes,
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+    **unused: Any,
+) -> dict[str, Output]:
+    live = target != ignore_index
+    logits = _logits(logits, live, softcap) / temperature
+    picked = logits.log_softmax(-1).gather(-1, target.long().where(live, 0)[..., None])[..., 0]
+    return {"logprob": _loss(picked * live)} | (
+        {"entropy": _loss(_entropy(logits) * live)} if return_entropy else {}
+    )
+
+
+def kl_div(
+    dtypes: Dtypes, input: Tensor, target: Tensor, reduction: str = "batchmean", log_target: bool = False
+) -> dict[str, Output]:
+    impossible = target == (-math.inf if log_target else 0)
+    terms = F.kl_div(
+        input.masked_fill(impossible, 0.0),
+        target.masked_fill(impossible, 1.0),
+        reduction="none",
+        log_target=log_target,
+    ).masked_fill(impossible, 0.0)
+    if reduction == "none":
+        return {"loss": Output(terms, torch.float32)}
+    divisor = {"batchmean": len(input), "mean": input.numel(), "sum": 1}[reduction]
+    return {"loss": _loss(terms.sum(-1) / max(divisor, 1), reduction)}
+
+
+def _jsd_rows(q: Tensor, p: Tensor, live: Tensor, beta: float, count: Any = None) -> Tensor:
+    q, p = (_blanked(each, live).clamp(min=_NEVER) for each in (q, p))
+    if beta in (0, 1):
+        terms = q.exp() * (q - p) if beta else p.exp() * (p - q)
+    else:
+        m = torch.logaddexp(p + math.log(beta), q + math.log(1 - beta))
+        terms = beta * p.exp() * (p - m) + (1 - beta) * q.exp() * (q - m)
+    return terms.sum(-1) * live / (live.sum().clamp(min=1) if count is None else count)
+
+
+def jsd(
+    dtypes: Dtypes,
+    input: Tensor,
+    target: Tensor,
+    shift_labels: Tensor | None = None,
+    beta: float = 0.5,
+    ignore_index: int = -100,
+) -> dict[str, Output]:
+    return {"loss": _loss(_jsd_rows(input, target, _live(shift_labels, ignore_index, input), beta), "sum")}
+
+
+def jsd_loss_and_grad(
+    dtypes: Dtypes,
+    input: Tensor,
+    target: Tensor,
+    shift_labels: Tensor | None = None,
+    beta: float = 0.5,
+    ignore_index: int = -100,
+    n_non_ignore: float | None = None,
+) -> dict[str, Output]:
+    q = input.detach().requires_grad_()
+    losses = _jsd_rows(q, target, _live(shift_labels, ignore_index, q), beta, n_non_ignore)
+    [gradient] = torch.autograd.grad(losses.sum(), q)
+    dtype = torch.float32 if dtypes["input"] == torch.float16 else dtypes["input"]
+    return {"loss": _loss(losses), "grad": Output(gradient, dtype)}
+
+
+def _linear(
+    dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None, rounds: bool = True
+) -> Tensor:
+    """The formula rounds the operands, the logits and their gradient to the products' dtype."""
+    if x.dtype == torch.float64:
+        return F.linear(x, weight, bias)
+    logits = F.linear(
+        rounded(x, dtype), rounded(weight, dtype), None if bias is None else rounded(bias, dtype)
+    )
+    if logits.requires_grad:
+        logits.register_hook(lambda gradient: rounded(gradient, dtype))
+    return rounded(logits, dtype) if rounds else logits
+
+
+def fused_linear_cross_entropy(
+    dtypes: Dtypes,
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ce_weight: Tensor | None = None,
+    **options: Any,
+) -> dict[str, Output]:
+    x = _blanked(input, target != options.get("ignore_index", -100))
+    return cross_entropy(dtypes, _linear(dtypes["input"], x, weight, bias), target, ce_weight, **options)
+
+
+def fused_linear_logprob(
+    dtypes: Dtypes, input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any
+) -> dict[str, Output]:
+    x = _blanked(input, target != options.get("ignore_index", -100))
+    return logprob(dtypes, _linear(dtypes["input"], x, weight, bias), target, **options)
+
+
+def fused_linear_jsd(
+    dtypes: Dtypes,
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    shift_labels: Tensor | None = None,
+    jsd_beta: float = 0.5,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    **unused: Any,
+) -> dict[str, Output]:
+    live, dtype = _live(shift_labels, ignore_index, student_input), dtypes["student_input"]
+    q, p = (
+        (_linear(dtype, _blanked(x, live), weight, None, rounds=False) / temperature).log_softmax(-1)
+        for x, weight in ((student_input, student_weight), (teacher_input, teacher_weight))
+    )
+    return {"loss": _loss(_jsd_rows(q, p, live, jsd_beta), "sum")}

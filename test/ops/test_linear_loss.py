@@ -1,0 +1,141 @@
+"""The fused linear losses' schedules, read from their records."""
+
+import collections
+
+import pytest
+import torch
+
+import cutekernels as ck
+from cutekernels.testing.accuracy import assert_same_results
+from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
+from cutekernels.testing.table.loss_ops import (
+    FUSED_LINEAR,
+    FUSED_LINEAR_CROSS_ENTROPY,
+    FUSED_LINEAR_JSD,
+    FUSED_LINEAR_LOGPROB,
+)
+
+TOKENS, HIDDEN, CLASSES = 5000, 16, 20001
+
+every_op = pytest.mark.parametrize("op", FUSED_LINEAR, ids=lambda op: op.name)
+
+
+def explained(op, **changes):
+    case = op.case(TOKENS // 2, CLASSES, hidden=HIDDEN, **changes)
+    return ck.explain(op.function, arch="sm_100", **case.arguments("meta"))
+
+
+def products(calls):
+    """How many times each stage goes through tokens × hidden × classes, in each phase."""
+    work = collections.Counter()
+    for call in calls:
+        if call.is_product:
+            (m, k), (_, n) = call.shapes
+            work[f"{call.phase} {call.op.partition('.')[2]}"] += m * k * n
+    assert not any(amount % (TOKENS * HIDDEN * CLASSES) for amount in work.values())
+    return {stage: amount // (TOKENS * HIDDEN * CLASSES) for stage, amount in work.items()}
+
+
+@pytest.mark.parametrize(
+    ("changes", "forward", "backward"),
+    [
+        ({}, "input_grad weight_grad", ""),
+        ({"frozen": ("weight", "bias")}, "input_grad", ""),
+        ({"frozen": ("input",)}, "weight_grad", ""),
+        ({"frozen": ("input", "weight", "bias")}, "", ""),
+        ({"options": {"chunk_size": 512}}, "input_grad", "logits weight_grad"),
+        ({"options": {"chunk_size": 512}, "frozen": ("weight",)}, "input_grad", ""),
+        ({"options": {"reduction": "none"}}, "", "logits input_grad weight_grad"),
+        ({"options": {"reduction": "none"}, "frozen": ("weight",)}, "", "logits input_grad"),
+    ],
+    ids=str,
+)
+def test_only_the_needed_products_run_and_each_once(changes, forward, backward):
+    stages = [f"forward {name}" for name in f"logits {forward}".split()] + [
+        f"backward {name}" for name in backward.split()
+    ]
+    assert products(explained(FUSED_LINEAR_CROSS_ENTROPY, **changes)) == dict.fromkeys(stages, 1)
+
+
+@every_op
+def test_no_grad_runs_only_the_logits(op):
+    with torch.no_grad():
+        assert set(products(explained(op))) <= {"forward logits", "forward teacher_logits"}
+
+
+@every_op
+@pytest.mark.compiler
+@pytest.mark.parametrize("chunk_size", [None, 1024, 300])
+def test_stages_are_recorded_apart_and_hold_one_chunk(op, chunk_size, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    calls = explained(op, options={"chunk_size": chunk_size})
+    for call in calls:
+        name, _, stage = call.op.partition(".")
+        assert name == op.name
+        assert call.backend == ("nvidia-cutedsl" if stage in ("loss", "scale") else "cublas")
+        assert not call.fallbacks
+        if stage == "loss":
+            assert call.shapes[0][0] * call.shapes[0][1] <= (chunk_size or 4096) * CLASSES
+        if stage == "logits":  # cuBLAS is slow at an odd size, so only the last few classes may have one.
+            assert call.shapes[1][1] % 8 == 0 or call.shapes[1][1] <= 1024
+    assert "matrix product" in str(calls)
+
+
+@every_op
+def test_products_are_no_fallback_and_the_expectations_ignore_them(op, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    case = op.case(3, 264)
+    with ck.testing.expect_fallback("device", to="torch") as calls:
+        op.function(**case.arguments("cpu"))
+    assert {(call.backend, call.fallbacks) for call in calls if call.is_product} == {("torch", ())}
+    assert ck.summary()[f"{op.name}.logits", "forward", "torch", None] == 1
+    assert "matrix product" in str(ck.summary())
+
+
+@every_op
+def test_a_strict_refusal_comes_before_any_product(op):
+    with ck.use_backend("nvidia-cutedsl", strict=True), ck.trace() as calls, pytest.raises(ck.FallbackError):
+        op.function(**op.case(3, 264).arguments("cpu"))
+    assert not calls
+
+
+@every_op
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_under_autocast_the_products_take_its_dtype_and_gradients_keep_theirs(op, dtype, target):
+    case = op.case(3, 264, dtype=torch.float32)
+    expected = run(case, *target)
+    with torch.autocast(target.device, dtype), ck.trace() as calls:
+        results = run(case, *target)
+    assert {call.dtypes for call in calls if call.is_product} == {(dtype, dtype)}
+    for name, result in results.items():
+        torch.testing.assert_close(
+            result, expected[name], rtol=0, atol=0.03 * expected[name].abs().max().item()
+        )
+
+
+@pytest.mark.native_speed
+@pytest.mark.parametrize("batch", [3, 520])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("op", [FUSED_LINEAR_CROSS_ENTROPY, FUSED_LINEAR_JSD], ids=lambda op: op.name)
+def test_each_backward_pass_gets_its_own_upstream_gradient(op, dtype, batch, target):
+    case = op.case(batch, 264, dtype=dtype, options={"chunk_size": 1024})
+
+    def gradients(*upstreams):
+        arguments = case.arguments(target.device)
+        outputs = named_outputs(case, op.function(**arguments))
+        for left, value in reversed(list(enumerate(reversed(upstreams)))):
+            found = differentiate(
+                outputs, arguments, {"loss": outputs["loss"].new_tensor(value)}, retain_graph=left > 0
+            )
+        return found
+
+    for last in (1.0, 3.0):
+        assert_same_results(gradients(0.7, last), gradients(last))
+
+
+def test_skip_ignored_leaves_tokens_out_of_the_products(target):
+    case = FUSED_LINEAR_LOGPROB.case(8, 264, ignored=0.5, options={"skip_ignored": True})
+    with ck.trace() as calls:
+        check_accuracy(case, *target)
+    live = int((case.arguments(target.device)["target"] != -100).sum())
+    assert {call.shapes[0][0] for call in calls if call.op.endswith(".logits")} == {live}
