@@ -2,7 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: test demo lint bench
 

@@ -1,7 +1,6 @@
 """Compiles each kernel for each architecture with no GPU, and reads its machine code."""
 
 import functools
-import itertools
 import re
 import shutil
 import subprocess
@@ -15,9 +14,11 @@ from cutekernels.testing.builds import launches
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import (
     FUSED_ADD_RMS_NORM,
+    GEGLU,
     GROUP_NORM,
     LAYER_NORM,
     LAYER_OPS,
+    LOG_SOFTMAX,
     OPS,
     QK_NORM,
     RMS_NORM,
@@ -28,7 +29,9 @@ from cutekernels.testing.table.loss_ops import (
     CROSS_ENTROPY,
     FUSED_LINEAR_CROSS_ENTROPY,
     FUSED_LINEAR_JSD,
+    FUSED_LINEAR_LOGPROB,
     JSD,
+    JSD_LOSS_AND_GRAD,
     KL_DIV,
     LOGPROB,
 )
@@ -36,13 +39,16 @@ from cutekernels.testing.table.loss_ops import (
 pytestmark = pytest.mark.compiler
 
 case = functools.partial(Case, path=NATIVE)
+SHARING = (FUSED_LINEAR_LOGPROB, GEGLU, JSD_LOSS_AND_GRAD, LOG_SOFTMAX)  # Another op's kernels.
 EVERY_KERNEL = [
-    *(op.case(32, 4096 + 128) for op in OPS),
+    *(op.case(32, 4096 + 128) for op in OPS if op not in SHARING),
+    RMS_NORM.case(32, 50257),
     KL_DIV.case(32, 4096 + 128, options={"reduction": "none", "log_target": True}),
     FUSED_LINEAR_JSD.case(32, 128256, options={"chunk_size": 16}),
     case(GROUP_NORM, (4, 512, 16, 16), views={"x": "channels-last"}),
 ]
 OTHER_PLANS = [
+    *(op.case(32, 4096 + 128) for op in SHARING),
     *(op.case(32, 4099 + 128) for op in (*LAYER_OPS, CROSS_ENTROPY, KL_DIV, JSD)),
     *(op.case(32, 65535, dtype=torch.float32) for op in (*LAYER_OPS, LOGPROB)),
     *(
@@ -86,32 +92,37 @@ def cuobjdump():
     )
 
 
-def disassemble(plans, arch, folder):
+def build(plans, name, folder, *flags):
+    """What cuobjdump says of one launch, which must not spill."""
     from cutekernels.ops._cute.jit import compile_plans
 
+    if name == "sm_103" and cuobjdump()[0] < (12, 9):
+        pytest.skip("reading sm_103 takes cuobjdump 12.9: put a newer one on PATH")
+    arch = Arch.parse(name)
     folder.mkdir()
     compile_plans(plans, arch, f"--keep-ptx --keep-cubin --dump-dir {folder}")
     [ptx], [cubin] = folder.glob("*.ptx"), folder.glob("*.cubin")
     assert f".target {arch.target}" in ptx.read_text()
-    return subprocess.check_output([cuobjdump()[1], "-sass", "-res-usage", cubin], text=True)
+    text = subprocess.check_output([cuobjdump()[1], "-res-usage", *flags, cubin], text=True)
+    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", text)) == {"0"}, f"{plans[0].kernel} spills"
+    return text
 
 
-@pytest.mark.parametrize(
-    ("name", "case"),
-    [
-        *itertools.product(["sm_90", "sm_100", "sm_120"], EVERY_KERNEL + OTHER_PLANS),
-        *itertools.product(["sm_103"], EVERY_KERNEL),  # It has sm_100's plans.
-    ],
-    ids=str,
-)
-def test_build(name, case, tmp_path):
-    if name == "sm_103" and cuobjdump()[0] < (12, 9):
-        pytest.skip("reading sm_103 takes cuobjdump 12.9: put a newer one on PATH")
-    arch = Arch.parse(name)
+@pytest.mark.parametrize("case", OTHER_PLANS, ids=str)
+def test_no_spills(case, tmp_path):
+    for name in ("sm_90", "sm_100", "sm_120"):
+        for index, plans in enumerate(launches(case, name)):
+            # Only a persistent grid has a budget of registers that cannot give way.
+            if name == "sm_100" or plans[0].tile.resident:
+                build(plans, name, tmp_path / f"{name}-{index}")
+
+
+@pytest.mark.parametrize("case", EVERY_KERNEL, ids=str)
+@pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_103", "sm_120"])
+def test_machine_code(name, case, tmp_path):
     for index, plans in enumerate(launches(case, name)):
-        sass, plan = disassemble(plans, arch, tmp_path / str(index)), plans[0]
+        sass, plan = build(plans, name, tmp_path / str(index), "-sass"), plans[0]
         assert f"code for {name}" in sass
-        assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", sass)) == {"0"}, f"{plan.kernel} spills"
         assert not re.search(r"\b(LDL|STL)\b", sass)
 
         assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", sass)) == (name in ("sm_100", "sm_103"))
