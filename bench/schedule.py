@@ -38,20 +38,22 @@ def run_races(
             (name, race): pool[i % len(pool)] for name, pool in pools.items() for i, race in enumerate(races)
         }
         referee = worker()
-        warm_ups = [
-            place.submit(_tidily, _attempt, entries.warm_up, *entry) for entry, place in places.items()
-        ]
+        warm_ups = {
+            entry: place.submit(_tidily, _attempt, entries.warm_up, *entry) for entry, place in places.items()
+        }
         hosted = names if any(race.op == HOST_RACE.op for race in races) else ()
         host_warm_ups = {name: referee.submit(_attempt, entries.warm_up, name, HOST_RACE) for name in hosted}
-        warm_ups += host_warm_ups.values()
-        for _ in track(as_completed(warm_ups), "compiling", len(warm_ups), console=console, transient=True):
+        pending = [*warm_ups.values(), *host_warm_ups.values()]
+        for _ in track(as_completed(pending), "compiling", len(pending), console=console, transient=True):
             pass
 
         results = []
         for race in track(races, "timing", console=console, transient=True):
             floor = referee.submit(_tidily, entries.time_floor, race, repeats).result()
-            found = {
-                name: _outcome(places[name, race], entries.time_entry, name, race, repeats) for name in names
+            found = dict.fromkeys(names) | {
+                name: _outcome(places[name, race], entries.time_entry, name, race, repeats)
+                for name in names
+                if _attempt(warm_ups[name, race].result) is not False
             }
             times = {name: each[0] if isinstance(each, tuple) else each for name, each in found.items()}
             memory = {name: each[1] for name, each in found.items() if isinstance(each, tuple)}
@@ -83,6 +85,7 @@ def _tidily(function: Callable[..., Any], *args: Any) -> Any:
     """Leaves the GPU's memory to the other workers."""
     result = function(*args)
     gc.collect()
+    gc.freeze()  # Or each collection would go through all that the compilers hold.
     torch.cuda.empty_cache()
     return result
 
