@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import torch
-from rich.console import Console
 
 from bench import report
 from bench.cases import RACES
@@ -30,25 +29,20 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--show", type=Path, metavar="JSON", help="print the tables of an earlier run")
     args = parser.parse_args(argv)
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
 
     if args.show:
-        try:
-            results = report.load(args.show)
-        except (OSError, ValueError) as error:
-            parser.error(f"cannot show {args.show}: {error}")
+        results = report.open_or_exit(parser, args.show, "races")
         results["races"] = [race for race in results["races"] if race["op"] in args.op]
         if not results["races"]:
             parser.error(f"--op: {args.show} has no race of {', '.join(args.op)}")
-        report.show(results, console)
+        report.show(results)
         return 0
 
     if args.repeats < MIN_REPEATS:
         parser.error(f"--repeats must be at least {MIN_REPEATS}; got {args.repeats}")
     if missing := set(args.against or ()) - set(installed()):
         parser.error(f"--against names what is not installed: {', '.join(sorted(missing))}")
-    if args.json.is_dir() or not os.access(args.json.parent, os.W_OK):
-        parser.error(f"--json: cannot write {args.json}")
+    report.check_destination(parser, args.json)
     if not torch.cuda.is_available():
         parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
 
@@ -58,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
     for progress in run_races(races, names, args.workers, args.repeats):
         results |= progress
         args.json.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps its figures.
-    report.show(results, console)
+    report.show(results)
     return int(any(CONTENDERS[name].backend for name, _ in report.failures(results)))
 
 

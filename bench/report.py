@@ -1,8 +1,11 @@
 """A run's results, as JSON and as tables."""
 
+import argparse
 import importlib.metadata
 import json
+import os
 import statistics
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +41,29 @@ def describe_run(repeats: int) -> Report:
     return {"format": FORMAT, "card": card, "versions": versions, "source": SOURCE_HASH, "repeats": repeats}
 
 
-def load(path: Path) -> Report:
-    report = json.loads(path.read_text())
-    if not isinstance(report, dict) or report.get("format") != FORMAT:
-        raise ValueError(f"it is not a benchmark report of format {FORMAT}")
+def open_or_exit(parser: argparse.ArgumentParser, path: Path, section: str) -> Report:
+    """A report that has the section "races", or "steps"."""
+    try:
+        report = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot show {path}: {error}")
+    if not isinstance(report, dict) or report.get("format") != FORMAT or section not in report:
+        parser.error(f"cannot show {path}: it is not a report of {section} in format {FORMAT}")
     return report
+
+
+def check_destination(parser: argparse.ArgumentParser, path: Path) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        parser.error(f"--json: cannot write {path}")
+
+
+def terminal() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def heading(report: Report) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    return f"{report['card']}; {versions}"
 
 
 def failures(report: Report) -> list[tuple[str, str]]:
@@ -55,9 +76,9 @@ def failures(report: Report) -> list[tuple[str, str]]:
     ]
 
 
-def show(report: Report, console: Console) -> None:
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    console.print(f"{report['card']}; {versions}")
+def show(report: Report) -> None:
+    console = terminal()
+    console.print(heading(report))
     for title, ops in _GROUPS.items():
         if races := [race for race in report["races"] if race["op"] in ops]:
             console.print(f"\n{title}: forward plus backward, as a multiple of the floor")
@@ -65,7 +86,7 @@ def show(report: Report, console: Console) -> None:
     if fused := [race for race in report["races"] if race["op"] in _GROUPS["Fused linear losses"]]:
         console.print("Their extra peak memory in MiB, gradients included")
         console.print(_memory_table(fused))
-    host = _table("host µs per call", "forward", "forward plus backward", "the same on one thread")
+    host = table("host µs per call", "forward", "forward plus backward", "the same on one thread")
     for name, times in report["host"].items():
         host.add_row(name, *(f"{time:.1f}" for time in times.values()))
     if host.row_count:
@@ -76,7 +97,7 @@ def show(report: Report, console: Console) -> None:
 
 def _device_table(races: list[dict[str, Any]]) -> Table:
     names = [*_entrants(races), "best peer"]
-    table = _table("case", "floor µs", *names)
+    rows = table("case", "floor µs", *names)
     columns: dict[str, list[float]] = {name: [] for name in names}
     for race in races:
         ratios = {
@@ -86,30 +107,30 @@ def _device_table(races: list[dict[str, Any]]) -> Table:
             ratios["best peer"] = min(peers)
         for name, ratio in ratios.items():
             columns[name].append(ratio)
-        table.add_row(
+        rows.add_row(
             _title(race), f"{race['floor']:.0f}", *(f"{ratios[n]:.2f}" if n in ratios else "-" for n in names)
         )
     # A mean over fewer cases could not be compared with the others.
     means = (f"{statistics.geometric_mean(c):.2f}" if len(c) == len(races) else "-" for c in columns.values())
-    table.add_row("geometric mean", "", *means)
-    return table
+    rows.add_row("geometric mean", "", *means)
+    return rows
 
 
 def _memory_table(races: list[dict[str, Any]]) -> Table:
     names = _entrants(races)
-    table = _table("case", *names)
+    rows = table("case", *names)
     for race in races:
-        table.add_row(
+        rows.add_row(
             _title(race), *(f"{race['memory'][n]:.0f}" if n in race["memory"] else "-" for n in names)
         )
-    return table
+    return rows
 
 
 def _entrants(races: list[dict[str, Any]]) -> list[str]:
     return [name for name in races[0]["times"] if any(race["times"][name] is not None for race in races)]
 
 
-def _table(first: str, *others: str) -> Table:
+def table(first: str, *others: str) -> Table:
     return Table(
         Column(first, no_wrap=True), *(Column(name, justify="right") for name in others), box=box.MARKDOWN
     )

@@ -39,10 +39,10 @@ def run_races(
         }
         referee = worker()
         warm_ups = {
-            entry: place.submit(_tidily, _attempt, entries.warm_up, *entry) for entry, place in places.items()
+            entry: place.submit(_tidily, attempt, entries.warm_up, *entry) for entry, place in places.items()
         }
         hosted = names if any(race.op == HOST_RACE.op for race in races) else ()
-        host_warm_ups = {name: referee.submit(_attempt, entries.warm_up, name, HOST_RACE) for name in hosted}
+        host_warm_ups = {name: referee.submit(attempt, entries.warm_up, name, HOST_RACE) for name in hosted}
         pending = [*warm_ups.values(), *host_warm_ups.values()]
         for _ in track(as_completed(pending), "compiling", len(pending), console=console, transient=True):
             pass
@@ -53,7 +53,7 @@ def run_races(
             found = dict.fromkeys(names) | {
                 name: _outcome(places[name, race], entries.time_entry, name, race, repeats)
                 for name in names
-                if _attempt(warm_ups[name, race].result) is not False
+                if attempt(warm_ups[name, race].result) is not False
             }
             times = {name: each[0] if isinstance(each, tuple) else each for name, each in found.items()}
             memory = {name: each[1] for name, each in found.items() if isinstance(each, tuple)}
@@ -72,7 +72,7 @@ def _workers_for(name: str, names: Sequence[str], workers: int) -> int:
     return 1 + spare * CONTENDERS[name].effort // efforts
 
 
-def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+def attempt(function: Callable[..., Any], *args: Any) -> Any:
     """The result, or the error as text: a peer may refuse a shape in any way it likes."""
     try:
         return function(*args)
@@ -91,4 +91,4 @@ def _tidily(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _outcome(place: ProcessPoolExecutor, function: Callable[..., Any], *args: Any) -> Any:
-    return _attempt(lambda: place.submit(_tidily, _attempt, function, *args).result())
+    return attempt(lambda: place.submit(_tidily, attempt, function, *args).result())

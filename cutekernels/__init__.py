@@ -1,11 +1,13 @@
 """GPU kernels for training language models, written in CuTe DSL for Blackwell."""
 
-from cutekernels import testing
+from cutekernels import nn, testing
 from cutekernels.dispatch.choice import get_backend, set_backend, use_backend
 from cutekernels.dispatch.counts import Summary, reset_summary, summary
 from cutekernels.dispatch.explain import explain
 from cutekernels.dispatch.records import Call, Fallback, Reason, Trace, trace
 from cutekernels.dispatch.signal import FallbackError, FallbackWarning
+from cutekernels.integrations.patching import PatchError, patch, unpatch
+from cutekernels.integrations.report import PatchReport
 from cutekernels.ops.cross_entropy import cross_entropy, logprob
 from cutekernels.ops.cross_entropy.criterion import LossMetrics
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
@@ -24,6 +26,8 @@ __all__ = [
     "FallbackError",
     "FallbackWarning",
     "LossMetrics",
+    "PatchError",
+    "PatchReport",
     "Reason",
     "Summary",
     "Trace",
@@ -42,6 +46,8 @@ __all__ = [
     "layer_norm",
     "log_softmax",
     "logprob",
+    "nn",
+    "patch",
     "qk_norm",
     "reset_summary",
     "rms_norm",
@@ -52,5 +58,6 @@ __all__ = [
     "swiglu",
     "testing",
     "trace",
+    "unpatch",
     "use_backend",
 ]

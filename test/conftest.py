@@ -56,6 +56,12 @@ def kernel_target(request):
     yield from _strictly(request.param)
 
 
+@pytest.fixture(params=[TARGETS[0], TARGETS[3]])
+def model_target(request):
+    """For whole models, whose kernels the other suites compare."""
+    yield from _strictly(request.param)
+
+
 @pytest.fixture(params=TARGETS[2:])
 def gpu_target(request):
     yield from _strictly(request.param)
@@ -177,7 +183,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--require-gpu"):
+    if report.skipped and item.config.getoption("--require-gpu") and not item.get_closest_marker("optional"):
         report.outcome, report.longrepr = "failed", f"--require-gpu forbids a skip. {report.longrepr[2]}"
     if report.when == "call":
         report.kind = _kind(item)

@@ -11,6 +11,8 @@ from bench.__main__ import main
 from bench.cases import RACES
 from bench.checks import check_results
 from bench.contenders import ops_of
+from bench.step import __main__ as step_command
+from bench.step import training
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, expect, named_outputs
 from cutekernels.testing.table import LOSSES
@@ -80,3 +82,42 @@ def test_mistakes_are_named(flags, message, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         main(flags.split())
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model", training.MODELS)
+def test_the_patched_contender_trains_like_the_stock_one(model):
+    pytest.importorskip("transformers")
+    small = {
+        "vocab_size": 99,
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "head_dim": 8,
+    }
+    curves = []
+    for name in ("eager", "cutekernels"):
+        step = training.stepper(name, training.MODELS[model] | small, "cpu", (2, 16))
+        curves.append([step() for _ in range(4)])
+    assert curves[1] == pytest.approx(curves[0], rel=0.005)
+    assert curves[0][-1] < curves[0][0]
+
+
+def test_a_report_of_steps_in_format_1_opens(tmp_path, capsys):
+    figures = {
+        "milliseconds": 9.0,
+        "gibibytes": 1.0,
+        "first_step_seconds": 2.0,
+        "first_loss": 4.0,
+        "last_loss": 3.0,
+    }
+    steps = [{"model": "M", "contender": "eager"} | figures, {"model": "M", "contender": "x", "error": "no"}]
+    (tmp_path / "steps.json").write_text(
+        json.dumps({"format": 1, "card": "GPU", "versions": {}, "steps": steps})
+    )
+    assert step_command.main(["--show", str(tmp_path / "steps.json")]) == 0
+    output = capsys.readouterr().out
+    assert cells(output)[1][1:-1] == ["M", "eager", "9.0", "1.0", "2.0", "4.000", "3.000"]
+    assert "x failed M: no" in output
+    with pytest.raises(SystemExit, match="2"):
+        main(["--show", str(tmp_path / "steps.json")])
+    assert "not a report of races" in capsys.readouterr().err

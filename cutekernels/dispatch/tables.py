@@ -13,6 +13,7 @@ class Tabular:
     """Shows as a table under `print`, at the prompt and in a rich console."""
 
     columns: ClassVar[tuple[str, ...]]
+    nothing: ClassVar[str] = "no calls"  # In place of an empty table.
 
     def _cells(self) -> Iterable[tuple[str, ...]]:
         raise NotImplementedError
@@ -34,7 +35,7 @@ class Tabular:
 
         table = self.__rich__()
         if not table.row_count:
-            return "no calls"
+            return self.nothing
         text = io.StringIO()
         width = max(shutil.get_terminal_size((200, 24)).columns, 100)
         Console(file=text, width=width, color_system=None, force_jupyter=False).print(table)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cutekernels.ops._checks import check_beside, check_integer
+from cutekernels.ops._tensors import realised
 from cutekernels.ops._torch import working_dtype
 
 INTEGERS = (torch.int64, torch.int32)
@@ -43,6 +44,7 @@ def per_row(rows: Tensor, *sizes: int, dtype: torch.dtype | None = None) -> Tens
 
 def constant(value: Any) -> Any:
     """A tensor outside autograd. Anything else is left for the checks to name."""
+    value = realised(value)
     return value.detach() if isinstance(value, Tensor) else value
 
 

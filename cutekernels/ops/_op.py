@@ -14,7 +14,8 @@ from cutekernels.ops._checks import check_flag
 from cutekernels.ops._library import LibraryDoor
 from cutekernels.ops._operands import Operands
 from cutekernels.ops._routes import describe, remember, routes, run_stage
-from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like
+from cutekernels.ops._sharded import Cut, is_sharded, on_shards
+from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like, realised
 
 _MODULES = {CUTEDSL: "nvidia_cutedsl", TRITON: "nvidia_triton", TORCH: "reference"}
 
@@ -27,9 +28,11 @@ class Op(abc.ABC):
     forward_operands: ClassVar[Any]  # Operands; or for a composite op, Names.
     backward_operands: ClassVar[Any]
     fills_gradients: ClassVar[bool] = True  # Whether an unused output's gradient is zeros, not None.
+    public_outputs: ClassVar[int] = 2  # No more of the forward pass's outputs reach the caller.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, argument_names: Sequence[str] = ()) -> None:
+        """`argument_names` are the public names of the inputs, if they are not the operands'."""
+        self.name, self.argument_names = name, argument_names or self.forward_operands.inputs
         self.forward_stage = self._stage("forward", self.forward_operands)
         self.backward_stage = self._stage("backward", self.backward_operands)
         self._apply = _autograd_function(self)
@@ -59,6 +62,13 @@ class Op(abc.ABC):
         """One gradient for each input of the forward pass, from the outputs of the backward pass."""
         return outputs
 
+    def cuts(self, inputs: Tensors, options: Any) -> Sequence[Cut]:
+        """The ways in which ranks can share out the work on DTensors, the best first."""
+        return ()
+
+    def call_sharded(self, inputs: Tensors, settings: tuple[Any, ...], options: Any) -> Tensors:
+        return on_shards(self, inputs, options, lambda shards, _: self(shards, settings))
+
     def __call__(self, inputs: Tensors, settings: tuple[Any, ...], in_place: bool = False) -> Tensors:
         request = current.request
         try:
@@ -67,8 +77,12 @@ class Op(abc.ABC):
         except (TypeError, RuntimeError):  # A bad argument, which the checks will name.
             key = route = None
         if route is None:
+            if key is None:
+                inputs = tuple(map(realised, inputs))
             options = self.check(inputs, settings)
             check_flag("in_place", in_place)
+            if key is None and is_sharded(*inputs):
+                return self.call_sharded(inputs, settings, options)
             if key is None:
                 return self._library.forward(request, options, inputs)
             route = self.forward_stage.route(request, options, inputs + self.allocate(inputs, options))

@@ -9,6 +9,12 @@ from torch import Tensor
 Tensors = tuple[Any, ...]  # Each is a Tensor, or None where it is absent.
 
 
+def realised(value: Any) -> Any:
+    """The tensor behind a stand-in, such as a patched model's lazy logits. Anything else stays as it is."""
+    stands_in = not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
+    return value[...] if stands_in else value
+
+
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor that is contiguous whatever the strides of `tensor`."""
     if dtype is None and tensor.is_contiguous():

@@ -18,7 +18,8 @@ from cutekernels.ops._checks import (
 )
 from cutekernels.ops._composite import CompositeOp, Names, Pass
 from cutekernels.ops._losses import INTEGERS, add_up, check_labels, check_range, per_row
-from cutekernels.ops._tensors import Tensors, empty_like, graph_is_kept, reusable
+from cutekernels.ops._sharded import Cut, Sharding, on_shards, refuse_sharded
+from cutekernels.ops._tensors import Tensors, empty_like, graph_is_kept, realised, reusable
 from cutekernels.ops._torch import working_dtype
 from cutekernels.ops.cross_entropy.criterion import (
     BACKWARD,
@@ -31,6 +32,8 @@ from cutekernels.ops.cross_entropy.criterion import (
     with_entropy,
     with_metrics,
 )
+from cutekernels.ops.cross_entropy.ranks import ALONE, ranks_of
+from cutekernels.ops.cross_entropy.shards import measure_shard
 
 
 def cross_entropy(
@@ -58,7 +61,7 @@ def cross_entropy(
         return_metrics: Return `(loss, LossMetrics)`.
     """
     settings = (ignore_index, reduction, label_smoothing, lse_square_scale, softcap, validate, return_metrics)
-    return with_metrics(_CROSS_ENTROPY((input, target, weight, None), settings, in_place))
+    return with_metrics(_CROSS_ENTROPY((input, target, weight, None), (settings, ALONE), in_place))
 
 
 def logprob(
@@ -81,13 +84,15 @@ def logprob(
         row_indices: Compute only these flat rows. The rest are zero, or untouched in `out`.
         out: Receives the log-probabilities, with any strides, as by `out.copy_`.
     """
+    logits = realised(logits)
     inputs = (logits, target, None, row_indices)
-    settings = (ignore_index, temperature, softcap, validate, return_entropy)
+    settings = (ignore_index, temperature, softcap, validate, return_entropy), ALONE
     if out is None:
         return with_entropy(_LOGPROB(inputs, settings))
     _LOGPROB.check(inputs, settings)
     check_beside("out", out, logits, logits.shape[:-1], (working_dtype(logits),))
     check_writable(out)
+    refuse_sharded("out", out, *inputs)
     result, entropy = _LOGPROB(inputs, settings)[:2]
     out.copy_(result if row_indices is None else result.where(_chosen(row_indices, target), out))
     return with_entropy((out, entropy))
@@ -113,23 +118,41 @@ def _labels(options: Criterion, target: Tensor, row_indices: Tensor | None) -> T
 
 class _CrossEntropy(CompositeOp):
     options_type = Criterion
+    public_outputs = 4
     forward_operands = Names(("x", "target", "weight", "row_indices"), RESULTS)
     backward_operands = Names(
         (*forward_operands.inputs, "statistics", "spread", "dloss", "dentropy"), ("dx",)
     )
 
     def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> Criterion:
-        (x, target, weight, row_indices), is_loss = inputs, self.name == "cross_entropy"
-        check_classes("input" if is_loss else "logits", x)
+        (x, target, weight, row_indices), (keywords, ranks) = inputs, settings
+        check_classes(self.argument_names[0], x)
         check_labels("target", target, x)
-        check_parameters(x, x.shape[-1], weight=weight)
+        check_parameters(x, ranks.classes(x.shape[-1]), weight=weight)
         check_constant("weight", weight)
         if row_indices is not None:
             check_tensor("row_indices", row_indices, INTEGERS)
             if row_indices.ndim != 1:
                 raise ValueError(f"row_indices must have one dimension; got shape {tuple(row_indices.shape)}")
             check_device("row_indices", row_indices, x)
-        return check_cross_entropy(*settings) if is_loss else check_logprob(*settings)
+            refuse_sharded("row_indices", *inputs)
+        check = check_cross_entropy if self.name == "cross_entropy" else check_logprob
+        return check(*keywords)._replace(ranks=ranks)
+
+    def cuts(self, inputs: Tensors, options: Criterion) -> list[Cut]:
+        last = inputs[0].ndim - 1
+        return [
+            Cut((last, None, None, None), None),
+            *(Cut((dim, dim, None, None), dim) for dim in range(last)),
+        ]
+
+    def call_sharded(self, inputs: Tensors, settings: tuple[Any, ...], options: Criterion) -> Tensors:
+        def call(shards: Tensors, sharding: Sharding) -> Tensors:
+            return self(
+                shards, (settings[0], ranks_of(sharding, self.argument_names[0], inputs[0].shape[-1]))
+            )
+
+        return on_shards(self, inputs, options, call)
 
     def allocate(self, inputs: Tensors, options: Criterion) -> Tensors:
         return options.allocate(inputs[0], working_dtype(inputs[0]))
@@ -138,12 +161,17 @@ class _CrossEntropy(CompositeOp):
         if t.row_indices is not None:
             check_range("row_indices", t.row_indices, math.prod(t.target.shape), None, options.validate)
         target = _labels(options, t.target, t.row_indices)
-        check_range("target", target, t.x.shape[-1], options.rows.ignore_index, options.validate)
+        classes = options.ranks.classes(t.x.shape[-1])
+        check_range("target", target, classes, options.rows.ignore_index, options.validate)
         losses = t.loss if options.reduction == "none" else per_row(t.x)
         divisors = options.divisors(target, t.weight, losses.dtype)
-        run.run(FORWARD, options.rows, **vars(t) | divisors | {"target": target, "loss": losses})
+        tensors = vars(t) | divisors | {"target": target, "loss": losses}
+        if options.ranks.class_groups:
+            measure_shard(run, options, **tensors)
+        else:
+            run.run(FORWARD, options.rows, **tensors)
         if losses is not t.loss:
-            add_up(losses, t.loss)
+            options.ranks.add_over_tokens(add_up(losses, t.loss))
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         return *inputs, *outputs[-2:]
@@ -159,11 +187,13 @@ class _CrossEntropy(CompositeOp):
         return (empty_like(x),)
 
     def backward(self, run: Pass, options: Criterion, t: Any) -> None:
-        run.run(BACKWARD, options.rows, **vars(t) | {"target": _labels(options, t.target, t.row_indices)})
+        target, ranks = _labels(options, t.target, t.row_indices), options.ranks
+        held = {"first": ranks.first(target), "weight": ranks.held(t.weight, t.x.shape[-1])}
+        run.run(BACKWARD, options.rows, **vars(t) | held | {"target": target})
 
     def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
         return *outputs, None, None, None
 
 
-_CROSS_ENTROPY = _CrossEntropy("cross_entropy")
-_LOGPROB = _CrossEntropy("logprob")
+_CROSS_ENTROPY = _CrossEntropy("cross_entropy", ("input", "target", "weight"))
+_LOGPROB = _CrossEntropy("logprob", ("logits", "target"))

@@ -11,6 +11,7 @@ from cutekernels.ops._losses import check_ignore_index, count_live, or_zero, per
 from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.cross_entropy import operands
 from cutekernels.ops.cross_entropy.operands import RowOptions
+from cutekernels.ops.cross_entropy.ranks import ALONE, Ranks
 
 FORWARD, BOTH, BACKWARD = (
     Kernel("cutekernels.ops.cross_entropy", each)
@@ -32,6 +33,7 @@ class Criterion(NamedTuple):
     reduction: str
     validate: bool
     extras: bool  # A loss's metrics, or a log-probability's entropy.
+    ranks: Ranks = ALONE
 
     @property
     def is_plain(self) -> bool:
@@ -55,10 +57,11 @@ class Criterion(NamedTuple):
         """The kernels' `mass` and `live_rows`, if this is a mean."""
         if self.reduction != "mean":
             return {}
-        mass = live_rows = count_live(target, self.rows.ignore_index, target.new_empty((), dtype=dtype))
+        live_rows = count_live(target, self.rows.ignore_index, target.new_empty((), dtype=dtype))
+        mass = self.ranks.add_over_tokens(live_rows)
         if weight is not None:
             weights = weight.take(target.clamp(0, len(weight) - 1)).to(dtype)
-            mass = weights.where(target != self.rows.ignore_index, 0.0).sum()
+            mass = self.ranks.add_over_tokens(weights.where(target != self.rows.ignore_index, 0.0).sum())
         return {"mass": mass, "live_rows": live_rows}
 
 

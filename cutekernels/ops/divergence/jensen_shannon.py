@@ -136,5 +136,6 @@ class _Jsd(CompositeOp):
         return *outputs, None, None, None
 
 
-_JSD = _Jsd("jsd")
-_JSD_LOSS_AND_GRAD = _Jsd("jsd_loss_and_grad")
+_ARGUMENTS = ("input", "target", "shift_labels", "n_non_ignore")
+_JSD = _Jsd("jsd", _ARGUMENTS)
+_JSD_LOSS_AND_GRAD = _Jsd("jsd_loss_and_grad", _ARGUMENTS)

@@ -68,4 +68,4 @@ class _KlDiv(CompositeOp):
         run.run(Kernel(FAMILY, KL_BACKWARD), options.for_kernel(t.x), **vars(t) | tensors)
 
 
-_KL_DIV = _KlDiv("kl_div")
+_KL_DIV = _KlDiv("kl_div", ("input", "target"))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cutekernels.ops._checks import check_beside, check_number, check_rows
 from cutekernels.ops._op import Op
+from cutekernels.ops._sharded import Cut
 from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GluOptions
 
@@ -33,6 +34,9 @@ class _Glu(Op):
         return GluOptions(
             check_number("gate_multiplier", gate), check_number("down_multiplier", down), self.name == "geglu"
         )
+
+    def cuts(self, inputs: Tensors, options: Any) -> list[Cut]:
+        return [Cut((dim, dim), dim) for dim in range(inputs[0].ndim)]
 
 
 _SWIGLU = _Glu("swiglu")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cutekernels.ops._checks import check_integer, check_number, check_parameters, check_tensor
 from cutekernels.ops._op import Op
+from cutekernels.ops._sharded import Cut
 from cutekernels.ops._tensors import Tensors, empty_gradients
 from cutekernels.ops._torch import working_dtype
 from cutekernels.ops.group_norm.operands import (
@@ -45,6 +46,9 @@ class _GroupNorm(Op):
             raise ValueError(f"num_groups must divide the {x.shape[1]} channels of x; got {num_groups}")
         check_parameters(x, x.shape[1], weight=weight, bias=bias)
         return GroupOptions(num_groups, check_number("eps", eps, 0.0))
+
+    def cuts(self, inputs: Tensors, options: Any) -> list[Cut]:
+        return [Cut((0, None, None), 0)]
 
     def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         x, dtype = inputs[0], working_dtype(*inputs)

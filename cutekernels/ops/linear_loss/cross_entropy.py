@@ -1,6 +1,7 @@
 """Cross-entropy and `logprob`, fused with the linear layer before them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from cutekernels.ops._checks import check_constant, check_flag, check_parameters
 from cutekernels.ops._composite import Names, Pass
 from cutekernels.ops._losses import add_up, check_labels, check_range
+from cutekernels.ops._sharded import Cut, Sharding, is_sharded, on_shards
 from cutekernels.ops._tensors import Tensors, flat
 from cutekernels.ops.cross_entropy.criterion import (
     BACKWARD,
@@ -23,6 +25,8 @@ from cutekernels.ops.cross_entropy.criterion import (
     with_metrics,
 )
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
+from cutekernels.ops.cross_entropy.ranks import ALONE, ranks_of
+from cutekernels.ops.cross_entropy.shards import measure_shard
 from cutekernels.ops.linear_loss.layer import Layer
 from cutekernels.ops.linear_loss.op import EARLY, LAYER, LinearLoss, Schedule, check_layer, context, unit_for
 from cutekernels.ops.linear_loss.schedules import Gradients, Sums, by_slices, by_tokens, slice_width
@@ -57,7 +61,9 @@ def fused_linear_cross_entropy(
     """
     settings = (ignore_index, reduction, label_smoothing, lse_square_scale, softcap, validate, return_metrics)
     inputs = (input, weight, bias, target, ce_weight)
-    return with_metrics(_CROSS_ENTROPY.run(inputs, (settings, chunk_size, *context(input)), skip_ignored))
+    return with_metrics(
+        _CROSS_ENTROPY.run(inputs, (settings, ALONE, chunk_size, *context(input)), skip_ignored)
+    )
 
 
 def fused_linear_logprob(
@@ -81,7 +87,7 @@ def fused_linear_logprob(
     """
     settings = (ignore_index, temperature, softcap, validate, return_entropy)
     inputs = (input, weight, bias, target, None)
-    return with_entropy(_LOGPROB.run(inputs, (settings, chunk_size, *context(input)), skip_ignored))
+    return with_entropy(_LOGPROB.run(inputs, (settings, ALONE, chunk_size, *context(input)), skip_ignored))
 
 
 class _Options(NamedTuple):
@@ -97,8 +103,17 @@ class _LinearCrossEntropy(LinearLoss):
         ("dx", "dweight", "dbias"),
     )
     default_chunk_size = 3072
+    public_outputs = 4
 
     def run(self, inputs: Tensors, settings: tuple[Any, ...], skip_ignored: bool) -> Tensors:
+        if is_sharded(*inputs):
+            options = self.check(inputs, settings)
+
+            def call(shards: Tensors, sharding: Sharding) -> Tensors:
+                ranks = ranks_of(sharding, "weight", len(inputs[1]))
+                return self.run(shards, (settings[0], ranks, *settings[2:]), skip_ignored)
+
+            return on_shards(self, inputs, options, call)
         if not check_flag("skip_ignored", skip_ignored):
             return self(inputs, settings, True)
         criterion, (x, weight, bias, target, ce_weight) = self.check(inputs, settings).criterion, inputs
@@ -115,13 +130,19 @@ class _LinearCrossEntropy(LinearLoss):
         )
 
     def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> _Options:
-        x, weight, bias, target, ce_weight = inputs
+        (x, weight, bias, target, ce_weight), (keywords, ranks) = inputs, settings[:2]
         check_layer("input", x, "weight", weight)
         check_labels("target", target, x)
-        check_parameters(x, weight.shape[0], bias=bias, ce_weight=ce_weight)
+        check_parameters(x, weight.shape[0], bias=bias)
+        check_parameters(x, ranks.classes(weight.shape[0]), ce_weight=ce_weight)
         check_constant("ce_weight", ce_weight)
-        criterion = (check_logprob if self.name.endswith("logprob") else check_cross_entropy)(*settings[0])
-        return _Options(criterion, self.plan_schedule(inputs, criterion.reduction != "none", *settings[1:]))
+        check = check_logprob if self.name.endswith("logprob") else check_cross_entropy
+        criterion = check(*keywords)._replace(ranks=ranks)
+        return _Options(criterion, self.plan_schedule(inputs, criterion.reduction != "none", *settings[2:]))
+
+    def cuts(self, inputs: Tensors, options: _Options) -> list[Cut]:
+        by_tokens = (Cut((dim, None, None, dim, None), dim) for dim in range(inputs[0].ndim - 1))
+        return [Cut((None, 0, 0, None, None), None), *by_tokens]
 
     def allocate(self, inputs: Tensors, options: _Options) -> Tensors:
         criterion, schedule = options
@@ -129,7 +150,8 @@ class _LinearCrossEntropy(LinearLoss):
 
     def measure(self, run: Pass, options: _Options, t: Any, early: Sums) -> None:
         (criterion, schedule), target = options, t.target.long().flatten()
-        check_range("target", target, len(t.weight), criterion.rows.ignore_index, criterion.validate)
+        classes = criterion.ranks.classes(len(t.weight))
+        check_range("target", target, classes, criterion.rows.ignore_index, criterion.validate)
         layer = Layer(t.x, t.weight, t.bias, target == criterion.rows.ignore_index, schedule.dtype)
         divisors = criterion.divisors(target, t.ce_weight, schedule.wide)
         if t.unit is not None:
@@ -143,16 +165,21 @@ class _LinearCrossEntropy(LinearLoss):
 
         def measure(tokens: slice, x: Tensor, logits: Tensor) -> None:
             tensors = {name: each[tokens] for name, each in (rows | {"target": target}).items()} | divisors
-            gradient = {"dloss": t.unit, "dx": logits} if early.wanted else {}
-            launch = run.stage("loss").ready(
-                kernel, criterion.rows, x=logits, weight=t.ce_weight, **tensors, **gradient
+            tensors |= {"x": logits, "weight": t.ce_weight} | (
+                {"dloss": t.unit, "dx": logits} if early.wanted else {}
             )
+            if criterion.ranks.class_groups:
+                launch: Callable[[], None] = functools.partial(
+                    measure_shard, run.stage("loss"), criterion, **tensors
+                )
+            else:
+                launch = run.stage("loss").ready(kernel, criterion.rows, **tensors)
             layer.project(run.stage("logits"), x, logits)
             launch()
 
         by_tokens(run, layer, schedule.chunk_size, measure, early)
         if criterion.reduction != "none":
-            add_up(results["loss"], t.loss)
+            criterion.ranks.add_over_tokens(add_up(results["loss"], t.loss))
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         return *inputs, *outputs[RESULTS.index("statistics") :]
@@ -170,13 +197,14 @@ class _LinearCrossEntropy(LinearLoss):
         }
         upstream, factor = _upstream(options, t, target, ignored)
         width = slice_width(layer, schedule.chunk_size)
-        firsts = torch.arange(0, layer.classes, width, device=target.device)
+        first, ce_weight = criterion.ranks.first_class, criterion.ranks.held(t.ce_weight, layer.classes)
+        firsts = torch.arange(first, first + layer.classes, width, device=target.device)
 
         def differentiate(classes: slice, x: Tensor, logits: Tensor) -> None:
             layer.project(run.stage("logits"), x, logits, classes)
             sliced = {
                 "first": firsts[classes.start // width],
-                "weight": None if t.ce_weight is None else t.ce_weight[classes],
+                "weight": None if ce_weight is None else ce_weight[classes],
             }
             run.stage("loss").run(
                 BACKWARD, criterion.rows, x=logits, target=target, dx=logits, **rows, **upstream, **sliced
@@ -211,5 +239,6 @@ def _largest_gradient(criterion: Criterion, t: Any, divisors: dict[str, Tensor])
     return (heaviest / divisors.get("mass", one) + z_slope) * criterion.rows.sharpness
 
 
-_CROSS_ENTROPY = _LinearCrossEntropy("fused_linear_cross_entropy")
-_LOGPROB = _LinearCrossEntropy("fused_linear_logprob")
+_ARGUMENTS = ("input", "weight", "bias", "target", "ce_weight")
+_CROSS_ENTROPY = _LinearCrossEntropy("fused_linear_cross_entropy", _ARGUMENTS)
+_LOGPROB = _LinearCrossEntropy("fused_linear_logprob", _ARGUMENTS)

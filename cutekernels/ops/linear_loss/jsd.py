@@ -205,4 +205,7 @@ class _LinearJsd(LinearLoss):
         by_slices(run, pair.student, width, differentiate, factor, late)
 
 
-_JSD = _LinearJsd("fused_linear_jsd")
+_JSD = _LinearJsd(
+    "fused_linear_jsd",
+    ("student_input", "student_weight", "", "teacher_input", "teacher_weight", "shift_labels"),
+)

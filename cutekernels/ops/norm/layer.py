@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cutekernels.ops._checks import check_number, check_parameters, check_rows
 from cutekernels.ops._op import Op
+from cutekernels.ops._sharded import Cut
 from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.norm.operands import LAYER_BACKWARD, LAYER_FORWARD, LayerOptions
 
@@ -28,6 +29,9 @@ class _LayerNorm(Op):
         check_rows("x", x)
         check_parameters(x, x.shape[-1], weight=weight, bias=bias)
         return LayerOptions(check_number("eps", settings[0], 0.0))
+
+    def cuts(self, inputs: Tensors, options: Any) -> list[Cut]:
+        return [Cut((dim, None, None), dim) for dim in range(inputs[0].ndim - 1)]
 
 
 _LAYER_NORM = _LayerNorm("layer_norm")

@@ -16,6 +16,7 @@ from cutekernels.ops._checks import (
     check_rows,
 )
 from cutekernels.ops._op import Op
+from cutekernels.ops._sharded import Cut, refuse_sharded
 from cutekernels.ops._tensors import Tensors, empty_like, reusable
 from cutekernels.ops.norm.operands import RMS_BACKWARD, RMS_FORWARD, RmsOptions
 
@@ -48,6 +49,7 @@ def rms_norm(
     options = _RMS_NORM.check(inputs, settings)
     check_flag("in_place", in_place)
     check_out(out, x, weight)
+    refuse_sharded("out", out, *inputs)
     return _RMS_NORM.into(out, inputs, options)
 
 
@@ -87,6 +89,9 @@ class _RmsNorm(Op):
         return RmsOptions(
             check_number("eps", eps, 0.0), check_number("offset", offset), check_casting_mode(casting_mode)
         )
+
+    def cuts(self, inputs: Tensors, options: Any) -> list[Cut]:
+        return [Cut((dim, dim, None, dim), dim) for dim in range(inputs[0].ndim - 1)]
 
     def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         x, residual, _, _ = inputs

@@ -19,6 +19,7 @@ from cutekernels.ops._checks import (
     check_tensor,
 )
 from cutekernels.ops._op import Op
+from cutekernels.ops._sharded import Cut
 from cutekernels.ops._tensors import Tensors, empty_gradients
 from cutekernels.ops.rope.operands import (
     QK_NORM_BACKWARD,
@@ -105,6 +106,15 @@ def _empty_heads(heads: Tensor) -> Tensor:
     )
 
 
+def _cuts(q: Tensor, k: Tensor, cos: Tensor | None, unsqueeze_dim: int, weights: int) -> list[Cut]:
+    tables: dict[int, int | None] = dict.fromkeys(range(min(q.ndim, k.ndim) - 1))
+    if cos is not None:
+        tables[3 - unsqueeze_dim] = cos.ndim - 2
+        if cos.ndim == 3 and cos.shape[0] > 1:
+            tables[0] = 0
+    return [Cut((dim, dim, *(None,) * weights, table, table), dim) for dim, table in tables.items()]
+
+
 class _Rope(Op):
     family = __name__
     options_type = RopeOptions
@@ -118,6 +128,9 @@ class _Rope(Op):
         _check_heads(q, k)
         _check_tables(q, k, cos, sin, unsqueeze_dim)
         return RopeOptions(unsqueeze_dim, bool(settings[1]))
+
+    def cuts(self, inputs: Tensors, options: RopeOptions) -> list[Cut]:
+        return _cuts(inputs[0], inputs[1], inputs[2], options.unsqueeze_dim, weights=0)
 
     def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         return _empty_heads(inputs[0]), _empty_heads(inputs[1])
@@ -150,6 +163,9 @@ class _QkNorm(Op):
             _check_tables(q, k, cos, sin, unsqueeze_dim)
         eps, offset = check_number("eps", eps, 0.0), check_number("offset", offset)
         return QkNormOptions(eps, offset, check_casting_mode(casting_mode), unsqueeze_dim)
+
+    def cuts(self, inputs: Tensors, options: QkNormOptions) -> list[Cut]:
+        return _cuts(inputs[0], inputs[1], inputs[4], options.unsqueeze_dim, weights=2)
 
     def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         return _empty_heads(inputs[0]), _empty_heads(inputs[1])

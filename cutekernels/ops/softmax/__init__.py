@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cutekernels.ops._checks import check_integer, check_rows
 from cutekernels.ops._op import Op
+from cutekernels.ops._sharded import Cut
 from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, SoftmaxOptions
 
@@ -34,6 +35,10 @@ class _Softmax(Op):
         return SoftmaxOptions(
             check_integer("dim", settings[0], -x.ndim, x.ndim - 1), self.name == "log_softmax"
         )
+
+    def cuts(self, inputs: Tensors, options: SoftmaxOptions) -> list[Cut]:
+        rank = inputs[0].ndim
+        return [Cut((dim,), dim) for dim in range(rank) if dim != options.dim % rank]
 
 
 _SOFTMAX = _Softmax("softmax")

@@ -1,0 +1,1 @@
+"""The whole-step benchmark. Run `python -m bench.step`."""

@@ -1,0 +1,105 @@
+"""Time whole training steps of Hugging Face models: patched, stock, compiled and under Liger-Kernel."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import multiprocessing
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.progress import track
+
+from bench import report
+from bench.schedule import attempt
+from bench.step import training
+from bench.step.training import CONTENDERS, MODELS
+
+_FIGURES = {
+    "milliseconds": ("ms per step", ".1f"),
+    "gibibytes": ("peak GiB", ".1f"),
+    "first_step_seconds": ("first step, s", ".1f"),
+    "first_loss": ("first loss", ".3f"),
+    "last_loss": ("last loss", ".3f"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.step", description=__doc__)
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS), help="default: both")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="default: all that are installed")
+    parser.add_argument("--steps", type=int, default=10, help="timed ones; default: %(default)s")
+    parser.add_argument("--json", type=Path, default=Path("step.json"), help="default: %(default)s")
+    parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
+    args = parser.parse_args(argv)
+    if args.show:
+        show(report.open_or_exit(parser, args.show, "steps"))
+        return 0
+
+    installed = [name for name, each in CONTENDERS.items() if importlib.util.find_spec(each.module)]
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1; got {args.steps}")
+    if missing := set(args.only or ()) - set(installed):
+        parser.error(f"--only names what is not installed: {', '.join(sorted(missing))}")
+    report.check_destination(parser, args.json)
+    if not importlib.util.find_spec("transformers"):
+        parser.error("the benchmark needs transformers: pip install '.[transformers]'")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+
+    results: report.Report = report.describe_run(args.steps) | {"steps": []}
+    results["versions"]["transformers"] = importlib.metadata.version("transformers")
+    pairs = itertools.product(dict.fromkeys(args.model), dict.fromkeys(args.only or installed))
+    for entry in _run(list(pairs), args.steps):
+        results["steps"].append(entry)
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    show(results)
+    return int(any("error" in each and "cutekernels" in each["contender"] for each in results["steps"]))
+
+
+def _run(pairs: Sequence[tuple[str, str]], steps: int) -> Iterator[dict[str, Any]]:
+    """All fill the disk caches at once. Each is then timed alone, in a new process."""
+    with contextlib.ExitStack() as stack:
+
+        def process() -> ProcessPoolExecutor:
+            spawn = multiprocessing.get_context("spawn")
+            return stack.enter_context(ProcessPoolExecutor(1, spawn, training.load_libraries))
+
+        warming, timing = ([process() for _ in pairs] for _ in range(2))
+        started = [each.submit(int) for each in timing]
+        for each, (model, name) in zip(warming, pairs, strict=True):
+            started.append(each.submit(attempt, training.warm_up, name, model))
+        wait(started)
+        for each in warming:
+            each.shutdown()
+        for each, (model, name) in track(list(zip(timing, pairs, strict=True)), "timing", transient=True):
+            found = attempt(each.submit(attempt, training.measure, name, model, steps).result)
+            each.shutdown()
+            yield {"model": model, "contender": name} | (
+                {"error": found} if isinstance(found, str) else found
+            )
+
+
+def show(results: report.Report) -> None:
+    console = report.terminal()
+    console.print(report.heading(results))
+    table = report.table("model", "contender", *(title for title, _ in _FIGURES.values()))
+    for entry in results["steps"]:
+        figures = (
+            format(entry[name], form) if name in entry else "-" for name, (_, form) in _FIGURES.items()
+        )
+        table.add_row(entry["model"], entry["contender"], *figures)
+    console.print(table)
+    for entry in results["steps"]:
+        if "error" in entry:
+            console.print(f"{entry['contender']} failed {entry['model']}: {entry['error']}", markup=False)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

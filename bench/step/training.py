@@ -1,0 +1,140 @@
+"""One contender training one model, in a process of its own: Liger changes transformers for good."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import cutekernels as ck
+
+BATCH, LENGTH = 4, 2048
+SETTLING_STEPS = 3
+
+MODELS: dict[str, dict[str, Any]] = {
+    "Qwen3-0.6B": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    "Llama-3.2-1B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+    },
+}
+
+
+def _compile_layers(model: Any) -> None:
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, dynamic=False)
+
+
+def _compiled(model: Any) -> None:
+    _compile_layers(model)
+    model.loss_function = torch.compile(model.loss_function, fullgraph=True, dynamic=False)
+
+
+def _patched(model: Any) -> None:
+    ck.set_backend("nvidia-cutedsl" if model.device.type == "cuda" else "torch", strict=True)
+    ck.patch(model)
+
+
+def _patched_and_compiled(model: Any) -> None:
+    _patched(model)
+    _compile_layers(model)
+
+
+def _liger_triton(model: Any) -> None:
+    from liger_kernel.backends import set_impl
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    set_impl("nvidia-triton")
+    _apply_liger_kernel_to_instance(model)
+
+
+def _liger_cutedsl(model: Any) -> None:
+    os.environ["LIGER_KERNEL_IMPL"] = "cutedsl"  # Read on import.
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    _apply_liger_kernel_to_instance(model)
+
+
+class Contender(NamedTuple):
+    module: str  # It races only where this is installed.
+    prepare: Callable[[Any], None]
+
+
+CONTENDERS = {
+    "cutekernels": Contender("cutekernels", _patched),
+    "cutekernels-compiled": Contender("triton", _patched_and_compiled),
+    "eager": Contender("torch", lambda model: None),
+    "torch.compile": Contender("triton", _compiled),
+    "liger-triton": Contender("liger_kernel", _liger_triton),
+    "liger-cutedsl": Contender("liger_kernel", _liger_cutedsl),
+}
+
+
+def stepper(name: str, sizes: dict[str, Any], device: str, shape: tuple[int, int]) -> Callable[[], float]:
+    """A function that trains for one step and returns the loss. The weights are the same for all."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**sizes, tie_word_embeddings=True, use_cache=False)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+        tokens = torch.randint(config.vocab_size, shape)
+    CONTENDERS[name].prepare(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+    def step() -> float:
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def warm_up(name: str, model: str) -> None:
+    """Fill the disk caches. All layers have the same kernels, and all contenders share the GPU's memory."""
+    if name != "eager":
+        stepper(name, MODELS[model] | {"num_hidden_layers": 2}, "cuda", (BATCH, LENGTH))()
+
+
+def load_libraries() -> None:
+    """What any training script has done before it builds its model."""
+    import transformers.models.llama.modeling_llama
+    import transformers.models.qwen3.modeling_qwen3  # noqa: F401
+
+
+def measure(name: str, model: str, steps: int) -> dict[str, float]:
+    step = stepper(name, MODELS[model], "cuda", (BATCH, LENGTH))
+    torch.cuda.synchronize()
+    seconds, losses = [], []
+    for index in range(SETTLING_STEPS + steps):
+        if index == SETTLING_STEPS:
+            torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        losses.append(step())
+        seconds.append(time.perf_counter() - start)
+    return {
+        "milliseconds": 1000 * statistics.median(seconds[SETTLING_STEPS:]),
+        "gibibytes": torch.cuda.max_memory_allocated() / 2**30,
+        "first_step_seconds": seconds[0],
+        "first_loss": losses[0],
+        "last_loss": losses[-1],
+    }

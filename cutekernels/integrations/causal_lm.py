@@ -1,0 +1,214 @@
+"""The fused loss in a language model whose forward pass stays as it is.
+
+While that pass runs with labels, the head returns LazyLogits. The model's `loss_function` finds them unread,
+and has the head compute the loss. Whatever else the pass does with them computes them, and so stays right.
+"""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from cutekernels.integrations import probes
+from cutekernels.integrations.classes import (
+    Change,
+    UnsafeError,
+    become,
+    hooks_of,
+    patched_class,
+    require_original,
+    stock_class,
+)
+from cutekernels.integrations.lazy import LazyLogits, Projection, unread_projection
+from cutekernels.ops.cross_entropy import cross_entropy
+from cutekernels.ops.linear_loss import fused_linear_cross_entropy
+
+# The model's attribute for the `logits`, `chunk_size` and `skip_ignored` of `patch`. Pickles hold it.
+OPTIONS = "_cutekernels_loss"
+DEFERS = "_cutekernels_defers"  # The head's attribute that is true during such a pass.
+
+
+def check_model(model: Module, stock: Any) -> None:
+    if not _is_stock_loss(loss := stock.loss_function.fget(model)):
+        raise UnsafeError("it has a loss_function of its own")
+    probes.probe_loss(loss)
+
+
+def head_problem(head: Any) -> str | None:
+    """Why the loss cannot be fused with this head, if it cannot."""
+    if not isinstance(head, torch.nn.Linear) or type(head).forward not in (torch.nn.Linear.forward, _project):
+        return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
+    for hook in hooks_of(head):
+        if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp"):
+            return "the head has a hook or a forward of its own, which must see the logits"
+    return None
+
+
+def install(model: Any, options: dict[str, Any]) -> None:
+    """For a model that has its patched class. A forward on the instance, such as TRL's, is chained."""
+    vars(model)[OPTIONS] = options
+    _adopt(model.lm_head)
+    if "forward" not in vars(model):
+        return
+    inner: Any = model.forward
+    if getattr(inner, "__self__", None) is model:  # Accelerate can only unwrap a method.
+        model.forward = types.MethodType(_around(inner.__func__), model)
+    else:
+        model.forward = functools.update_wrapper(functools.partial(_run, model, inner), inner)
+
+
+def uninstall(model: Any) -> None:
+    """A link of ours that others have wrapped since then stays, and does nothing without the options."""
+    if vars(model).pop(OPTIONS, None) is None:
+        return
+    outer: Any = vars(model).get("forward")
+    if isinstance(outer, functools.partial) and outer.func is _run:
+        model.forward = outer.args[1]
+    elif getattr(outer, "__code__", None) is _around(_run).__code__:
+        model.forward = types.MethodType(outer.__wrapped__, model)
+
+
+def _adopt(head: Any) -> None:
+    if isinstance(head, torch.nn.Linear) and stock_class(type(head)).forward is torch.nn.Linear.forward:
+        become(head, patched_class(stock_class(type(head)), HEAD))
+
+
+def _around(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)  # Trainers and `generate` read the signature.
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        return _run(self, functools.partial(function, self), *args, **kwargs)
+
+    return forward
+
+
+def _run(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    options = getattr(model, OPTIONS, None)
+    if options is None:
+        return forward(*args, **kwargs)
+    place = model._cutekernels_labels_place
+    if (args[place] if place < len(args) else kwargs.get("labels")) is None:
+        return forward(*args, **kwargs)
+    never, head = options["logits"] == "never", model.lm_head
+    trains = options["logits"] == "lazy" and model.training and torch.is_grad_enabled()
+    # DataParallel gathers the outputs of its replicas, and takes only tensors.
+    if (never or (trains and not getattr(model, "_is_replica", False))) and _may_defer(head):
+        deferred, head._cutekernels_defers = head._cutekernels_defers, True
+        try:
+            outputs = forward(*args, **kwargs)
+        finally:
+            head._cutekernels_defers = deferred
+    else:
+        outputs = forward(*args, **kwargs)
+    return _without_logits(outputs) if never else outputs
+
+
+def _may_defer(head: Any) -> bool:
+    problem = head_problem(head)
+    if problem is None and type(head).forward is not _project:
+        problem = "the head was replaced after cutekernels.patch"
+    if problem is not None and not torch.compiler.is_compiling():
+        warnings.warn(f"cutekernels builds the full logits for the loss: {problem}", stacklevel=1)
+    return problem is None
+
+
+def _without_logits(outputs: Any) -> Any:
+    if isinstance(outputs, dict):
+        kept = {name: value for name, value in outputs.items() if name != "logits"}
+        return type(outputs)(**kept) if "logits" in outputs else outputs
+    return outputs if len(outputs) < 2 or not hasattr(outputs[1], "shape") else (outputs[0], *outputs[2:])
+
+
+def _is_stock_loss(loss: Any) -> bool:
+    place = getattr(loss, "__module__", None), getattr(loss, "__name__", None)
+    return place == ("transformers.loss.loss_utils", "ForCausalLMLoss")
+
+
+def _loss(
+    options: dict[str, Any],
+    /,
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **unused: Any,
+) -> Tensor:
+    name, target = "shift_labels", shift_labels
+    if target is None:
+        name, target = "labels", F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    if target.numel() != logits.shape[:-1].numel():
+        raise ValueError(
+            f"{name} must have one entry for each row of the logits, {tuple(logits.shape[:-1])}; "
+            f"got shape {tuple(target.shape)}"
+        )
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    target = target.to(logits.device).reshape(logits.shape[:-1])
+    keywords: dict[str, Any] = {"target": target, "ignore_index": ignore_index, "reduction": reduction}
+    if (unread := unread_projection(logits)) is None:
+        return _divided(cross_entropy(logits, **keywords), num_items_in_batch)
+    projection, keywords["softcap"] = unread
+    keywords |= {"chunk_size": options["chunk_size"], "skip_ignored": options["skip_ignored"]}
+    # Under FSDP2 the head has its weight only during a call of its own.
+    criterion = functools.partial(fused_linear_cross_entropy, **keywords)
+    loss = _divided(projection.head.call_now(projection.hidden, criterion), num_items_in_batch)
+    projection.watch(loss)
+    return loss
+
+
+def _divided(loss: Tensor, count: Any) -> Tensor:
+    return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+
+
+def _model_attributes(stock: Any) -> dict[str, Any]:
+    stock_loss = stock.loss_function.fget
+
+    def loss_function(model: Module) -> Any:
+        loss = stock_loss(model)
+        options = getattr(model, OPTIONS, None)
+        return functools.partial(_loss, options) if options is not None and _is_stock_loss(loss) else loss
+
+    def set_output_embeddings(model: Module, new_embeddings: Module) -> None:
+        stock.set_output_embeddings(model, new_embeddings)  # As when the vocabulary is resized.
+        _adopt(new_embeddings)
+
+    return {
+        "forward": _around(stock.forward),
+        "loss_function": property(loss_function, stock.loss_function.fset),
+        "set_output_embeddings": set_output_embeddings,
+        "_cutekernels_labels_place": list(inspect.signature(stock.forward).parameters).index("labels") - 1,
+    }
+
+
+def _project(self: Any, input: Tensor, criterion: Callable[..., Tensor] | None = None) -> Tensor:
+    if criterion is None:
+        return F.linear(input, self.weight, self.bias)
+    return criterion(input, self.weight, bias=self.bias)
+
+
+def _head_attributes(stock: Any) -> dict[str, Any]:
+    def call(self: Any, input: Tensor) -> Any:
+        """Ahead of FSDP's hooks, which would gather the weight for nothing."""
+        return LazyLogits(Projection(self, input)) if self._cutekernels_defers else self.call_now(input)
+
+    def call_now(self: Any, *args: Any) -> Tensor:
+        return stock.__call__(self, *args)
+
+    return {DEFERS: False, "forward": _project, "__call__": call, "call_now": call_now}
+
+
+MODEL = Change(
+    "language_model",
+    "loss",
+    "fused_linear_cross_entropy",
+    _model_attributes,
+    lambda stock: require_original(stock, "transformers"),
+)
+HEAD = Change("head", "loss", "", _head_attributes, lambda stock: None)

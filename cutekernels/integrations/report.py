@@ -1,0 +1,42 @@
+"""What `patch` changed, and what it left alone."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cutekernels.dispatch.tables import Tabular
+
+
+class Applied(NamedTuple):
+    part: str  # "norm", "mlp", "rope" or "loss".
+    module: str  # As in `named_modules`.
+    kind: str  # The name of its class.
+    effect: str
+
+
+class Skipped(NamedTuple):
+    part: str
+    module: str
+    kind: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.part} of {self.module or 'the model'} ({self.kind}): {self.reason}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PatchReport(Tabular):
+    """One entry for each module. It prints one line for each class."""
+
+    applied: tuple[Applied, ...]
+    skipped: tuple[Skipped, ...]
+
+    columns = ("part", "class", "modules", "outcome")
+    nothing = "nothing to patch"
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
+        lines = [(each.part, each.kind, f"patched: {each.effect}") for each in self.applied]
+        lines += [(each.part, each.kind, f"skipped: {each.reason}") for each in self.skipped]
+        for (part, kind, outcome), count in collections.Counter(lines).items():
+            yield part, kind, str(count), outcome

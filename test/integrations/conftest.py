@@ -1,0 +1,123 @@
+"""Tiny Hugging Face models, and real text for them."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+SIZES = {
+    "vocab_size": 264,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 256,
+    "bos_token_id": 257,
+    "eos_token_id": 258,
+}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {},
+    "gemma2": {"final_logit_softcapping": 3.0},
+    "gemma3_text": {},
+    "phi3": {"partial_rotary_factor": 0.5},
+}
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def tiny():
+    transformers = pytest.importorskip("transformers")
+
+    def build(family="qwen3", device="cpu", **settings):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for name, parameter in model.named_parameters():
+            if "norm" in name:  # Weights of 1 would hide a norm that takes another's.
+                parameter.data += 0.2 * torch.randn_like(parameter)
+        return model.to(device).train()
+
+    return build
+
+
+@pytest.fixture
+def twins(tiny):
+    """A stock model, and a patched copy."""
+
+    def build(*args, patch=None, **settings):
+        stock = tiny(*args, **settings)
+        patched = copy.deepcopy(stock)
+        ck.patch(patched, **patch or {})
+        return stock, patched
+
+    return build
+
+
+@pytest.fixture
+def fresh_accelerate():
+    state = pytest.importorskip("accelerate.state")
+    yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<pad>", "<s>", "</s>"]
+    bytewise = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
+    bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+@pytest.fixture(scope="session")
+def prose():
+    return " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+
+
+@pytest.fixture
+def batch(prose):
+    """Bytes of text, with the first few labels of each row ignored."""
+
+    def take(index=0, device="cpu", rows=2, length=24):
+        tokens = torch.tensor(list(prose.encode()))[index * rows * length :][: rows * length].view(
+            rows, length
+        )
+        labels = tokens.masked_fill(torch.arange(length) < 3 * torch.arange(1, rows + 1)[:, None], -100)
+        return {"input_ids": tokens.to(device), "labels": labels.to(device)}
+
+    return take
+
+
+@pytest.fixture
+def assert_alike():
+    """Two models give the same loss and gradients. Returns the names of the ops that the second called."""
+
+    def check(stock, patched, inputs, objective=lambda outputs: outputs.loss, tolerance=1e-5):
+        results = []
+        for model in (stock, patched):
+            model.zero_grad()
+            with ck.trace() as calls:
+                loss = objective(model(**inputs))
+                loss.backward()
+            results.append([loss, *(p.grad for p in model.parameters() if p.requires_grad)])
+        for wanted, found in zip(*results, strict=True):
+            assert (found - wanted).norm() <= tolerance * wanted.norm() + 1e-8
+        return {call.op.partition(".")[0] for call in calls}
+
+    return check

@@ -1,0 +1,67 @@
+"""Patched models under DDP and FSDP2, against a stock model that sees both ranks' batches."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import cutekernels as ck
+
+
+def assert_trains_alike(stock, model, batch, device="cpu", objective=lambda outputs: outputs.loss):
+    """In the second step, the second rank has only ignored tokens. Returns the ops that were called."""
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (stock, model)]
+    with ck.trace() as calls:
+        for step in range(3):
+            batches = [batch(2 * step + rank, device) | {"num_items_in_batch": 80} for rank in range(2)]
+            if step == 1:
+                batches[1]["labels"].fill_(-100)
+            losses = [objective(stock(**inputs)) for inputs in batches]
+            (sum(losses) / 2).backward()
+            loss = objective(model(**batches[dist.get_rank()]))
+            loss.backward()
+            torch.testing.assert_close(loss, losses[dist.get_rank()])
+            for wanted, found in zip(stock.parameters(), model.parameters(), strict=True):
+                gradient = found.grad.full_tensor() if isinstance(found.grad, DTensor) else found.grad
+                assert (gradient - wanted.grad).norm() <= 1e-4 * wanted.grad.norm()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    return {call.op.partition(".")[0] for call in calls}
+
+
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_ddp(finds_unused, twins, batch, model_target):
+    stock, model = twins("llama", model_target.device, patch={"skip_ignored": finds_unused})
+    model = DistributedDataParallel(model, find_unused_parameters=finds_unused)
+    assert "fused_linear_cross_entropy" in assert_trains_alike(stock, model, batch, model_target.device)
+
+
+@pytest.fixture(params=["torch"])
+def shard():
+    def shard(model, head):
+        mesh = init_device_mesh("cpu", (2,))
+        for module in (*model.model.layers, *[model.lm_head] * (head == "apart"), model):
+            fully_shard(module, mesh=mesh)
+
+    return shard
+
+
+@pytest.mark.parametrize("head", ["apart", "in the root"])
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_fsdp2(moment, head, shard, tiny, batch):
+    family = "qwen3" if head == "apart" else "gemma2"  # Which ties its head.
+    stock, model = tiny(family), tiny(family)
+    if moment == "before":
+        ck.patch(model)
+    shard(model, head)
+    if moment == "after":
+        assert not ck.patch(model).skipped
+    assert assert_trains_alike(stock, model, batch) >= {"fused_linear_cross_entropy", "fused_add_rms_norm"}
+    assert_trains_alike(stock, model, batch, objective=lambda out: out.loss + out.logits.square().mean())
+    ck.unpatch(model)
+    assert isinstance(model.model.layers[0], FSDPModule)
+    assert not assert_trains_alike(stock, model, batch)

@@ -1,0 +1,52 @@
+"""`torch.compile` on top of a patched model."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import cutekernels as ck
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def backend_for(target):
+    return "inductor" if target.device == "cuda" else "aot_eager"
+
+
+@pytest.mark.parametrize(
+    ("family", "logits"),
+    [("qwen3", "lazy"), ("gemma2", "lazy"), ("gemma3_text", "never"), ("phi3", "always")],
+)
+def test_the_whole_model_is_one_graph(family, logits, twins, batch, assert_alike, model_target):
+    stock, model = twins(family, model_target.device, patch={"logits": logits}, num_hidden_layers=1)
+    inputs = batch(device=model_target.device) | {"use_cache": False, "num_items_in_batch": 50}
+    eager = assert_alike(stock, model, inputs)
+    compiled = torch.compile(model, fullgraph=True, backend=backend_for(model_target))
+    assert assert_alike(stock, compiled, inputs) == eager
+
+
+def test_lazy_logits_read_inside_the_graph(twins, batch):
+    stock, model = twins("gemma2", num_hidden_layers=1)
+
+    def objective(model):
+        outputs = model(**inputs, use_cache=False)
+        return outputs.loss + outputs.logits.float().logsumexp(-1).mean()
+
+    inputs = batch()
+    found = torch.compile(objective, fullgraph=True, backend="aot_eager")(model)
+    torch.testing.assert_close(found, objective(stock))
+
+
+def test_identical_layers_share_one_graph(twins, batch, assert_alike, model_target):
+    stock, model = twins("qwen3", model_target.device, num_hidden_layers=3)
+    counter = CompileCounterWithBackend(backend_for(model_target))
+    for layer in model.model.layers:
+        layer.compile(backend=counter, fullgraph=True)
+    with ck.testing.expect_native(model_target.backend):
+        assert "qk_norm" in assert_alike(
+            stock, model, batch(device=model_target.device) | {"use_cache": False}
+        )
+    assert counter.frame_count == 1

@@ -1,0 +1,42 @@
+"""Patched against stock models, trained on real text."""
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+STEPS = 30
+
+
+def train(model, batch, device):
+    """Each step's loss and gradients, and the final weights."""
+    optimizer, losses, gradients = torch.optim.AdamW(model.parameters(), 2e-3, eps=1e-5), [], []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        loss = model(**batch(step, device, rows=4, length=32)).loss
+        loss.backward()
+        losses.append(loss.item())
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).float())
+        optimizer.step()
+    return torch.tensor(losses), torch.stack(gradients), flat_weights(model)
+
+
+def flat_weights(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().float()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "loss_error", "error"),
+    [(torch.float32, 1e-5, 1e-3), pytest.param(torch.bfloat16, 5e-3, 0.1, marks=pytest.mark.gpu)],
+    ids=["float32", "bfloat16"],
+)
+def test_thirty_steps(dtype, loss_error, error, family, twins, batch, model_target):
+    stock, patched = (model.to(dtype) for model in twins(family, model_target.device))
+    start = flat_weights(stock)
+    losses, gradients, weights = train(stock, batch, model_target.device)
+    with ck.testing.expect_native(model_target.backend):
+        found = train(patched, batch, model_target.device)
+    assert losses[-1] < 0.8 * losses[0]
+    torch.testing.assert_close(found[0], losses, rtol=loss_error, atol=0)
+    assert ((found[1] - gradients).norm(dim=1) <= error * gradients.norm(dim=1)).all()
+    assert (found[2] - weights).norm() <= error * (weights - start).norm()

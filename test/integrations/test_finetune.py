@@ -1,0 +1,72 @@
+"""examples/finetune.py, and the pretrained model that it starts from."""
+
+import copy
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+transformers = pytest.importorskip("transformers")
+
+from examples import finetune  # noqa: E402
+
+
+@pytest.mark.optional
+def test_patching_leaves_a_pretrained_model_as_it_was(prose, model_target):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(finetune.DEFAULT_MODEL)
+        stock = transformers.AutoModelForCausalLM.from_pretrained(finetune.DEFAULT_MODEL, dtype=torch.float32)
+    except OSError:
+        pytest.skip(f"cannot download {finetune.DEFAULT_MODEL}")
+    patched = copy.deepcopy(stock.to(model_target.device))
+    assert not ck.patch(patched).skipped
+    tokens = tokenizer(prose[:1000], return_tensors="pt")["input_ids"][:, :128].to(model_target.device)
+
+    wanted, found = (m.generate(tokens[:, :24], max_new_tokens=20, do_sample=False) for m in (stock, patched))
+    assert found.tolist() == wanted.tolist()
+    for dtype, error in [(torch.float32, 1e-5), (torch.bfloat16, 0.005)]:
+        with ck.testing.expect_native(model_target.backend) as calls:
+            wanted, found = (m.to(dtype).train()(tokens, labels=tokens).loss.item() for m in (stock, patched))
+        assert "fused_linear_cross_entropy.loss" in {call.op for call in calls}
+        assert wanted < 4  # It knows English.
+        assert found == pytest.approx(wanted, rel=error)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, tiny, tokenizer, prose):
+    monkeypatch.chdir(tmp_path)
+    tiny("llama").save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    (tmp_path / "text").write_text(prose)
+    (tmp_path / "empty").touch()
+
+
+@pytest.mark.filterwarnings("ignore::cutekernels.FallbackWarning")
+def test_it_learns_the_text_and_saves_a_stock_model(folder, tokenizer, prose, capsys, fresh_accelerate):
+    flags = "text --model model --steps 20 --length 32 --learning-rate 3e-3"
+    assert finetune.main(flags.split()) == 0
+    assert "patched: fused_linear_cross_entropy" in capsys.readouterr().out
+    tokens = tokenizer(prose[:200], return_tensors="pt")["input_ids"]
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(name)(tokens, labels=tokens).loss
+        for name in ("model", "finetuned")
+    )
+    assert after < 0.85 * before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("absent", "cannot read absent"),
+        ("empty", "empty is too short"),
+        ("model/model.safetensors", "--encoding: cannot read"),
+        ("text --model ./absent", "--model: cannot load"),
+        ("text --output model", "not an empty folder"),
+        ("text --batch-size 0", "--batch-size must be at least 1"),
+    ],
+)
+def test_mistakes_are_named(flags, message, folder, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        finetune.main(["--model", "model", *flags.split()])
+    assert message in capsys.readouterr().err

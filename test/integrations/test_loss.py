@@ -1,0 +1,193 @@
+"""The loss and the logits of a patched language model."""
+
+import copy
+import functools
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import cutekernels as ck
+
+FUSED = "fused_linear_cross_entropy"
+
+
+class Sizes(TorchDispatchMode):
+    """The shapes of all results that PyTorch makes outside our ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        results = function(*args, **kwargs or {})
+        self.seen |= {tuple(t.shape) for t in tree_leaves(results) if isinstance(t, torch.Tensor)}
+        return results
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_no_logits_are_built_until_they_are_read(family, twins, batch):
+    _, model = twins(family)
+    with Sizes() as sizes:
+        logits = model(**batch()).logits.float()
+        assert (logits.shape, logits.size(-1), logits.ndim, len(logits)) == ((2, 24, 264), 264, 3, 2)
+        assert (logits.dtype, logits.device.type) == (torch.float32, "cpu")
+        assert "LazyLogits(shape=(2, 24, 264)" in repr(logits)
+        assert not hasattr(logits, "keys")
+        assert not sizes.seen & {(2, 24, 264), (48, 264)}
+        logits.sum()
+        assert (2, 24, 264) in sizes.seen
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda logits: logits[:, 3:].logsumexp(-1),
+        lambda logits: F.log_softmax(logits.float(), -1)[..., 0],
+        lambda logits: torch.cat([logits, logits]) ** 2,
+        lambda logits: (2 * logits - logits / 3) * torch.tanh(logits),
+        lambda logits: torch.ones(264) * -logits,
+        lambda logits: logits.mT.contiguous() * (logits > 0).any(),
+        lambda logits: -ck.logprob(logits, torch.ones(2, 24, dtype=torch.long)),
+    ],
+)
+def test_lazy_logits_are_differentiable(use, family, twins, batch, assert_alike):
+    assert FUSED in assert_alike(*twins(family), batch(), lambda out: out.loss + use(out.logits).mean())
+
+
+def test_a_first_reader_without_gradients_or_autocast_changes_nothing(twins, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = twins()[1](**batch()).logits
+    with torch.no_grad():
+        logits.argmax(-1)
+    assert logits.dtype == logits[0].dtype == torch.bfloat16
+    assert logits[0].requires_grad
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_logits_must_be_first_read_before_the_backward_pass(compiled, twins, batch):
+    stock, model = twins(num_hidden_layers=1)
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    early, late = call(**batch()), call(**batch())
+    early.logits.sum()
+    late.loss *= 2  # As Trainer does.
+    (early.loss + late.loss).backward()
+    torch.testing.assert_close(early.logits[:], stock(**batch()).logits)
+    with pytest.raises(RuntimeError, match='logits="always"'):
+        late.logits.sum()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("mode", ["lazy", "always", "never"])
+def test_each_mode_of_logits(mode, training, twins, batch, assert_alike):
+    stock, model = (each.train(training) for each in twins("gemma2", patch={"logits": mode}))
+    fused = mode == "never" or (mode == "lazy" and training)
+    assert (FUSED if fused else "cross_entropy") in assert_alike(stock, model, batch())
+    outputs, as_tuple = (
+        model(**batch(), use_cache=False),
+        model(**batch(), use_cache=False, return_dict=False),
+    )
+    assert isinstance(outputs.logits, torch.Tensor) == (not fused)
+    assert (outputs.logits is None) == (mode == "never")
+    assert len(as_tuple) == len(outputs) == (1 if mode == "never" else 2)
+    assert isinstance(model(batch()["input_ids"]).logits, torch.Tensor)
+
+
+@pytest.mark.parametrize(
+    "patch", [{}, {"logits": "always"}, {"chunk_size": 7, "skip_ignored": True}], ids=str
+)
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda labels: {"num_items_in_batch": 100},
+        lambda labels: {"num_items_in_batch": torch.tensor(100)},
+        lambda labels: {"shift_labels": labels.flip(1)},
+        lambda labels: {"logits_to_keep": 5, "labels": labels[:, -5:]},
+        lambda labels: {"logits_to_keep": torch.tensor([9, 20]), "shift_labels": labels[:, [10, 21]]},
+        lambda labels: {"ignore_index": 32, "labels": labels.clamp(min=0)},
+    ],
+)
+def test_the_keywords_of_the_stock_loss(extra, patch, twins, batch, assert_alike):
+    assert assert_alike(*twins("gemma2", patch=patch), batch() | extra(batch()["labels"]))
+
+
+def test_labels_by_position(twins, batch):
+    tokens, labels = batch().values()
+    with ck.trace() as calls:
+        wanted, found = (model(tokens, None, None, None, None, labels).loss for model in twins())
+    torch.testing.assert_close(found, wanted)
+    assert f"{FUSED}.loss" in {call.op for call in calls}
+
+
+def test_labels_that_do_not_fit_are_named_and_leave_the_model_working(twins, batch):
+    _, model = twins()
+    with pytest.raises(ValueError, match=r"^labels must have one entry"):
+        model(**batch(), logits_to_keep=3)
+    assert isinstance(model(batch()["input_ids"]).logits, torch.Tensor)
+
+
+def hook_head(model):
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+    return model
+
+
+def adapt_head(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("alter", [hook_head, adapt_head])
+def test_a_hook_or_an_adapter_on_the_head_declines_the_fused_loss(alter, first, tiny, batch, assert_alike):
+    stock, model = alter(tiny()), tiny()
+    if first:
+        model = alter(model)
+        [skipped] = ck.patch(model).skipped
+        assert skipped.reason.startswith("the fused loss, because the head")
+    else:
+        ck.patch(model)
+        model = alter(model)
+    with pytest.warns(UserWarning, match="builds the full logits"):
+        ops = assert_alike(stock, model, batch())
+    assert ops & {FUSED, "cross_entropy"} == {"cross_entropy"}
+
+
+def test_a_loss_function_set_later_gets_the_logits(twins, batch, assert_alike):
+    models = twins("gemma2")
+    for model in models:
+        model.loss_function = lambda logits, *args, **kwargs: (logits / 2).square().mean()
+    assert FUSED not in assert_alike(*models, batch())
+
+
+def test_a_resized_vocabulary_stays_fused(twins, batch, assert_alike):
+    models = twins()
+    for model in models:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(301, mean_resizing=False)
+    assert FUSED in assert_alike(*models, batch())
+
+
+def halving(forward, model, **inputs):
+    outputs = forward(model, **inputs)
+    outputs.loss = outputs.loss / 2
+    return outputs
+
+
+@pytest.mark.parametrize("bind", [types.MethodType, functools.partial])
+def test_a_forward_on_the_instance_is_chained(bind, tiny, batch, assert_alike):
+    stock, model = tiny(), tiny()
+    for each in (stock, model):
+        each.forward = bind(functools.partial(halving, type(each).forward), each)
+    before = model.forward
+    ck.patch(model)
+    ck.patch(model)
+    assert FUSED in assert_alike(stock, model, batch())
+    assert FUSED in assert_alike(stock, copy.deepcopy(model), batch())
+    ck.unpatch(model)
+    assert model.forward == before
+    assert not assert_alike(stock, model, batch())

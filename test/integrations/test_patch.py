@@ -1,0 +1,330 @@
+"""What `patch` changes, what it leaves alone, and what a patched model survives."""
+
+import copy
+import functools
+import inspect
+import io
+import pickle
+import sys
+import types
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+
+def expected_ops(family):
+    gate = "geglu" if family.startswith("gemma") else "swiglu"
+    rotation = "qk_norm" if family in ("qwen3", "gemma3_text") else "rope"
+    return {"rms_norm", "fused_add_rms_norm", gate, rotation, "fused_linear_cross_entropy"}
+
+
+def classes(model):
+    return [type(module) for module in model.modules()]
+
+
+def test_each_family_gives_the_stock_loss_and_gradients(family, twins, batch, assert_alike, model_target):
+    stock, patched = twins(family, model_target.device)
+    assert assert_alike(stock, patched, batch(device=model_target.device)) == expected_ops(family)
+
+
+def test_bf16_autocast_over_fp32_weights(family, twins, batch, assert_alike, model_target):
+    stock, patched = twins(family, model_target.device)
+    for model in (stock, patched):
+        model.forward = torch.autocast(model_target.device, torch.bfloat16)(model.forward)
+    assert assert_alike(stock, patched, batch(device=model_target.device), tolerance=0.03) == expected_ops(
+        family
+    )
+
+
+def test_gemma3_with_its_vision_tower(tiny, batch, assert_alike):
+    import transformers
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny("gemma3_text").config.to_dict()
+    config = transformers.Gemma3Config(
+        text_config=text,
+        vision_config=vision | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+        mm_tokens_per_image=4,
+        image_token_index=260,
+    )
+    stock = transformers.Gemma3ForConditionalGeneration(config).train()
+    torch.nn.init.normal_(stock.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    patched = copy.deepcopy(stock)
+    assert not ck.patch(patched).skipped
+    inputs = batch() | {"pixel_values": torch.randn(2, 3, 8, 8)}
+    inputs["input_ids"][:, :4] = 260
+    inputs["token_type_ids"] = (inputs["input_ids"] == 260).long()
+    assert assert_alike(stock, patched, inputs, tolerance=1e-4) == expected_ops("gemma3_text") | {
+        "layer_norm"
+    }
+
+
+@pytest.mark.parametrize(
+    ("part", "ops"),
+    [
+        ("norm", {"rms_norm", "fused_add_rms_norm"}),
+        ("mlp", {"swiglu"}),
+        ("rope", {"rope"}),
+        ("loss", {"fused_linear_cross_entropy"}),
+    ],
+)
+def test_one_part_alone_replaces_the_earlier_choices(part, ops, twins, batch, assert_alike):
+    stock, patched = twins()
+    report = ck.patch(patched, **{name: name == part for name in ("norm", "mlp", "rope", "loss")})
+    assert {entry.part for entry in report.applied} == {part}
+    assert assert_alike(stock, patched, batch()) == ops
+
+
+def test_it_changes_one_instance_and_is_idempotent_and_reversible(family, tiny, batch):
+    model, other = tiny(family), tiny(family)
+    before, attributes = classes(model), [set(vars(module)) for module in model.modules()]
+    parameters, signature = model.state_dict(keep_vars=True), inspect.signature(model.forward)
+    random_state = torch.get_rng_state()
+    report = ck.patch(model)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not ck.summary()
+    once = classes(model)
+    assert (ck.patch(model), classes(model), report.skipped) == (report, once, ())
+    assert [kind.__name__ for kind in once] == [kind.__name__ for kind in before]
+    assert inspect.signature(model.forward) == signature
+    assert list(map(id, model.state_dict(keep_vars=True).values())) == list(map(id, parameters.values()))
+    assert model.state_dict().keys() == parameters.keys()
+    model(**batch())
+
+    ck.unpatch(model)
+    assert classes(model) == classes(other) == before
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    with ck.trace() as calls:
+        assert torch.equal(model(**batch()).loss, other(**batch()).loss)
+    assert not calls
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "treat", [copy.deepcopy, saved_and_loaded, lambda model: model.eval().double().float().train()]
+)
+def test_it_survives(treat, twins, batch, assert_alike):
+    stock, patched = twins("llama")
+    treated = treat(patched)
+    assert classes(treated) == classes(patched)
+    assert treated.lm_head.weight is treated.model.embed_tokens.weight
+    assert assert_alike(stock, treated, batch()) == expected_ops("llama")
+
+
+def test_a_pickle_of_format_1_opens():
+    start = (
+        b"ccutekernels.integrations\nrevive\n(ctorch.nn.modules.normalization\nLayerNorm\nVlayer_norm\ntR."
+    )
+    module = pickle.loads(start)
+    module.__setstate__(vars(torch.nn.LayerNorm(8)))
+    with ck.testing.expect_native("torch"), ck.use_backend("torch"):
+        module(torch.randn(2, 8))
+
+
+def test_the_names_in_pickles_stay(twins):
+    names = {m.__reduce_ex__(2)[1][-1] for f in ("llama", "gemma2") for m in twins(f)[1].modules()}
+    assert names >= {"llama_norm", "gemma_norm", "mlp", "attention", "layer", "language_model", "head"}
+    assert vars(twins()[1])["_cutekernels_loss"] == {
+        "logits": "lazy",
+        "chunk_size": None,
+        "skip_ignored": False,
+    }
+
+
+def test_a_checkpoint_opens_as_the_stock_model(twins, batch, tmp_path):
+    import transformers
+
+    stock, patched = twins("llama")
+    patched.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert (classes(loaded), loaded.config.architectures) == (classes(stock), ["LlamaForCausalLM"])
+    assert torch.equal(loaded(**batch()).loss, stock(**batch()).loss)
+
+
+def test_generate(family, twins, batch, model_target):
+    prompt = batch(device=model_target.device)["input_ids"][:, :9]
+    options = {
+        "max_new_tokens": 4,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    wanted, found = (model.eval().generate(prompt, **options) for model in twins(family, model_target.device))
+    assert torch.equal(found.sequences, wanted.sequences)
+    torch.testing.assert_close(found.logits, wanted.logits)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant, twins, batch, assert_alike, model_target):
+    stock, patched = twins(device=model_target.device)
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert assert_alike(stock, patched, batch(device=model_target.device)) == expected_ops("qwen3")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward"])
+def test_hooks_added_later_see_what_they_see_in_the_stock_model(kind, family, twins, batch, assert_alike):
+    seen = [{}, {}]
+    models = twins(family)
+    for model, log in zip(models, seen, strict=True):
+        for name, module in model.model.layers.named_modules():
+            if name.endswith(("norm", "_fn")):
+                hook = functools.partial(
+                    lambda log, name, module, *values: log.update({name: values}), log, name
+                )
+                getattr(module, f"register_{kind}_hook")(hook)
+    assert assert_alike(*models, batch()) == {"rms_norm", "rope", "fused_linear_cross_entropy"}
+    torch.testing.assert_close(seen[1], seen[0])
+    assert len(seen[0]) >= 6
+
+
+def test_hidden_states_are_those_of_the_stock_model(twins, batch):
+    wanted, found = (model(**batch(), output_hidden_states=True).hidden_states for model in twins())
+    torch.testing.assert_close(found, wanted)
+
+
+def test_a_wider_norm_weight_widens_the_result_as_in_the_stock_model(twins):
+    x = torch.randn(2, 64).bfloat16()
+    wanted, found = (model.model.norm(x) for model in twins())
+    torch.testing.assert_close(found, wanted, rtol=2**-7, atol=0)
+
+
+def test_modules_under_accelerates_device_hooks(tiny, batch, assert_alike):
+    hooks = pytest.importorskip("accelerate.hooks")
+    stock, model = tiny("llama"), tiny("llama")
+    for module in model.model.modules():
+        if module.state_dict():
+            hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu"))
+    assert not ck.patch(model).skipped
+    assert assert_alike(stock, model, batch()) == {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"}
+    ck.unpatch(model)
+    assert not assert_alike(stock, model, batch())
+
+
+def test_torch_norms_in_any_model(assert_alike, model_target):
+    class Net(torch.nn.ModuleList):
+        def forward(self, x):
+            return sum(norm(x) for norm in self)
+
+    norms = torch.nn.GroupNorm(2, 4), torch.nn.LayerNorm((3, 8)), torch.nn.RMSNorm(8), ck.nn.RMSNorm(8)
+    stock = Net(norms).to(model_target.device)
+    for parameter in stock.parameters():
+        torch.nn.init.normal_(parameter)
+    patched = copy.deepcopy(stock)
+    report = ck.patch(patched)
+    assert [(entry.module, entry.effect) for entry in report.applied] == [
+        ("0", "group_norm"),
+        ("1", "layer_norm"),
+        ("2", "rms_norm"),
+    ]
+    x = torch.randn(2, 4, 3, 8, device=model_target.device)
+    ops = assert_alike(stock, patched, {"x": x}, lambda y: y.square().sum())
+    assert ops == {"group_norm", "layer_norm", "rms_norm"}
+
+
+def with_instance_forward(model, monkeypatch):
+    mlp = model.model.layers[0].mlp
+    mlp.forward = types.MethodType(type(mlp).forward, mlp)
+
+
+def with_subclassed_norm(model, monkeypatch):
+    class Doubled(type(model.model.norm)):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model.model.norm.__class__ = Doubled
+
+
+def with_wrapped_class(model, monkeypatch):
+    kind = type(model.model.layers[0].mlp)
+    inner = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(inner)(lambda self, x: 2 * inner(self, x)))
+
+
+def with_other_rotation(model, monkeypatch):
+    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x.flip(-1))
+
+
+def with_relu(model, monkeypatch):
+    model.model.layers[1].mlp.act_fn = torch.nn.ReLU()
+
+
+def with_own_loss(model, monkeypatch):
+    model.loss_function = lambda logits, **_: logits.square().mean()
+
+
+def without_source(model, monkeypatch):
+    def getsource(function):
+        raise OSError
+
+    monkeypatch.setattr(inspect, "getsource", getsource)
+
+
+def with_unknown_source(model, monkeypatch):
+    getsource = inspect.getsource
+    monkeypatch.setattr(
+        inspect, "getsource", lambda f: getsource(f).replace("* self.up_proj", "+ self.up_proj")
+    )
+
+
+@pytest.mark.parametrize(
+    ("alter", "parts", "reason"),
+    [
+        (with_instance_forward, {"mlp"}, "replaced on the instance"),
+        (with_subclassed_norm, {"norm"}, "not from transformers"),
+        (with_wrapped_class, {"mlp"}, "not from transformers"),
+        (with_other_rotation, {"rope"}, "not the usual rotation"),
+        (with_relu, {"mlp"}, "ReLU, is neither"),
+        (with_own_loss, {"loss"}, "loss_function of its own"),
+        (without_source, {"norm", "mlp", "rope"}, "source of its forward is not installed"),
+        (with_unknown_source, {"mlp"}, "not written in a way"),
+    ],
+)
+def test_what_is_not_proved_safe_is_left_alone(alter, parts, reason, tiny, batch, assert_alike, monkeypatch):
+    stock = tiny("llama")
+    alter(stock, monkeypatch)
+    model = copy.deepcopy(stock)
+    with ck.use_backend("torch", strict=True), pytest.raises(ck.PatchError, match=reason):
+        ck.patch(model)
+    assert classes(model) == classes(stock)
+    report = ck.patch(model)
+    assert {entry.part for entry in report.skipped} == parts
+    assert all(reason in entry.reason for entry in report.skipped)
+    assert assert_alike(stock, model, batch())
+
+
+def test_the_report_of_an_unknown_family(tiny):
+    report = ck.patch(tiny("granite"))
+    assert not report.applied
+    lines = [line.split()[:5] for line in str(report).splitlines()[2:] if "skipped" in line]
+    assert lines == [
+        ["loss", "GraniteForCausalLM", "1", "skipped:", "it"],
+        ["rope", "GraniteAttention", "2", "skipped:", "it"],
+        ["mlp", "GraniteMLP", "2", "skipped:", "it"],
+        ["norm", "GraniteRMSNorm", "5", "skipped:", "it"],
+    ]
+    assert str(ck.patch(torch.nn.Linear(2, 2))) == "nothing to patch"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("model", "llama", TypeError),
+        ("norm", "yes", TypeError),
+        ("logits", "sometimes", ValueError),
+        ("chunk_size", 0, ValueError),
+        ("skip_ignored", None, TypeError),
+    ],
+)
+def test_bad_arguments_are_named_and_change_nothing(name, value, error):
+    model = torch.nn.LayerNorm(4)
+    with pytest.raises(error, match=f"^{name} must"):
+        ck.patch(**{"model": model, name: value})
+    assert type(model) is torch.nn.LayerNorm
