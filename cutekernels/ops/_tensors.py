@@ -11,8 +11,9 @@ Tensors = tuple[Any, ...]  # Each is a Tensor, or None where it is absent.
 
 def realised(value: Any) -> Any:
     """The tensor behind a stand-in, such as a patched model's lazy logits. Anything else stays as it is."""
-    stands_in = not isinstance(value, Tensor) and hasattr(type(value), "__torch_function__")
-    return value[...] if stands_in else value
+    if value is None or isinstance(value, Tensor):
+        return value
+    return value[...] if hasattr(value, "__torch_function__") else value
 
 
 def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
