@@ -22,7 +22,16 @@ def test_two_ranks(suite, target, python):
         pytest.importorskip("transformers")
     arguments = [
         *("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "pytest"),
-        *(f"test/integrations/ranks/{suite}.py", "-k", target, "-xq", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"),
+        *(
+            f"test/integrations/ranks/{suite}.py",
+            "-k",
+            target,
+            "-xq",
+            "--tb=short",
+            "--show-capture=no",
+            "-p",
+            "no:cacheprovider",
+        ),
     ]
     output = python(f"from torch.distributed.run import main; main({arguments})", OMP_NUM_THREADS="1")()
     assert output.count(" passed, ") == 2
