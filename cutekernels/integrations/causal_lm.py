@@ -58,7 +58,9 @@ def install(model: Any, options: dict[str, Any]) -> None:
     if "forward" not in vars(model):
         return
     inner: Any = model.forward
-    if getattr(inner, "__self__", None) is model:  # Accelerate can only unwrap a method.
+    if (
+        isinstance(inner, types.MethodType) and inner.__self__ is model
+    ):  # Accelerate can only unwrap a method.
         model.forward = types.MethodType(_around(inner.__func__), model)
     else:
         model.forward = functools.update_wrapper(functools.partial(_run, model, inner), inner)

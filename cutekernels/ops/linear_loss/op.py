@@ -12,7 +12,7 @@ from cutekernels.ops._checks import check_classes, check_device, check_integer, 
 from cutekernels.ops._composite import CompositeOp, Pass
 from cutekernels.ops._plan import round_up
 from cutekernels.ops._tensors import Tensors, empty_like, flat, graph_is_kept
-from cutekernels.ops.linear_loss.schedules import Gradients, Sums, finish_halves, scale
+from cutekernels.ops.linear_loss.schedules import NARROWEST_SLICE, Gradients, Sums, finish_halves, scale
 
 # Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
 SMALLEST_SUMMED_CHUNK = 1024
@@ -86,7 +86,8 @@ class LinearLoss(CompositeOp):
         double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in inputs)
         dtype = torch.float64 if double else autocast or inputs[0].dtype
         x, weight, bias = (scalar and trains and t is not None and t.requires_grad for t in inputs[:3])
-        weight = weight and chunk_size >= SMALLEST_SUMMED_CHUNK
+        # A vocabulary within one slice has a small sum, and slicing it would hold all its logits.
+        weight = weight and (chunk_size >= SMALLEST_SUMMED_CHUNK or inputs[1].shape[0] <= NARROWEST_SLICE)
         return Schedule(chunk_size, str(dtype).removeprefix("torch."), x, weight, bias)
 
     def allocate_early(self, inputs: Tensors, schedule: Schedule) -> Tensors:

@@ -149,6 +149,7 @@ def _fused_options() -> Iterator[Case]:
         yield case(options={"jsd_beta": beta, "temperature": 2.0}, ignored=0.3)
         yield case(options={"jsd_beta": beta, "chunk_size": 16}, distance=0.01, dtypes={"shift_labels": None})
     yield Case(FUSED_LINEAR_JSD, (99, 32000), NATIVE, distance=0.01)
+    yield Case(FUSED_LINEAR_JSD, (2, 2, 1), NATIVE, options={"chunk_size": 3})  # Its gradients are exactly 0.
     yield Case(
         FUSED_LINEAR_JSD, (99, 1271), NATIVE, shapes={"teacher_input": (99, 48), "teacher_weight": (1271, 48)}
     )
