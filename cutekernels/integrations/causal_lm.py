@@ -58,12 +58,10 @@ def install(model: Any, options: dict[str, Any]) -> None:
     if "forward" not in vars(model):
         return
     inner: Any = model.forward
-    if (
-        isinstance(inner, types.MethodType) and inner.__self__ is model
-    ):  # Accelerate can only unwrap a method.
-        model.forward = types.MethodType(_around(inner.__func__), model)
-    else:
-        model.forward = functools.update_wrapper(functools.partial(_run, model, inner), inner)
+    if getattr(inner, "__self__", None) is not model:
+        vars(model)["forward"] = functools.update_wrapper(functools.partial(_run, model, inner), inner)
+    else:  # Accelerate can only unwrap a method.
+        vars(model)["forward"] = types.MethodType(_around(inner.__func__), model)
 
 
 def uninstall(model: Any) -> None:
