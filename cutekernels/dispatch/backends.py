@@ -1,7 +1,6 @@
 """The refusals that hold for every op: device, dtype, architecture and a missing compiler."""
 
 import functools
-import importlib
 import os
 import re
 import subprocess
@@ -10,11 +9,11 @@ import torch
 
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL, TORCH, TRITON
+from cutekernels.dispatch.compilers import import_problem
 from cutekernels.dispatch.records import Reason
 from cutekernels.dispatch.signature import Refusal, Signature
 
 _OLDEST = {CUTEDSL: Arch(9, 0), TRITON: Arch(8, 0)}
-_MODULES = {CUTEDSL: ("cutlass.cute", "tvm_ffi", "cuda.bindings.driver"), TRITON: ("triton",)}
 
 
 def refusal(backend: str, signature: Signature, arch: Arch | None) -> Refusal | None:
@@ -41,17 +40,6 @@ def arch_refusal(backend: str, arch: Arch) -> Refusal | None:
     if str(arch) not in known:
         newest = max(map(Arch.parse, known))
         return Refusal(Reason.ARCHITECTURE, f"the installed compiler lacks {arch}; its newest is {newest}")
-    return None
-
-
-@functools.cache
-def import_problem(backend: str) -> str | None:
-    """Import the backend's compiler, and say what went wrong if that fails."""
-    for module in _MODULES[backend]:
-        try:
-            importlib.import_module(module)
-        except Exception as error:  # A broken install can raise anything.
-            return f"importing {module} failed: {type(error).__name__}: {error}"
     return None
 
 

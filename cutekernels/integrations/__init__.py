@@ -16,6 +16,6 @@ def revive(stock: Any, change: str) -> torch.nn.Module:
     try:
         CHANGES[change].prove(stock)
     except UnsafeError:
-        return stock.__new__(stock)
+        return object.__new__(stock)
     patched = patched_class(stock, CHANGES[change])
-    return patched.__new__(patched)
+    return object.__new__(patched)

@@ -45,6 +45,8 @@ def head_problem(head: Any) -> str | None:
     """Why the loss cannot be fused with this head, if it cannot."""
     if not isinstance(head, torch.nn.Linear) or type(head).forward not in (torch.nn.Linear.forward, _project):
         return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
+    if (kind := type(head.weight).__name__) not in ("Parameter", "Tensor", "DTensor", "FakeTensor"):
+        return f"the head's weight is a {kind}, not a plain tensor"
     for hook in hooks_of(head):
         if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp"):
             return "the head has a hook or a forward of its own, which must see the logits"
@@ -122,7 +124,9 @@ def _without_logits(outputs: Any) -> Any:
     if isinstance(outputs, dict):
         kept = {name: value for name, value in outputs.items() if name != "logits"}
         return type(outputs)(**kept) if "logits" in outputs else outputs
-    return outputs if len(outputs) < 2 or not hasattr(outputs[1], "shape") else (outputs[0], *outputs[2:])
+    if isinstance(outputs, tuple) and len(outputs) > 1 and hasattr(outputs[1], "shape"):
+        return outputs[0], *outputs[2:]
+    return outputs
 
 
 def _is_stock_loss(loss: Any) -> bool:

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from cutekernels.integrations.classes import hooks_of
+from cutekernels.ops._sharded import is_sharded
+
 Step = tuple[Any, ...]  # A method's name and its arguments.
 
 
@@ -47,6 +50,11 @@ class Projection:
                 raise RuntimeError(
                     "outputs.logits was first read after the backward pass, when the weights may have moved. "
                     'Read it before, or pass logits="always" to cutekernels.patch.'
+                )
+            if is_sharded(self.head.weight) and not hooks_of(self.head):
+                raise RuntimeError(
+                    "outputs.logits was first read after FSDP had sharded the head's weight again. "
+                    'Apply fully_shard to the head too, or pass logits="always" to cutekernels.patch.'
                 )
             # A first reader under no_grad must not cost the second its gradient.
             trains = torch.is_grad_enabled() or (self.loss is not None and self.loss.requires_grad)

@@ -14,7 +14,7 @@ from cutekernels.integrations.families import NormStyle
 
 def probe_norm(stock: Any, style: NormStyle) -> None:
     with _probing("its forward is not the family's RMSNorm"):
-        module, x, weight, eps = stock.__new__(stock), _numbers(3, 8), _numbers(8), 0.25
+        module, x, weight, eps = object.__new__(stock), _numbers(3, 8), _numbers(8), 0.25
         Module.__init__(module)
         vars(module).update({"weight": weight, style.eps: eps})
         normed = x / (x.square().mean(-1, keepdim=True) + eps).sqrt()

@@ -50,3 +50,12 @@ def test_identical_layers_share_one_graph(twins, batch, assert_alike, model_targ
             stock, model, batch(device=model_target.device) | {"use_cache": False}
         )
     assert counter.frame_count == 1
+
+
+def test_with_checkpointing_and_autocast(twins, batch, assert_alike):
+    stock, model = twins(num_hidden_layers=1)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16):
+        ops = assert_alike(stock, compiled, batch() | {"use_cache": False}, tolerance=0.03)
+    assert ops == {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu", "fused_linear_cross_entropy"}

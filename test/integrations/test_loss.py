@@ -135,6 +135,15 @@ def hook_head(model):
     return model
 
 
+class Quantised(torch.nn.Parameter):
+    pass
+
+
+def quantise_head(model):
+    model.lm_head.weight = Quantised(model.lm_head.weight.data)
+    return model
+
+
 def adapt_head(model):
     peft = pytest.importorskip("peft")
     torch.manual_seed(0)
@@ -142,7 +151,7 @@ def adapt_head(model):
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
-@pytest.mark.parametrize("alter", [hook_head, adapt_head])
+@pytest.mark.parametrize("alter", [hook_head, adapt_head, quantise_head])
 def test_a_hook_or_an_adapter_on_the_head_declines_the_fused_loss(alter, first, tiny, batch, assert_alike):
     stock, model = alter(tiny()), tiny()
     if first:

@@ -42,18 +42,20 @@ def test_ddp(finds_unused, twins, batch, model_target):
 
 @pytest.fixture(params=["torch"])
 def shard():
-    def shard(model, head):
+    def shard(model, head, **root):
         mesh = init_device_mesh("cpu", (2,))
-        for module in (*model.model.layers, *[model.lm_head] * (head == "apart"), model):
-            fully_shard(module, mesh=mesh)
+        units = {"apart": [model.lm_head], "with the norm": [[model.model.norm, model.lm_head]]}
+        for unit in (*model.model.layers, *units.get(head, ())):
+            fully_shard(unit, mesh=mesh)
+        fully_shard(model, mesh=mesh, **root)
 
     return shard
 
 
-@pytest.mark.parametrize("head", ["apart", "in the root"])
+@pytest.mark.parametrize("head", ["apart", "with the norm", "in the root"])
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_fsdp2(moment, head, shard, tiny, batch):
-    family = "qwen3" if head == "apart" else "gemma2"  # Which ties its head.
+    family = "gemma2" if head == "in the root" else "qwen3"  # Gemma ties its head.
     stock, model = tiny(family), tiny(family)
     if moment == "before":
         ck.patch(model)
@@ -65,3 +67,11 @@ def test_fsdp2(moment, head, shard, tiny, batch):
     ck.unpatch(model)
     assert isinstance(model.model.layers[0], FSDPModule)
     assert not assert_trains_alike(stock, model, batch)
+
+
+def test_logits_of_a_head_that_is_sharded_again(shard, twins, batch):
+    stock, model = twins()
+    shard(model, "in the root", reshard_after_forward=True)
+    assert "fused_linear_cross_entropy" in assert_trains_alike(stock, model, batch)
+    with pytest.raises(RuntimeError, match='logits="always"'):
+        model(**batch()).logits.sum()
