@@ -26,7 +26,9 @@ def cells(text):
 
 def test_the_documented_figures_are_those_of_the_stored_report(capsys):
     assert main(["--show", str(DOCS / "h200.json")]) == 0
-    assert cells(capsys.readouterr().out) == cells((DOCS / "speed.md").read_text())
+    assert step_command.main(["--show", str(DOCS / "h200-step.json")]) == 0
+    figures = (DOCS / "speed.md").read_text().partition("## Method")[0]
+    assert cells(capsys.readouterr().out) == cells(figures)
 
 
 def test_format_1_still_opens(tmp_path, capsys):
