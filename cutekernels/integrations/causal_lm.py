@@ -7,7 +7,6 @@ and has the head compute the loss. Whatever else the pass does with them compute
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,22 +16,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from cutekernels.integrations import probes
-from cutekernels.integrations.classes import (
-    Change,
-    UnsafeError,
-    become,
-    hooks_of,
-    patched_class,
-    require_original,
-    stock_class,
-)
-from cutekernels.integrations.lazy import LazyLogits, Projection, unread_projection
+from cutekernels.integrations.classes import Change, UnsafeError, require_original
+from cutekernels.integrations.head import adopt, may_defer
+from cutekernels.integrations.lazy import unread_projection
 from cutekernels.ops.cross_entropy import cross_entropy
 from cutekernels.ops.linear_loss import fused_linear_cross_entropy
 
 # The model's attribute for the `logits`, `chunk_size` and `skip_ignored` of `patch`. Pickles hold it.
 OPTIONS = "_cutekernels_loss"
-DEFERS = "_cutekernels_defers"  # The head's attribute that is true during such a pass.
 
 
 def check_model(model: Module, stock: Any) -> None:
@@ -41,22 +32,10 @@ def check_model(model: Module, stock: Any) -> None:
     probes.probe_loss(loss)
 
 
-def head_problem(head: Any) -> str | None:
-    """Why the loss cannot be fused with this head, if it cannot."""
-    if not isinstance(head, torch.nn.Linear) or type(head).forward not in (torch.nn.Linear.forward, _project):
-        return f"the head is a {type(head).__module__}.{type(head).__name__}, not a plain torch.nn.Linear"
-    if (kind := type(head.weight).__name__) not in ("Parameter", "Tensor", "DTensor", "FakeTensor"):
-        return f"the head's weight is a {kind}, not a plain tensor"
-    for hook in hooks_of(head):
-        if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp"):
-            return "the head has a hook or a forward of its own, which must see the logits"
-    return None
-
-
 def install(model: Any, options: dict[str, Any]) -> None:
     """For a model that has its patched class. A forward on the instance, such as TRL's, is chained."""
     vars(model)[OPTIONS] = options
-    _adopt(model.lm_head)
+    adopt(model.lm_head)
     if "forward" not in vars(model):
         return
     inner: Any = model.forward
@@ -77,11 +56,6 @@ def uninstall(model: Any) -> None:
         model.forward = types.MethodType(outer.__wrapped__, model)
 
 
-def _adopt(head: Any) -> None:
-    if isinstance(head, torch.nn.Linear) and stock_class(type(head)).forward is torch.nn.Linear.forward:
-        become(head, patched_class(stock_class(type(head)), HEAD))
-
-
 def _around(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)  # Trainers and `generate` read the signature.
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +74,7 @@ def _run(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     never, head = options["logits"] == "never", model.lm_head
     trains = options["logits"] == "lazy" and model.training and torch.is_grad_enabled()
     # DataParallel gathers the outputs of its replicas, and takes only tensors.
-    if (never or (trains and not getattr(model, "_is_replica", False))) and _may_defer(head):
+    if (never or (trains and not getattr(model, "_is_replica", False))) and may_defer(head):
         deferred, head._cutekernels_defers = head._cutekernels_defers, True
         try:
             outputs = forward(*args, **kwargs)
@@ -109,15 +83,6 @@ def _run(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     else:
         outputs = forward(*args, **kwargs)
     return _without_logits(outputs) if never else outputs
-
-
-def _may_defer(head: Any) -> bool:
-    problem = head_problem(head)
-    if problem is None and type(head).forward is not _project:
-        problem = "the head was replaced after cutekernels.patch"
-    if problem is not None and not torch.compiler.is_compiling():
-        warnings.warn(f"cutekernels builds the full logits for the loss: {problem}", stacklevel=1)
-    return problem is None
 
 
 def _without_logits(outputs: Any) -> Any:
@@ -160,9 +125,8 @@ def _loss(
         return _divided(cross_entropy(logits, **keywords), num_items_in_batch)
     projection, keywords["softcap"] = unread
     keywords |= {"chunk_size": options["chunk_size"], "skip_ignored": options["skip_ignored"]}
-    # Under FSDP2 the head has its weight only during a call of its own.
     criterion = functools.partial(fused_linear_cross_entropy, **keywords)
-    loss = _divided(projection.head.call_now(projection.hidden, criterion), num_items_in_batch)
+    loss = _divided(projection.call_head(criterion), num_items_in_batch)
     projection.watch(loss)
     return loss
 
@@ -181,7 +145,7 @@ def _model_attributes(stock: Any) -> dict[str, Any]:
 
     def set_output_embeddings(model: Module, new_embeddings: Module) -> None:
         stock.set_output_embeddings(model, new_embeddings)  # As when the vocabulary is resized.
-        _adopt(new_embeddings)
+        adopt(new_embeddings)
 
     return {
         "forward": _around(stock.forward),
@@ -191,23 +155,6 @@ def _model_attributes(stock: Any) -> dict[str, Any]:
     }
 
 
-def _project(self: Any, input: Tensor, criterion: Callable[..., Tensor] | None = None) -> Tensor:
-    if criterion is None:
-        return F.linear(input, self.weight, self.bias)
-    return criterion(input, self.weight, bias=self.bias)
-
-
-def _head_attributes(stock: Any) -> dict[str, Any]:
-    def call(self: Any, input: Tensor) -> Any:
-        """Ahead of FSDP's hooks, which would gather the weight for nothing."""
-        return LazyLogits(Projection(self, input)) if self._cutekernels_defers else self.call_now(input)
-
-    def call_now(self: Any, *args: Any) -> Tensor:
-        return stock.__call__(self, *args)
-
-    return {DEFERS: False, "forward": _project, "__call__": call, "call_now": call_now}
-
-
 MODEL = Change(
     "language_model",
     "loss",
@@ -215,4 +162,3 @@ MODEL = Change(
     _model_attributes,
     lambda stock: require_original(stock, "transformers"),
 )
-HEAD = Change("head", "loss", "", _head_attributes, lambda stock: None)

@@ -11,6 +11,7 @@ from cutekernels import nn
 from cutekernels.integrations import causal_lm, fusions, probes
 from cutekernels.integrations.classes import Change, UnsafeError, hides_forward, require_original
 from cutekernels.integrations.families import FAMILIES, GEMMA_NORM, LLAMA_NORM, NormStyle, place_of
+from cutekernels.integrations.head import HEAD
 from cutekernels.integrations.rewriting import Rewrite, rewritten, rewritten_source
 
 _GATED_MLP = [
@@ -108,7 +109,7 @@ _BY_ROLE = {
     "Attention": _rewriting("attention", "rope", "rope, in one pass with any QK-norm", _ROTATION),
     "DecoderLayer": _rewriting("layer", "norm", "fused_add_rms_norm after attention", _RESIDUAL_NORM),
 }
-_ALL = (*_TORCH_NORMS.values(), *_FAMILY_NORMS.values(), *_BY_ROLE.values(), causal_lm.MODEL, causal_lm.HEAD)
+_ALL = (*_TORCH_NORMS.values(), *_FAMILY_NORMS.values(), *_BY_ROLE.values(), causal_lm.MODEL, HEAD)
 CHANGES = {change.name: change for change in _ALL}
 
 UNKNOWN_FAMILY = f"it is of no known family ({', '.join(FAMILIES)})"

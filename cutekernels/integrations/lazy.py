@@ -35,6 +35,10 @@ class Projection:
         self.value: Tensor | None = None
         self._progress: _Progress | None = None
 
+    def call_head(self, *criterion: Callable[..., Tensor]) -> Tensor:
+        """With its hooks: under FSDP2 the head has its weight only during a call of its own."""
+        return torch.nn.Module.__call__(self.head, self.hidden, *criterion)
+
     def watch(self, loss: Tensor) -> None:
         """After this loss's backward pass it is too late to compute."""
         self.loss = loss
@@ -62,7 +66,7 @@ class Projection:
                 self.device_type, self.dtype if self.autocasts else None, self.autocasts
             )
             with torch.set_grad_enabled(trains), autocast:
-                self.value = self.head.call_now(self.hidden)
+                self.value = self.call_head()
         return self.value
 
     def _is_late(self) -> bool:
@@ -164,23 +168,9 @@ def _forwarding(name: str) -> Callable[..., Any]:
 
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-_OTHERS = (
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "neg",
-    "pos",
-    "abs",
-    "getitem",
-    "setitem",
-    "iter",
-    "array",
-    "bool",
-)
-for _operator in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS):
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_OTHERS = ("neg", "pos", "abs", "getitem", "setitem", "iter", "array", "bool")
+for _operator in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_COMPARISONS, *_OTHERS):
     if f"__{_operator}__" not in vars(LazyLogits):
         setattr(LazyLogits, f"__{_operator}__", _forwarding(f"__{_operator}__"))
 

@@ -15,6 +15,7 @@ from cutekernels.integrations.classes import (
     patched_class,
     stock_class,
 )
+from cutekernels.integrations.head import DEFERS, head_problem
 from cutekernels.integrations.report import Applied, PatchReport, Skipped
 from cutekernels.ops._checks import check_choice, check_flag, check_integer
 
@@ -71,7 +72,7 @@ def unpatch(model: Module) -> None:
         causal_lm.uninstall(module)
         if (stock := stock_class(type(module))) is not type(module):
             become(module, stock)
-            vars(module).pop(causal_lm.DEFERS, None)
+            vars(module).pop(DEFERS, None)
 
 
 def _check_model(model: Any) -> None:
@@ -101,7 +102,7 @@ def _survey(model: Module, parts: set[str], fuses: bool) -> tuple[list[tuple[Mod
         swaps.append((module, change))
         effect = change.effect
         if change is causal_lm.MODEL:
-            problem = causal_lm.head_problem(module.lm_head) if fuses else None
+            problem = head_problem(module.lm_head) if fuses else None
             if problem:
                 skipped.append(Skipped(*entry, f"the fused loss, because {problem}"))
             if problem or not fuses:

@@ -54,7 +54,7 @@ def on_shards(
         if list(tensor.placements) != placed:
             tensor = tensor.redistribute(mesh, placed)
         shard = tensor.to_local(grad_placements=parts)
-        return shard if type(shard) is Tensor else shard.wait() if hasattr(shard, "wait") else shard
+        return shard.wait() if hasattr(shard, "wait") else shard  # A collective may still be running.
 
     def whole(shard: Tensor, like: Tensor) -> Tensor:
         dims = [None if cut is None or not like.ndim else cut.results for cut in cuts]

@@ -59,3 +59,9 @@ def test_with_checkpointing_and_autocast(twins, batch, assert_alike):
     with torch.autocast("cpu", torch.bfloat16):
         ops = assert_alike(stock, compiled, batch() | {"use_cache": False}, tolerance=0.03)
     assert ops == {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu", "fused_linear_cross_entropy"}
+
+
+def test_a_loss_function_compiled_on_its_own_stays_fused(twins, batch, assert_alike):
+    stock, model = twins("gemma2", num_hidden_layers=1)
+    model.loss_function = torch.compile(model.loss_function, fullgraph=True, backend="aot_eager")
+    assert "fused_linear_cross_entropy" in assert_alike(stock, model, batch())
