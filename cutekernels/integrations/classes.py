@@ -51,8 +51,7 @@ def stock_class(kind: type) -> Any:
 
 
 def become(module: Module, kind: Any) -> None:
-    # Accelerate's device hooks call the class's forward through this attribute.
-    follows = getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward
+    follows = _has_device_hook(module)
     module.__class__ = kind
     if follows:
         vars(module)["_old_forward"] = kind.forward.__get__(module)
@@ -60,8 +59,12 @@ def become(module: Module, kind: Any) -> None:
 
 def hides_forward(module: Module) -> bool:
     """Whether a forward on the instance keeps calls from reaching that of a new class."""
-    inner = getattr(vars(module).get("_old_forward"), "__func__", None)
-    return "forward" in vars(module) and inner is not type(module).forward
+    return "forward" in vars(module) and not _has_device_hook(module)
+
+
+def _has_device_hook(module: Module) -> bool:
+    """Accelerate's device hooks call the class's forward through `_old_forward`."""
+    return getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward
 
 
 def hooks_of(module: Module) -> list[Any]:

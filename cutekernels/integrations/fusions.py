@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from cutekernels.integrations.classes import hooks_of
 from cutekernels.integrations.families import NormStyle
+from cutekernels.ops._tensors import autocast_dtype
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.norm import fused_add_rms_norm, rms_norm
 from cutekernels.ops.rope import qk_norm, rope
@@ -48,7 +49,7 @@ def norm(module: Any, style: NormStyle, x: Tensor) -> Tensor:
 def add_norm(module: Any, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """The norm of the sum, and the sum."""
     style = _style_to_fuse(module, branch)
-    if style is None or not (branch.dtype == residual.dtype or _is_autocast(branch)):
+    if style is None or not (branch.dtype == residual.dtype or autocast_dtype(branch) is not None):
         total = residual + branch
         return module(total), total
     return fused_add_rms_norm(branch, residual, module.weight, getattr(module, style.eps), **_keywords(style))
@@ -84,11 +85,7 @@ def _style_to_fuse(module: Any, x: Tensor) -> NormStyle | None:
 
 def _may_keep(x: Tensor, style: NormStyle, weight: Tensor) -> bool:
     """Llama's norm widens to its weight's dtype. Under autocast, the next product would only narrow that."""
-    return x.dtype == weight.dtype or style.casting_mode != "llama" or _is_autocast(x)
-
-
-def _is_autocast(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return x.dtype == weight.dtype or style.casting_mode != "llama" or autocast_dtype(x) is not None
 
 
 def _keywords(style: NormStyle) -> dict[str, Any]:

@@ -57,6 +57,10 @@ class CompositeOp(Op):
     @abc.abstractmethod
     def backward(self, run: Pass, options: Any, tensors: Any) -> None: ...
 
+    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
+        """The inputs that can get a gradient come first."""
+        return *outputs, *(None for _ in needs[len(outputs) :])
+
     def _stage(self, phase: str, operands: Any) -> Any:
         return _Program(self.name, phase, getattr(self, phase), *operands)
 

@@ -15,7 +15,7 @@ from cutekernels.ops._library import LibraryDoor
 from cutekernels.ops._operands import Operands
 from cutekernels.ops._routes import describe, remember, routes, run_stage
 from cutekernels.ops._sharded import Cut, is_sharded, on_shards
-from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like, realised
+from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like, realised, shares_memory
 
 _MODULES = {CUTEDSL: "nvidia_cutedsl", TRITON: "nvidia_triton", TORCH: "reference"}
 
@@ -95,7 +95,8 @@ class Op(abc.ABC):
 
     def into(self, out: Tensor, inputs: Tensors, options: Any) -> Tensor:
         """Write the first output to `out`, for checked arguments and an op whose other outputs are absent."""
-        if describe((*inputs, out)) is None or _is_differentiated(inputs) or _shares_memory(out, inputs):
+        direct = describe((*inputs, out)) is not None and not _is_differentiated(inputs)
+        if not direct or any(shares_memory(out, tensor) for tensor in inputs):
             return out.copy_(self._library.forward(current.request, options, inputs)[0])
         absent = (None,) * (len(self.forward_stage.outputs) - 1)
         run_stage(self.forward_stage, current.request, options, (*inputs, out, *absent))
@@ -137,10 +138,6 @@ def _is_differentiated(tensors: Tensors) -> bool:
                 return True
     # Autograd refuses forward-mode tangents, which would otherwise be dropped in silence.
     return forward_ad._current_level >= 0
-
-
-def _shares_memory(out: Tensor, tensors: Tensors) -> bool:
-    return any(t is not None and t.untyped_storage() is out.untyped_storage() for t in tensors)
 
 
 def _autograd_function(op: Op) -> Any:

@@ -38,6 +38,16 @@ def reusable(gradient: Tensor) -> bool:
     return gradient.is_contiguous() and 0 not in gradient.stride()
 
 
+def shares_memory(one: Tensor, other: Tensor | None) -> bool:
+    return other is not None and one.untyped_storage() is other.untyped_storage()
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a product with `x`, if it is on."""
+    casts = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if casts else None
+
+
 def graph_is_kept() -> bool:
     """Whether another backward pass may follow the running one, and read what was saved again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

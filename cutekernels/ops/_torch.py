@@ -36,6 +36,11 @@ def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.contiguous().to(dtype)
 
 
+def weighted(probability: Tensor, values: Tensor) -> Tensor:
+    """The product, which is zero at a probability of zero whatever the value."""
+    return torch.where(probability == 0, 0.0, probability * values)
+
+
 def sum_rows(tensor: Tensor) -> Tensor:
     """Sum over all leading dimensions, of which there may be none."""
     return flat(tensor).sum(0)

@@ -191,9 +191,6 @@ class _CrossEntropy(CompositeOp):
         held = {"first": ranks.first(target), "weight": ranks.held(t.weight, t.x.shape[-1])}
         run.run(BACKWARD, options.rows, **vars(t) | held | {"target": target})
 
-    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
-        return *outputs, None, None, None
-
 
 _CROSS_ENTROPY = _CrossEntropy("cross_entropy", ("input", "target", "weight"))
 _LOGPROB = _CrossEntropy("logprob", ("logits", "target"))

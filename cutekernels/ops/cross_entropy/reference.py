@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, widen, write_rows
+from cutekernels.ops._torch import Formula, weighted, widen, write_rows
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION, RowOptions
 
 
@@ -18,10 +18,6 @@ def _logits(options: RowOptions, x: Tensor, dtype: torch.dtype) -> tuple[Tensor,
 def _is_target(target: Tensor, first: Tensor | None, width: int) -> Tensor:
     classes = torch.arange(width, device=target.device)
     return target[..., None] == (classes if first is None else classes + first)
-
-
-def _weighted_by_gap(e: Tensor, gap: Tensor) -> Tensor:
-    return torch.where(e == 0, 0.0, e * gap)
 
 
 @Formula
@@ -64,7 +60,7 @@ def forward(
 
     write_rows(live, (loss, result), (statistics, numbers), (lse, log_sum))
     if entropy is not None:
-        depth = _weighted_by_gap(e, gap).sum(-1) / total
+        depth = weighted(e, gap).sum(-1) / total
         write_rows(live, (entropy, log_total - depth), (spread, torch.stack([depth, part], -1)))
     if prediction is not None:
         prediction.copy_(best.where(live, NO_PREDICTION))
@@ -99,5 +95,5 @@ def backward(
         result *= dloss[..., None]
     if spread is not None and dentropy is not None:
         depth, part = spread.split(1, -1)
-        result -= _weighted_by_gap(e, gap - depth) * (part * dentropy[..., None])
+        result -= weighted(e, gap - depth) * (part * dentropy[..., None])
     write_rows(target != options.ignore_index, (dx, result * slope))

@@ -81,8 +81,9 @@ def _combine(criterion: Criterion, t: Any, mine: Any, each: Any) -> None:
     def log_sum_of(shard: Any) -> Tensor:
         return (shard.peak - top) * rows.sharpness + shard.log_total
 
-    log_total = log_sum_of(each).logsumexp(0)
-    log_shares, log_share = log_sum_of(each) - log_total, log_sum_of(mine) - log_total
+    log_sums = log_sum_of(each)
+    log_total = log_sums.logsumexp(0)
+    log_shares, log_share = log_sums - log_total, log_sum_of(mine) - log_total
     log_sum, owner = top * rows.sharpness + log_total, each.owned > 0
     surprise = (each.loss - log_shares).where(owner, 0.0).sum(0).where(owner.any(0), torch.nan)
 

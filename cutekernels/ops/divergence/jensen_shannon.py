@@ -111,8 +111,8 @@ class _Jsd(CompositeOp):
         labels = as_long(t.labels)
         if t.divisor is not None:
             t.live_rows.copy_(t.divisor)
-        elif t.live_rows is not None:
-            count_live(t.labels.long(), options.ignore_index, t.live_rows)
+        elif labels is not None and t.live_rows is not None:
+            count_live(labels, options.ignore_index, t.live_rows)
         losses = per_row(t.student, dtype=t.loss.dtype) if t.dstudent is None else t.loss
         options = for_kernel(options, t.student, t.live_rows)
         run.run(Kernel(FAMILY, JSD_FORWARD), options, **vars(t) | {"labels": labels, "loss": losses})
@@ -131,9 +131,6 @@ class _Jsd(CompositeOp):
     def backward(self, run: Pass, options: JsdOptions, t: Any) -> None:
         options = for_kernel(options, t.student, t.live_rows)
         run.run(Kernel(FAMILY, JSD_BACKWARD), options, **vars(t) | {"labels": as_long(t.labels)})
-
-    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
-        return *outputs, None, None, None
 
 
 _ARGUMENTS = ("input", "target", "shift_labels", "n_non_ignore")

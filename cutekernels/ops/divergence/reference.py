@@ -3,12 +3,8 @@
 import torch
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, widen, working_dtype, write_rows
+from cutekernels.ops._torch import Formula, weighted, widen, working_dtype, write_rows
 from cutekernels.ops.divergence.operands import JsdOptions, KlOptions
-
-
-def _weighted(probability: Tensor, values: Tensor) -> Tensor:
-    return torch.where(probability == 0, 0.0, probability * values)
 
 
 def _target(options: KlOptions, target: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -19,7 +15,7 @@ def _target(options: KlOptions, target: Tensor, dtype: torch.dtype) -> tuple[Ten
 
 def _kl_terms(options: KlOptions, x: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
     probability, logarithm = _target(options, target, dtype)
-    return _weighted(probability, logarithm - widen(x, dtype))
+    return weighted(probability, logarithm - widen(x, dtype))
 
 
 @Formula
@@ -55,9 +51,9 @@ def _jsd_terms(options: JsdOptions, q: Tensor, p: Tensor) -> tuple[Tensor, Tenso
     """The loss and its gradient for `q`, from log-probabilities."""
     lead = q - p
     if options.kind == "forward":
-        return _weighted(p.exp(), -lead), -p.exp()
+        return weighted(p.exp(), -lead), -p.exp()
     if options.kind == "reverse":
-        return _weighted(q.exp(), lead), _weighted(q.exp(), lead + 1)
+        return weighted(q.exp(), lead), weighted(q.exp(), lead + 1)
     # Relative to the larger probability, the smaller is exp(drop) and the mixture is 1 + excess.
     larger, drop = torch.maximum(q, p).exp(), (-lead.abs()).nan_to_num(-1e30, neginf=-1e30)
     weight = torch.where(lead > 0, lead.new_full((), options.beta), 1 - options.beta)

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutekernels.dispatch.records import dtype_name
 from cutekernels.ops._checks import check_classes, check_device, check_integer, check_rows, check_tensor
 from cutekernels.ops._composite import CompositeOp, Pass
 from cutekernels.ops._plan import round_up
-from cutekernels.ops._tensors import Tensors, empty_like, flat, graph_is_kept
+from cutekernels.ops._tensors import Tensors, autocast_dtype, empty_like, flat, graph_is_kept
+from cutekernels.ops._torch import working_dtype
 from cutekernels.ops.linear_loss.schedules import NARROWEST_SLICE, Gradients, Sums, finish_halves, scale
 
 # Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
@@ -42,9 +44,7 @@ class Schedule(NamedTuple):
 
 def context(x: Any) -> tuple[bool, torch.dtype | None]:
     """The state of PyTorch that a schedule depends on: the gradient mode and the autocast dtype."""
-    device = x.device.type if isinstance(x, Tensor) else "meta"
-    casts = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.is_grad_enabled(), torch.get_autocast_dtype(device) if casts else None
+    return torch.is_grad_enabled(), autocast_dtype(x) if isinstance(x, Tensor) else None
 
 
 def check_layer(x_name: str, x: Any, weight_name: str, weight: Any) -> None:
@@ -83,12 +83,11 @@ class LinearLoss(CompositeOp):
         chunk_size = (
             self.default_chunk_size if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
         )
-        double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in inputs)
-        dtype = torch.float64 if double else autocast or inputs[0].dtype
+        dtype = torch.float64 if working_dtype(*inputs) == torch.float64 else autocast or inputs[0].dtype
         x, weight, bias = (scalar and trains and t is not None and t.requires_grad for t in inputs[:3])
         # A vocabulary within one slice has a small sum, and slicing it would hold all its logits.
         weight = weight and (chunk_size >= SMALLEST_SUMMED_CHUNK or inputs[1].shape[0] <= NARROWEST_SLICE)
-        return Schedule(chunk_size, str(dtype).removeprefix("torch."), x, weight, bias)
+        return Schedule(chunk_size, dtype_name(dtype), x, weight, bias)
 
     def allocate_early(self, inputs: Tensors, schedule: Schedule) -> Tensors:
         x, weight, bias = inputs[:3]
@@ -150,9 +149,6 @@ class LinearLoss(CompositeOp):
                 scale(run, early, factor, gradient)
         if any(gradient is not None for gradient in late.values()):
             self.recompute(run, options, t, Gradients(_flat(late["x"]), late["weight"], late["bias"]))
-
-    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
-        return *outputs, *(None for _ in needs[len(outputs) :])
 
 
 def _flat(rows: Tensor | None) -> Tensor | None:

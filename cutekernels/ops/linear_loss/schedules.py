@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cutekernels.ops._composite import Kernel, Pass
 from cutekernels.ops._plan import ceil_div, next_power_of_two
+from cutekernels.ops._tensors import shares_memory
 from cutekernels.ops.linear_loss import products
 from cutekernels.ops.linear_loss.layer import Layer, even_size, spans
 from cutekernels.ops.linear_loss.operands import SCALE, ScaleOptions
@@ -106,7 +107,7 @@ def by_slices(
 
 def finish_halves(run: Pass, first: Tensor, second: Tensor, factor: Tensor, result: Tensor) -> None:
     """Scale a weight's gradient from two fp32 halves. The 16-bit result may lie in the first one's memory."""
-    rows, shared = len(first), _overlap(first, result)
+    rows, shared = len(first), shares_memory(first, result)
     done = ceil_div(rows, 16) if shared else rows
     scale(run, first[:done].clone() if shared else first, factor, result[:done])
     while done < rows:  # Rows from n to 2n land where the sums of the rows before n were.
@@ -117,14 +118,10 @@ def finish_halves(run: Pass, first: Tensor, second: Tensor, factor: Tensor, resu
 
 def scale(run: Pass, source: Tensor, factor: Tensor | None, target: Tensor) -> None:
     """PyTorch's product would take three times as long, and round the factor to 16 bits."""
-    in_place = _overlap(source, target) and source.dtype == target.dtype
+    in_place = shares_memory(source, target) and source.dtype == target.dtype
     if factor is not None or not in_place:
         kernel = Kernel("cutekernels.ops.linear_loss", SCALE)
         run.stage("scale").run(kernel, ScaleOptions(in_place), source=source, factor=factor, target=target)
-
-
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage() is other.untyped_storage()
 
 
 def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
