@@ -61,6 +61,9 @@ def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
             assert_same_results(both_passes(case, compiled, target.device), expected)
         assert stages(calls) == stages(eager)
         assert {call.op for call in calls} == {call.op for call in eager}
+        if not case.op.is_fused_linear:
+            phases = ["forward", "backward"] if case.op.differentiable else ["forward"]
+            assert stages(calls) == [(case.op.name, phase) for phase in phases]
 
 
 @pytest.mark.parametrize("case", PLAIN, ids=str)

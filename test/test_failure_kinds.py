@@ -149,7 +149,8 @@ def test_checkpointing(case, target, reentrant):
         outputs = named_outputs(case, checkpoint(layer, *inputs.values(), use_reentrant=reentrant))
         torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
     phases = [call.phase for call in calls if not call.is_product]
-    assert phases == ["forward", "forward"] + ["backward"] * max(len(phases) - 2, 1)
+    stages = max(len(phases) - 2, 1) if case.op.is_fused_linear else 1
+    assert phases == ["forward", "forward"] + ["backward"] * stages
     assert_same_results(outputs | {f"d{name}": tensor.grad for name, tensor in inputs.items()}, expected)
 
 
