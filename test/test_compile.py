@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutekernels as ck
@@ -124,3 +125,25 @@ def test_fake_tensors_give_shapes_and_record_nothing(case):
     for name, real in named_outputs(case, case.op.function(**arguments)).items():
         assert (outputs[name].shape, outputs[name].dtype) == (real.shape, real.dtype)
     assert not calls
+
+
+def test_a_repeated_library_call_is_still_seen_by_whatever_watches():
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    x, seen = torch.randn(2, 8, requires_grad=True), []
+    with LibraryCalls() as mode:
+        ck.rms_norm(x)
+    [(function, args)] = mode.seen
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same_bits("y", function(*args)[0], ck.rms_norm(x))
+        with Functions():
+            function(*args)
+        with torch.profiler.profile() as profile:
+            function(*args)
+    assert seen == [function]
+    assert "cutekernels::rms_norm" in {event.name for event in profile.events()}
+    assert function(*args)[0].requires_grad

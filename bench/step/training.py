@@ -1,6 +1,6 @@
 """One contender training one model, in a process of its own: Liger changes transformers for good."""
 
-import os
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -57,18 +57,11 @@ def _patched_and_compiled(model: Any) -> None:
     _compile_layers(model)
 
 
-def _liger_triton(model: Any) -> None:
+def _liger(impl: str, model: Any) -> None:
     from liger_kernel.backends import set_impl
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-    set_impl("nvidia-triton")
-    _apply_liger_kernel_to_instance(model)
-
-
-def _liger_cutedsl(model: Any) -> None:
-    os.environ["LIGER_KERNEL_IMPL"] = "cutedsl"  # Read on import.
-    from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
+    set_impl(impl)
     _apply_liger_kernel_to_instance(model)
 
 
@@ -82,8 +75,8 @@ CONTENDERS = {
     "cutekernels-compiled": Contender("triton", _patched_and_compiled),
     "eager": Contender("torch", lambda model: None),
     "torch.compile": Contender("triton", _compiled),
-    "liger-triton": Contender("liger_kernel", _liger_triton),
-    "liger-cutedsl": Contender("liger_kernel", _liger_cutedsl),
+    "liger-triton": Contender("liger_kernel", functools.partial(_liger, "nvidia-triton")),
+    "liger-cutedsl": Contender("liger_kernel", functools.partial(_liger, "nvidia-cutedsl")),
 }
 
 

@@ -11,6 +11,11 @@ from cutekernels.dispatch.records import Reason
 MAX_ALIGNMENT = 32
 
 
+def address_of(tensor: torch.Tensor) -> int:
+    """A meta tensor's storage counts as starting at 0."""
+    return int(tensor.storage_offset()) * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+
+
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -19,8 +24,7 @@ class TensorSpec(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
-        address = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, int(address) % MAX_ALIGNMENT)
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, address_of(tensor) % MAX_ALIGNMENT)
 
 
 class Signature(NamedTuple):

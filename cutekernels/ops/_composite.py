@@ -34,7 +34,7 @@ class Pass(NamedTuple):
     request: Request
 
     def stage(self, name: str) -> "Pass":
-        return self._replace(op=f"{self.op}.{name}")
+        return Pass(f"{self.op}.{name}", self.phase, self.request)
 
     def ready(self, kernel: Kernel, options: Any, /, **named: Any) -> Callable[[], None]:
         """Route a kernel, which raises a strict refusal, and return the function that runs it."""

@@ -4,17 +4,19 @@ They are functional and opaque. Calls are routed and recorded inside them, so co
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
+from torch._C import _is_torch_function_mode_enabled
+from torch.autograd import profiler
 
 from cutekernels.dispatch.choice import Request
-from cutekernels.dispatch.stage import Stage
-from cutekernels.ops._routes import run_stage
+from cutekernels.dispatch.stage import Route, Stage
+from cutekernels.ops._routes import describe, remember, routes
 from cutekernels.ops._source import SOURCE_HASH
-from cutekernels.ops._tensors import Tensors
+from cutekernels.ops._tensors import Tensors, is_differentiated
 
 if TYPE_CHECKING:
     from cutekernels.ops._op import Op
@@ -60,11 +62,28 @@ class LibraryDoor:
             options = self._choices(args[choices_at:]).options
             return _fill(allocate(args[:count], options, *args[count:choices_at]), args[0])
 
-        def real(*args: Any) -> Tensors:
-            request, options = self._choices(args[choices_at:])
-            outputs = allocate(args[:count], options, *args[count:choices_at])
-            run_stage(stage, request, options, args[:count] + outputs)
+        def key_of(args: tuple[Any, ...]) -> Hashable | None:
+            return describe(args[:count], stage, *map(tuple, args[count:choices_at]), args[choices_at:])
+
+        def run(route: Route, args: tuple[Any, ...]) -> Tensors:
+            outputs = allocate(args[:count], route.options, *args[count:choices_at])
+            route.run(args[:count] + outputs)
             return _fill(outputs, args[0])
+
+        def real(*args: Any) -> Tensors:
+            key = key_of(args)
+            if (route := routes.get(key)) is None:
+                request, options = self._choices(args[choices_at:])
+                tensors = args[:count] + allocate(args[:count], options, *args[count:choices_at])
+                route = remember(key, stage.route(request, options, tensors), args[0])
+            return run(route, args)
+
+        def shortcut(*args: Any, **kwargs: Any) -> Any:
+            """Compiled graphs call this. PyTorch's dispatcher would triple the host time of a known call."""
+            watched = profiler._is_profiler_enabled or _is_torch_function_mode_enabled()
+            plain = not (kwargs or watched or is_differentiated(args[:count]))
+            route = routes.get(key_of(args)) if plain else None
+            return dispatch(*args, **kwargs) if route is None else run(route, args)
 
         first, *others = stage.inputs
         arguments = [f"Tensor {first}", *(f"Tensor? {other}" for other in others), *extras]
@@ -72,6 +91,7 @@ class LibraryDoor:
         schema = f"({', '.join(arguments)}) -> ({', '.join('Tensor' for _ in stage.outputs)})"
         definition = torch.library.custom_op(f"cutekernels::{name}", real, mutates_args=(), schema=schema)
         definition.register_fake(fake)
+        dispatch, definition._opoverload._op = definition._opoverload._op, shortcut
         return definition
 
     def _choices(self, values: Sequence[Any]) -> _Choices:

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from cutekernels.dispatch.choice import CUTEDSL, TORCH, TRITON, current
 from cutekernels.dispatch.stage import Route, Stage
@@ -15,7 +14,14 @@ from cutekernels.ops._library import LibraryDoor
 from cutekernels.ops._operands import Operands
 from cutekernels.ops._routes import describe, remember, routes, run_stage
 from cutekernels.ops._sharded import Cut, is_sharded, on_shards
-from cutekernels.ops._tensors import Tensors, empty_gradients, empty_like, realised, shares_memory
+from cutekernels.ops._tensors import (
+    Tensors,
+    empty_gradients,
+    empty_like,
+    is_differentiated,
+    realised,
+    shares_memory,
+)
 
 _MODULES = {CUTEDSL: "nvidia_cutedsl", TRITON: "nvidia_triton", TORCH: "reference"}
 
@@ -87,7 +93,7 @@ class Op(abc.ABC):
                 return self._library.forward(request, options, inputs)
             route = self.forward_stage.route(request, options, inputs + self.allocate(inputs, options))
             remember(key, route, inputs[0])
-        if _is_differentiated(inputs):
+        if is_differentiated(inputs):
             return self._apply((route, in_place), *inputs)
         outputs = self.allocate(inputs, route.options)
         route.run(inputs + outputs)
@@ -95,7 +101,7 @@ class Op(abc.ABC):
 
     def into(self, out: Tensor, inputs: Tensors, options: Any) -> Tensor:
         """Write the first output to `out`, for checked arguments and an op whose other outputs are absent."""
-        direct = describe((*inputs, out)) is not None and not _is_differentiated(inputs)
+        direct = describe((*inputs, out)) is not None and not is_differentiated(inputs)
         if not direct or any(shares_memory(out, tensor) for tensor in inputs):
             return out.copy_(self._library.forward(current.request, options, inputs)[0])
         absent = (None,) * (len(self.forward_stage.outputs) - 1)
@@ -129,15 +135,6 @@ def kernel_stage(op: str, phase: str, family: str, operands: Operands) -> Stage:
     """A stage that each backend module of the package `family` implements."""
     paths = {backend: f"{family}.{module}:{operands.kernel}" for backend, module in _MODULES.items()}
     return Stage(op, phase, operands.inputs, operands.outputs, paths)
-
-
-def _is_differentiated(tensors: Tensors) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    # Autograd refuses forward-mode tangents, which would otherwise be dropped in silence.
-    return forward_ad._current_level >= 0
 
 
 def _autograd_function(op: Op) -> Any:

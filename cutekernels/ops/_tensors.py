@@ -1,10 +1,11 @@
-"""Allocating an op's outputs."""
+"""Allocating an op's outputs, and questions about its tensors."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Tensors = tuple[Any, ...]  # Each is a Tensor, or None where it is absent.
 
@@ -46,6 +47,15 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives a product with `x`, if it is on."""
     casts = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return torch.get_autocast_dtype(x.device.type) if casts else None
+
+
+def is_differentiated(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    # Autograd refuses forward-mode tangents, which would otherwise be dropped in silence.
+    return forward_ad._current_level >= 0
 
 
 def graph_is_kept() -> bool:

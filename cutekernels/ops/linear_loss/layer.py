@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from cutekernels.dispatch.signature import TensorSpec
+from cutekernels.dispatch.signature import address_of
 from cutekernels.ops._composite import Pass
 from cutekernels.ops._plan import ceil_div, round_up
 from cutekernels.ops._tensors import flat
@@ -30,7 +30,8 @@ class Layer:
     def __init__(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, ignored: Tensor | None, dtype: torch.dtype
     ) -> None:
-        self._x, self._ignored, self.dtype = flat(x), ignored, dtype
+        self._x, self._zero, self.dtype = flat(x), x.new_zeros(()), dtype
+        self._ignored = None if ignored is None else ignored[:, None]
         self.weight = self._ready(weight)
         self.bias = None if bias is None else self._ready(bias)
         self.tokens, self.classes = len(self._x), len(weight)
@@ -39,20 +40,15 @@ class Layer:
         """An ignored token's gradient is zero, but zero times a NaN of its own would reach the weight's."""
         if self._ignored is None:
             return self._ready(self._x[tokens])
-        return self._copy(self._x[tokens]).masked_fill_(self._ignored[tokens, None], 0.0)
+        return self._ready(torch.where(self._ignored[tokens], self._zero, self._x[tokens]))
 
-    def project(self, run: Pass, x: Tensor, logits: Tensor, classes: slice = ALL) -> None:
-        products.project(
-            run, x, self.weight[classes], None if self.bias is None else self.bias[classes], logits
-        )
+    def project(self, run: Pass, x: Tensor, logits: Tensor, classes: slice | None = None) -> None:
+        weight, bias = self.weight, self.bias
+        if classes is not None:
+            weight, bias = weight[classes], None if bias is None else bias[classes]
+        products.project(run, x, weight, bias, logits)
 
     def _ready(self, tensor: Tensor) -> Tensor:
-        fit = (
-            tensor.dtype == self.dtype
-            and tensor.is_contiguous()
-            and not TensorSpec.of(tensor).misalignment % 16
-        )
-        return tensor if fit else self._copy(tensor)
-
-    def _copy(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype == self.dtype and tensor.is_contiguous() and not address_of(tensor) % 16:
+            return tensor
         return tensor.to(self.dtype, copy=True, memory_format=torch.contiguous_format)

@@ -11,6 +11,7 @@ from cutekernels.dispatch.stage import ProductStage
 from cutekernels.ops._composite import Pass
 from cutekernels.ops._plan import round_up
 from cutekernels.ops._routes import run_stage
+from cutekernels.ops._tensors import Tensors
 
 # cuBLAS takes six times as long unless each contiguous dimension and stride is a multiple of this.
 ALIGNMENT = 8
@@ -26,26 +27,28 @@ def logits_in(memory: Tensor, tokens: int, classes: int) -> Tensor:
 
 
 def project(run: Pass, x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor) -> None:
-    for piece in _pieces(len(weight)):
-        _product(run, False, x, weight[piece].T, None if bias is None else bias[piece], logits[:, piece])
+    for columns, rows, addend in _pieces(logits, weight, bias):
+        _product(run, False, x, rows.t(), addend, columns)
 
 
 def input_gradient(run: Pass, dlogits: Tensor, weight: Tensor, dx: Tensor, accumulates: bool) -> None:
-    for index, piece in enumerate(_pieces(len(weight))):
-        _product(
-            run.stage("input_grad"), accumulates or index > 0, dlogits[:, piece], weight[piece], None, dx
-        )
+    for index, (columns, rows, _) in enumerate(_pieces(dlogits, weight)):
+        _product(run.stage("input_grad"), accumulates or index > 0, columns, rows, None, dx)
 
 
 def weight_gradient(run: Pass, dlogits: Tensor, x: Tensor, dweight: Tensor, accumulates: bool) -> None:
-    for piece in _pieces(len(dweight)):
-        _product(run.stage("weight_grad"), accumulates, dlogits[:, piece].T, x, None, dweight[piece])
+    for columns, rows, _ in _pieces(dlogits, dweight):
+        _product(run.stage("weight_grad"), accumulates, columns.t(), x, None, rows)
 
 
-def _pieces(classes: int) -> list[slice]:
+def _pieces(logits: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensors]:
     """The last few classes of a large odd vocabulary get products of their own."""
-    whole = classes - classes % ALIGNMENT if classes > 1024 else classes
-    return [slice(start, stop) for start, stop in ((0, whole), (whole, classes)) if stop > start]
+    classes = weight.shape[0]
+    whole = classes - classes % ALIGNMENT
+    if classes <= 1024 or whole == classes:
+        return [(logits, weight, bias)]
+    pieces = slice(whole), slice(whole, None)
+    return [(logits[:, piece], weight[piece], None if bias is None else bias[piece]) for piece in pieces]
 
 
 def _product(run: Pass, accumulates: bool, *tensors: Tensor | None) -> None:
