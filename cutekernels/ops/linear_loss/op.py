@@ -14,7 +14,8 @@ from cutekernels.ops._composite import CompositeOp, Pass
 from cutekernels.ops._plan import round_up
 from cutekernels.ops._tensors import Tensors, autocast_dtype, empty_like, flat, graph_is_kept
 from cutekernels.ops._torch import working_dtype
-from cutekernels.ops.linear_loss.schedules import NARROWEST_SLICE, Gradients, Sums, finish_halves, scale
+from cutekernels.ops.linear_loss.schedules import NARROWEST_SLICE, Gradients, Sums, finish_halves
+from cutekernels.ops.scaling import scale
 
 # Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
 SMALLEST_SUMMED_CHUNK = 1024
@@ -144,9 +145,9 @@ class LinearLoss(CompositeOp):
             if early is None or gradient is None:
                 late[name] = gradient
             elif name == "weight" and t.early_rest is not None:
-                finish_halves(run, early, t.early_rest, factor, gradient)
+                finish_halves(run.stage("scale"), early, t.early_rest, factor, gradient)
             else:
-                scale(run, early, factor, gradient)
+                scale(run.stage("scale"), early, factor, gradient)
         if any(gradient is not None for gradient in late.values()):
             self.recompute(run, options, t, Gradients(_flat(late["x"]), late["weight"], late["bias"]))
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.ops._composite import Kernel, Pass
+from cutekernels.ops._composite import Pass
 from cutekernels.ops._plan import ceil_div, next_power_of_two
 from cutekernels.ops._tensors import shares_memory
 from cutekernels.ops.linear_loss import products
 from cutekernels.ops.linear_loss.layer import Layer, even_size, spans
-from cutekernels.ops.linear_loss.operands import SCALE, ScaleOptions
+from cutekernels.ops.scaling import scale
 
 NARROWEST_SLICE, WIDEST_SLICE = 128, 8192
 
@@ -97,12 +97,12 @@ def by_slices(
                 result if factor is None and result.dtype == layer.dtype else _widened(result, layer.dtype)
             )
             products.weight_gradient(run, dlogits, x, dweight, accumulates=False)
-            scale(run, dweight, factor, result)
+            scale(run.stage("scale"), dweight, factor, result)
         if gradients.bias is not None:
             column_sums = dlogits.sum(0, dtype=torch.promote_types(layer.dtype, torch.float32))
             gradients.bias[classes] = column_sums if factor is None else column_sums * factor
     if dx is not None and gradients.x is not None:
-        scale(run, dx, factor, gradients.x)
+        scale(run.stage("scale"), dx, factor, gradients.x)
 
 
 def finish_halves(run: Pass, first: Tensor, second: Tensor, factor: Tensor, result: Tensor) -> None:
@@ -114,14 +114,6 @@ def finish_halves(run: Pass, first: Tensor, second: Tensor, factor: Tensor, resu
         piece = slice(done, done := min(2 * done, rows))
         scale(run, first[piece], factor, result[piece])
     scale(run, second, factor, result[rows:])
-
-
-def scale(run: Pass, source: Tensor, factor: Tensor | None, target: Tensor) -> None:
-    """PyTorch's product would take three times as long, and round the factor to 16 bits."""
-    in_place = shares_memory(source, target) and source.dtype == target.dtype
-    if factor is not None or not in_place:
-        kernel = Kernel("cutekernels.ops.linear_loss", SCALE)
-        run.stage("scale").run(kernel, ScaleOptions(in_place), source=source, factor=factor, target=target)
 
 
 def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from cutekernels.ops._torch import Formula, working_dtype
-from cutekernels.ops.linear_loss.operands import ScaleOptions
+from cutekernels.ops.scaling.operands import ScaleOptions
 
 
 @Formula

@@ -1,4 +1,4 @@
-"""The one kernel of this family's own. It scales a finished gradient, and rounds it to its dtype."""
+"""The tensors of the kernel that scales a finished gradient, and rounds it to its dtype."""
 
 from typing import NamedTuple
 

@@ -1,0 +1,14 @@
+"""The last step for a gradient that was formed in the forward pass: its product with the upstream one."""
+
+from torch import Tensor
+
+from cutekernels.ops._composite import Kernel, Pass
+from cutekernels.ops._tensors import shares_memory
+from cutekernels.ops.scaling.operands import SCALE, ScaleOptions
+
+
+def scale(run: Pass, source: Tensor, factor: Tensor | None, target: Tensor) -> None:
+    """PyTorch's product would take three times as long, and round the factor to 16 bits."""
+    in_place = shares_memory(source, target) and source.dtype == target.dtype
+    if factor is not None or not in_place:
+        run.run(Kernel(__name__, SCALE), ScaleOptions(in_place), source=source, factor=factor, target=target)
