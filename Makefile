@@ -4,7 +4,7 @@ TORCH ?= torch>=2.11
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: test demo lint bench
+.PHONY: test demo lint bench sanitize
 
 test: .venv/ready
 	$(PYTEST) $(ARGS)
@@ -22,6 +22,13 @@ lint: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m bench $(ARGS)
+
+# PyTorch's allocator would hide an access that strays into a neighbouring tensor.
+sanitize: .venv/ready
+	for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --target-processes all \
+	    --kernel-name kns=kernel_cutlass --report-api-errors no $(BIN)/cutekernels check $(ARGS) || exit; \
+	done
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

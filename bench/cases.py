@@ -1,11 +1,11 @@
 """The shapes that are raced, all in bf16."""
 
-import dataclasses
 import math
 from typing import NamedTuple
 
-from cutekernels.testing.cases import NATIVE, Case, OpSpec, Shape
-from cutekernels.testing.table import LOSSES, OPS
+from cutekernels.testing.cases import Case, Shape
+from cutekernels.testing.table import OPS
+from cutekernels.testing.typical import typical_case
 
 
 class Race(NamedTuple):
@@ -18,29 +18,7 @@ class Race(NamedTuple):
 
     @property
     def case(self) -> Case:
-        op = next(op for op in OPS if op.name == self.op)
-        if op in LOSSES:
-            return self._loss_case(op)
-        if op.tables:  # As Hugging Face passes them.
-            views = dict.fromkeys(["q", "k", "dq_y", "dk_y"], "token-major")
-            return Case(
-                op,
-                self.shape,
-                NATIVE,
-                views=views,
-                mirrored=True,
-                shapes=dict.fromkeys(op.tables, (1, *self.shape[2:])),
-            )
-        return Case(op, self.shape, NATIVE, options={"num_groups": 32} if op.options else {})
-
-    def _loss_case(self, op: OpSpec) -> Case:
-        """The plainest call: no bias, no entropy, no masked rows, and a constant target."""
-        op = dataclasses.replace(op, options={}, outputs=op.outputs[:1])
-        absent: dict[str, None] = {
-            name: None for name in ("bias", "shift_labels") if name in op.inputs(self.shape, {})
-        }
-        shape, hidden = (self.shape[0], self.shape[-1]), self.shape[1]
-        return Case(op, shape, NATIVE, dtypes=absent, frozen=("target",), hidden=hidden)
+        return typical_case(next(op for op in OPS if op.name == self.op), self.shape)
 
     @property
     def elements(self) -> int:

@@ -12,9 +12,9 @@ import cutekernels as ck
 from bench.cases import HOST_RACE, Race
 from bench.checks import check_results
 from bench.contenders import CONTENDERS, OURS, ops_of
-from bench.timing import device_microseconds, extra_mebibytes, host_microseconds
 from cutekernels.testing.parity import named_outputs, trainable
 from cutekernels.testing.table import LOSSES
+from cutekernels.testing.timing import device_microseconds, extra_mebibytes, host_microseconds
 
 FUSED_REPEATS = 7
 WARM_UP_ROWS = 512

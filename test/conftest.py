@@ -17,9 +17,12 @@ from hypothesis import HealthCheck, settings
 import cutekernels as ck
 from cutekernels.dispatch import backends, stage
 from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.dispatch.signature import Refusal
 from cutekernels.ops._routes import routes
+from cutekernels.testing import twins
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+BORROWED = "on the plans of another architecture (no result for that one)"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -70,7 +73,8 @@ def gpu_target(request):
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     ck.reset_summary()
-    with ck.use_backend("auto"), ck.trace() as calls:
+    planned = request.config.getoption("--plans-for") if request.node.get_closest_marker("gpu") else None
+    with ck.use_backend("auto"), twins.plans_for(planned), ck.trace() as calls:
         request.node.calls = calls
         yield
 
@@ -96,6 +100,37 @@ def pretend_gpu(monkeypatch, fresh_routes):
         monkeypatch.setattr(stage.Stage, "_implementation", stand_in)
 
     return pretend
+
+
+@pytest.fixture
+def plant(monkeypatch, fresh_routes):
+    """Change one pass of one backend: refuse its calls, or tamper with its operands after the launch."""
+
+    def plant(backend, phase, *, refuse=False, tamper=None):
+        find = stage.Stage._implementation
+
+        def implementation(self, name):
+            real = find(self, name)
+
+            def build(plan, signature):
+                def launch(*tensors):
+                    real.build(plan, signature)(*tensors)
+                    tamper(SimpleNamespace(**dict(zip([*self.inputs, *self.outputs], tensors, strict=True))))
+
+                return launch
+
+            plan = (lambda *args: Refusal(ck.Reason.SHAPE, "planted")) if refuse else real.plan
+            return SimpleNamespace(plan=plan, build=build) if (name, self.phase) == (backend, phase) else real
+
+        monkeypatch.setattr(stage.Stage, "_implementation", implementation)
+
+    return plant
+
+
+@pytest.fixture
+def tuning_file(tmp_path, monkeypatch, fresh_routes):
+    monkeypatch.setenv("CUTEKERNELS_TUNING_FILE", str(tmp_path / "tuning.json"))
+    return tmp_path / "tuning.json"
 
 
 @pytest.fixture
@@ -137,11 +172,17 @@ def python():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail any test that would skip")
+    parser.addoption("--plans-for", type=Arch.parse, help="run this architecture's plans in the GPU tests")
 
 
 def pytest_configure(config):
     if config.getoption("--require-gpu") and INTERPRETING:
         raise pytest.UsageError("--require-gpu runs Triton on the GPU: unset TRITON_INTERPRET")
+    if (planned := config.getoption("--plans-for")) and (
+        problem := _gpu_problem() or twins.plans_problem(planned, arch_of(torch.device("cuda")))
+    ):
+        raise pytest.UsageError(f"--plans-for: {problem}")
+    os.environ["CUTEKERNELS_TUNING_FILE"] = os.path.join(os.devnull, "none")  # Test the built-in plans.
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
 
@@ -195,11 +236,15 @@ def _kind(item):
         return "CPU"
     if any(call.fallbacks for call in item.calls):
         return "fallback"
+    if any(call.planned_for for call in item.calls):
+        return BORROWED
     return "native" if any(call.backend == "nvidia-cutedsl" for call in item.calls) else "other GPU"
 
 
 def pytest_terminal_summary(terminalreporter):
     passed = collections.Counter(getattr(r, "kind", None) for r in terminalreporter.stats.get("passed", []))
     counts = ", ".join(f"{passed[kind]} {kind}" for kind in ("native", "fallback", "other GPU", "CPU"))
+    if passed[BORROWED]:
+        counts += f", {passed[BORROWED]} {BORROWED}"
     place = _gpu_problem() or torch.cuda.get_device_name()
     terminalreporter.write_line(f"cases passed: {counts} ({'Triton interpreter' if INTERPRETING else place})")

@@ -39,6 +39,11 @@ class Arch(NamedTuple):
         return self.major == 10
 
     @property
+    def appetite(self) -> float:
+        """An SM's share of the memory's bandwidth, against Hopper's. Loads in flight must grow with it."""
+        return 1.5 if self.major == 10 else 1.0
+
+    @property
     def max_cluster(self) -> int:
         """The most blocks in a cluster."""
         return 16 if self.major in (9, 10) else 8

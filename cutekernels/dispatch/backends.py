@@ -13,7 +13,7 @@ from cutekernels.dispatch.compilers import import_problem
 from cutekernels.dispatch.records import Reason
 from cutekernels.dispatch.signature import Refusal, Signature
 
-_OLDEST = {CUTEDSL: Arch(9, 0), TRITON: Arch(8, 0)}
+OLDEST = {CUTEDSL: Arch(9, 0), TRITON: Arch(8, 0)}
 
 
 def refusal(backend: str, signature: Signature, arch: Arch | None) -> Refusal | None:
@@ -30,10 +30,8 @@ def refusal(backend: str, signature: Signature, arch: Arch | None) -> Refusal | 
 
 def arch_refusal(backend: str, arch: Arch) -> Refusal | None:
     """Why `backend` can run nothing on this architecture, if that is so."""
-    if arch < _OLDEST[backend]:
-        return Refusal(
-            Reason.ARCHITECTURE, f"{arch} is older than {_OLDEST[backend]}, the oldest it supports"
-        )
+    if arch < OLDEST[backend]:
+        return Refusal(Reason.ARCHITECTURE, f"{arch} is older than {OLDEST[backend]}, the oldest it supports")
     if problem := import_problem(backend):
         return Refusal(Reason.NOT_INSTALLED, problem)
     known = _known_targets(backend, arch)

@@ -32,12 +32,17 @@ class Counter:
 
 _counters: dict[Path, Counter] = {}
 _products: set[str] = set()  # The names of the stages that are matrix products.
+_caveats: dict[Path, str] = {}  # Where calls have run the plans of another architecture.
 
 
 def counter_for(call: Call) -> Counter:
+    path = Path(call.op, call.phase, call.backend, call.reason)
+    counter = _counters.setdefault(path, Counter())
+    if call.planned_for or not counter.calls:
+        _caveats[path] = call.caveat
     if call.is_product:
         _products.add(call.op)
-    return _counters.setdefault(Path(call.op, call.phase, call.backend, call.reason), Counter())
+    return counter
 
 
 class Summary(Tabular, Mapping[Path, int]):
@@ -46,7 +51,7 @@ class Summary(Tabular, Mapping[Path, int]):
     columns = ("op", "phase", "ran on", "calls", "path")
 
     def __init__(self, counts: Mapping[Path, int]) -> None:
-        self._counts = dict(counts)
+        self._counts, self._caveats = dict(counts), dict(_caveats)
 
     def __getitem__(self, path: Path) -> int:
         return self._counts[path]
@@ -59,7 +64,7 @@ class Summary(Tabular, Mapping[Path, int]):
 
     def _cells(self) -> Iterator[tuple[str, ...]]:
         for path in sorted(self, key=lambda path: (path.op, path.phase != "forward")):
-            direct = "matrix product" if path.op in _products else "native"
+            direct = "matrix product" if path.op in _products else f"native{self._caveats.get(path, '')}"
             how = f"fallback ({path.reason}): {_MEANINGS[path.reason]}" if path.reason else direct
             yield path.op, path.phase, path.backend, f"{self[path]:,}", how
 

@@ -64,6 +64,7 @@ class Call:
     dtypes: tuple[torch.dtype, ...]
     arch: str | None
     plan: Any
+    planned_for: str | None = None  # The architecture whose plan ran, where that is not `arch`.
 
     @property
     def reason(self) -> Reason | None:
@@ -74,8 +75,19 @@ class Call:
     def is_product(self) -> bool:
         return isinstance(self.plan, Product)
 
+    @property
+    def tuned(self) -> bool:
+        """Whether the plan came from `cutekernels tune`."""
+        return getattr(self.plan, "tuned", False)
+
+    @property
+    def caveat(self) -> str:
+        return f" ({self.planned_for} plan, run on {self.arch})" if self.planned_for else ""
+
     def __str__(self) -> str:
-        return "; ".join([f"{self.op} {self.phase} on {self.backend}", *map(str, self.fallbacks)])
+        return "; ".join(
+            [f"{self.op} {self.phase} on {self.backend}{self.caveat}", *map(str, self.fallbacks)]
+        )
 
 
 class Trace(Tabular, Sequence[Call]):
@@ -99,17 +111,21 @@ class Trace(Tabular, Sequence[Call]):
     def _cells(self) -> Iterator[tuple[str, ...]]:
         for call in self:
             first = f"{'×'.join(map(str, call.shapes[0]))} {dtype_name(call.dtypes[0])}"
-            native = f"native: {call.plan}" if call.plan else "native"
+            native = f"native{call.caveat}: {call.plan}" if call.plan else "native"
             path = str(call.plan) if call.is_product else "\n".join(map(str, call.fallbacks)) or native
             yield call.op, call.phase, first, call.backend, path
 
     def to_json(self) -> str:
         """The calls as a JSON document, in the format of docs/backends.md."""
-        calls = [
-            dataclasses.asdict(call) | {"fallbacks": [fallback._asdict() for fallback in call.fallbacks]}
-            for call in self
-        ]
-        return json.dumps({"format": JSON_FORMAT, "calls": calls}, indent=2, default=dtype_name)
+        return json.dumps(
+            {"format": JSON_FORMAT, "calls": list(map(_fields, self))}, indent=2, default=dtype_name
+        )
+
+
+def _fields(call: Call) -> dict[str, Any]:
+    fields = dataclasses.asdict(call) | {"fallbacks": [fallback._asdict() for fallback in call.fallbacks]}
+    rare = {"planned_for": fields.pop("planned_for"), "tuned": call.tuned}
+    return fields | {name: value for name, value in rare.items() if value}
 
 
 class _Listeners:

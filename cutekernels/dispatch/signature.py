@@ -31,6 +31,7 @@ class Signature(NamedTuple):
     tensors: Mapping[str, TensorSpec]  # Inputs, then outputs. Absent ones are left out.
     options: Any  # The op's NamedTuple of plain values.
     device: torch.device
+    op: str = ""  # The name that the call is recorded under.
 
 
 class Refusal(NamedTuple):

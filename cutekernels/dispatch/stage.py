@@ -8,12 +8,19 @@ from typing import Any
 
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch, arch_of
-from cutekernels.dispatch.choice import CUBLAS, TORCH, Request
+from cutekernels.dispatch.choice import CUBLAS, CUTEDSL, TORCH, Request
 from cutekernels.dispatch.counts import Counter, counter_for
 from cutekernels.dispatch.explain import rehearsal
 from cutekernels.dispatch.records import Call, Fallback, Product, listeners
 from cutekernels.dispatch.signal import announce
 from cutekernels.dispatch.signature import Implementation, Launcher, Refusal, Signature, TensorSpec
+
+
+class _Planning:
+    arch: Arch | None = None  # In tests, CuTe calls are planned for this in place of their GPU's.
+
+
+planning = _Planning()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -57,9 +64,9 @@ class Stage:
         named = zip((*self.inputs, *self.outputs), tensors, strict=True)
         specs = {name: TensorSpec.of(tensor) for name, tensor in named if tensor is not None}
         if tensors[0].is_meta and (dry := rehearsal.get()):
-            call = self._resolve(request, Signature(specs, options, dry.device), dry.arch)
+            call = self._resolve(request, Signature(specs, options, dry.device, self.op), dry.arch)
             return _RehearsedRoute(request, options, call, Counter(), dry.calls.append)
-        signature = Signature(specs, options, tensors[0].device)
+        signature = Signature(specs, options, tensors[0].device, self.op)
         call = self._resolve(request, signature, arch_of(signature.device))
         if call.fallbacks:
             announce(call, request.strict)  # Ahead of the build, so that a strict refusal compiles nothing.
@@ -74,7 +81,8 @@ class Stage:
         fallbacks = []
         for backend in request.chain:
             refusal = backends.refusal(backend, signature, arch)
-            plan = refusal or self._implementation(backend).plan(signature, arch)
+            planned = (planning.arch or arch) if backend == CUTEDSL else arch
+            plan = refusal or self._implementation(backend).plan(signature, planned)
             if not isinstance(plan, Refusal):
                 break
             fallbacks.append(Fallback(backend, *plan))
@@ -89,6 +97,7 @@ class Stage:
             dtypes=tuple(spec.dtype for spec in inputs),
             arch=str(arch) if arch else None,
             plan=plan,
+            planned_for=None if planned == arch else str(planned),
         )
 
 

@@ -30,7 +30,7 @@ class Tile:
     resident: int = 0  # Blocks on each SM of a persistent grid; 0 gives every row a block of its own.
     parts: int = 1  # Pieces of a row too wide to hold: read in turn if it is summed, else given a block each.
     stages: int = 0  # Rows in flight to shared memory; 0 loads straight into registers.
-    max_registers: int = 255  # For each thread, unless it would spill, or its rows are realigned.
+    max_registers: int = 255  # For each thread, unless it would spill. Realigned rows get a quarter more.
 
     @property
     def threads(self) -> int:
@@ -68,7 +68,7 @@ class Tiling(NamedTuple):
     tiles: Callable[[int, int, Arch], list[Tile]]
     max_width: Callable[[Arch], int] | None = None
     holder: str = "cluster"  # What sets the limit.
-    in_flight: int = 48 * 1024  # Bytes that a persistent grid prefetches on each SM.
+    in_flight: int = 48 * 1024  # Bytes that a persistent grid prefetches on each SM of Hopper.
 
     def capped(self, max_registers: int) -> "Tiling":
         """For 16-bit inputs. Left alone, the assembler spends registers that more rows could use."""
@@ -83,22 +83,24 @@ class Tiling(NamedTuple):
 
 
 def _streaming(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    return [_tile(width, itemsize, arch, _streamed(width, itemsize), threads=128, cluster=_blocks(width))]
+    elements = _streamed(width, itemsize, arch)
+    return [make_tile(width, itemsize, arch, elements, threads=128, cluster=_blocks(width))]
 
 
 def _streaming_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     # A block lives through two rounds of sums, so an SM needs more rows in flight: fewer, fuller threads.
     elements = 32 if width <= BLOCK_COLUMNS // 2 else 64
-    tile = _tile(width, itemsize, arch, elements, threads=128, cluster=_blocks(width))
+    tile = make_tile(width, itemsize, arch, elements, threads=128, cluster=_blocks(width))
     return [dataclasses.replace(tile, max_registers=128) if elements == 64 else tile]
 
 
 def _rereading(width: int, itemsize: int, arch: Arch, most: int = 32) -> list[Tile]:
     """Blocks of at most 256 threads, each of which holds up to `most` elements."""
-    elements = _streamed(width, itemsize) if width <= BLOCK_COLUMNS // 2 else 32 if width <= 2**16 else most
+    wide = 32 if width <= 2**16 else most
+    elements = _streamed(width, itemsize, arch) if width <= BLOCK_COLUMNS // 2 else wide
     cluster = min(next_power_of_two(ceil_div(width, 256 * elements)), 8)
     parts = ceil_div(width, cluster * 256 * elements) or 1
-    tile = _tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts)
+    tile = make_tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts)
     bounded = elements == 32 and itemsize == 2 and parts == 1
     return [dataclasses.replace(tile, max_registers=80) if bounded else tile]
 
@@ -106,41 +108,45 @@ def _rereading(width: int, itemsize: int, arch: Arch, most: int = 32) -> list[Ti
 def _rereading_pairs(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     if itemsize == 2 and not _is_ragged(width, itemsize):
         if 2 * BLOCK_COLUMNS < width <= 4 * BLOCK_COLUMNS:
-            tile = _tile(width, itemsize, arch, 16, threads=128, cluster=8)
+            tile = make_tile(width, itemsize, arch, 16, threads=128, cluster=8)
             return [dataclasses.replace(tile, max_registers=48)]
         if 8 * BLOCK_COLUMNS < width <= 16 * BLOCK_COLUMNS:  # One row fills an SM, so the next is prefetched.
-            return [dataclasses.replace(_tile(width, itemsize, arch, 32, threads=128, cluster=8), resident=1)]
+            return [
+                dataclasses.replace(make_tile(width, itemsize, arch, 32, threads=128, cluster=8), resident=1)
+            ]
     return _rereading(width, itemsize, arch)
 
 
-def _scanning(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+def _scanning(width: int, itemsize: int, arch: Arch, elements: int = 32) -> list[Tile]:
     # A row's closing arithmetic is repeated by each of its warps, so few warps and many parts are fastest.
-    return [_tile(width, itemsize, arch, 32, threads=128, parts=ceil_div(width, 128 * 32) or 1)]
+    return [
+        make_tile(width, itemsize, arch, elements, threads=128, parts=ceil_div(width, 128 * elements) or 1)
+    ]
 
 
 def _holding(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     cluster = min(_blocks(width), 8)
     if itemsize == 2 and BLOCK_COLUMNS // 2 < width <= cluster * 256 * 80:
         elements = 64 if width <= cluster * 256 * 64 else 80
-        tile = _tile(width, itemsize, arch, elements, threads=128, cluster=cluster)
+        tile = make_tile(width, itemsize, arch, elements, threads=128, cluster=cluster)
     else:
         parts = ceil_div(width, cluster * 128 * 32) or 1
-        tile = _tile(width, itemsize, arch, 32, threads=128, cluster=cluster, parts=parts)
+        tile = make_tile(width, itemsize, arch, 32, threads=128, cluster=cluster, parts=parts)
     return [dataclasses.replace(tile, max_registers=128)]
 
 
 def _holding_pairs(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     if width > BLOCK_COLUMNS * arch.max_cluster:
-        tile = _tile(width, itemsize, arch, 8, threads=256, cluster=8, parts=ceil_div(width, 8 * 256 * 8))
+        tile = make_tile(width, itemsize, arch, 8, threads=256, cluster=8, parts=ceil_div(width, 8 * 256 * 8))
     else:
-        tile = _tile(width, itemsize, arch, 32, threads=128, cluster=_blocks(width))
+        tile = make_tile(width, itemsize, arch, 32, threads=128, cluster=_blocks(width))
     return [dataclasses.replace(tile, max_registers=128)]
 
 
 def _elementwise(width: int, itemsize: int, arch: Arch, least: int = 0) -> list[Tile]:
     elements = 32 if _is_ragged(width, itemsize) else max(_vector(width, itemsize, arch), least)
     parts = ceil_div(width, 128 * elements) or 1
-    return [_tile(width, itemsize, arch, elements, threads=128, parts=parts)]
+    return [make_tile(width, itemsize, arch, elements, threads=128, parts=parts)]
 
 
 def _persistent(width: int, itemsize: int, arch: Arch, *choices: int) -> list[Tile]:
@@ -148,7 +154,7 @@ def _persistent(width: int, itemsize: int, arch: Arch, *choices: int) -> list[Ti
     tiles = []
     for elements in choices:
         sm_threads = SM_THREADS[elements]
-        tile = _tile(width, itemsize, arch, elements, threads=sm_threads // 2, cluster=_blocks(width))
+        tile = make_tile(width, itemsize, arch, elements, threads=sm_threads // 2, cluster=_blocks(width))
         tiles += [
             dataclasses.replace(tile, resident=count) for count in range(1, sm_threads // tile.threads + 1)
         ]
@@ -173,11 +179,11 @@ def _accumulating_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:
 
 
 def _heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    return [_tile(width, itemsize, arch, 16, threads=128)]
+    return [make_tile(width, itemsize, arch, _least_held(itemsize, arch), threads=128)]
 
 
 def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    [tile] = _heads(width, itemsize, arch)
+    tile = make_tile(width, itemsize, arch, 16, threads=128)
     return [dataclasses.replace(tile, resident=count) for count in (3, 2, 1)]
 
 
@@ -190,6 +196,7 @@ REREADING_ONE_INPUT = Tiling(functools.partial(_rereading, most=64))
 REREADING_PAIRS = Tiling(_rereading_pairs)
 # For kernels that only sum rows, of any width: a block goes through its share of a row in parts.
 SCANNING = Tiling(_scanning)
+SCANNING_LONG_FORMULA = Tiling(functools.partial(_scanning, elements=16))
 # For a loss and its gradient at once: a cluster holds the row if it can, so that it is read only once.
 HOLDING = Tiling(_holding)
 HOLDING_PAIRS = Tiling(_holding_pairs)
@@ -212,9 +219,14 @@ def _is_ragged(width: int, itemsize: int) -> bool:
     return width * itemsize % 16 != 0
 
 
-def _streamed(width: int, itemsize: int) -> int:
+def _least_held(itemsize: int, arch: Arch) -> int:
+    """The elements in each thread of a short-lived block that keep enough loads in flight."""
+    return 32 if arch.appetite > 1 and itemsize == 2 else 16
+
+
+def _streamed(width: int, itemsize: int, arch: Arch) -> int:
     """Realigning has a cost for each strip, so widths that always need it get long strips."""
-    return 48 if _is_ragged(width, itemsize) else 16
+    return 48 if _is_ragged(width, itemsize) else _least_held(itemsize, arch)
 
 
 def _vector(width: int, itemsize: int, arch: Arch) -> int:
@@ -222,7 +234,7 @@ def _vector(width: int, itemsize: int, arch: Arch) -> int:
     return wide if width % wide == 0 else 16 // itemsize
 
 
-def _tile(
+def make_tile(
     width: int, itemsize: int, arch: Arch, elements: int, *, threads: int, cluster: int = 1, parts: int = 1
 ) -> Tile:
     """Each thread holds at most `elements`, and narrow rows are packed into blocks of up to `threads`."""

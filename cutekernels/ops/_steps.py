@@ -32,6 +32,10 @@ class StepPlans:
     steps: tuple[Any, ...]
     side_by_side: bool
 
+    @property
+    def tuned(self) -> bool:
+        return any(getattr(plan, "tuned", False) for plan in self.steps)
+
     def __str__(self) -> str:
         return (" beside " if self.side_by_side else ", then ").join(map(str, self.steps))
 
@@ -39,9 +43,8 @@ class StepPlans:
 class _Bound(NamedTuple):
     kernel: Any
     signature: Signature
-    sources: list[
-        int
-    ]  # For each of the kernel's operands: an index into the pass's, None and the temporaries.
+    # For each of the kernel's operands: an index into the pass's, None and the temporaries.
+    sources: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +104,9 @@ class Steps:
                 sources[name] = places[storage]
                 spec = specs[sources[name]] if sources[name] < absent else None
                 views[name] = TensorSpec.of(view)._replace(misalignment=spec.misalignment if spec else 0)
-            bound.append(_Bound(kernel, Signature(views, options, signature.device), list(sources.values())))
+            bound.append(
+                _Bound(kernel, signature._replace(tensors=views, options=options), list(sources.values()))
+            )
         return bound, temporaries
 
 

@@ -28,11 +28,9 @@ class Expected(NamedTuple):
 def check_parity(case: Case, device: str = "cuda") -> None:
     """Both GPU backends take the declared paths, agree with float64, and agree with each other."""
     expected = expect(case, device)
-    cute, triton = run(case, CUTEDSL, device), run(case, TRITON, device)
+    cute = run(case, CUTEDSL, device)
     compare(CUTEDSL, cute, expected)
-    compare(TRITON, triton, expected)
-    for name, (_, _, bound) in expected.items():
-        assert_within(f"{name} on {CUTEDSL} against {TRITON}", cute[name], triton[name], bound)
+    compare_with_triton(cute, run(case, TRITON, device), expected)
 
 
 def check_accuracy(case: Case, backend: str, device: str) -> None:
@@ -119,6 +117,12 @@ def compare(backend: str, results: Results, expected: dict[str, Expected]) -> No
         is_zero = not (truth.to(dtype).abs() > bound * 2**-20).any()
         _require(bool(result.any()) or is_zero, f"{label} is all zeros")
         assert_within(f"{label} against float64", result, truth, bound)
+
+
+def compare_with_triton(cute: Results, triton: Results, expected: dict[str, Expected]) -> None:
+    compare(TRITON, triton, expected)
+    for name, (_, _, bound) in expected.items():
+        assert_within(f"{name} on {CUTEDSL} against {TRITON}", cute[name], triton[name], bound)
 
 
 def _consult_oracle(case: Case, device: str, precision: torch.dtype) -> dict[str, Output]:

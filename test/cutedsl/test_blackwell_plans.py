@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels.dispatch import stage
 from cutekernels.dispatch.arch import Arch
 from cutekernels.testing.parity import check_accuracy
 from cutekernels.testing.table import OPS
+from cutekernels.testing.twins import plans_for
 
 pytestmark = pytest.mark.gpu
 
@@ -23,10 +23,9 @@ pytestmark = pytest.mark.gpu
     ids=str,
 )
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-def test_256_bit_plan(op, batch, width, dtype, view, monkeypatch, fresh_routes):
-    monkeypatch.setattr(stage, "arch_of", lambda device: Arch(12, 0))  # Its limits fit every chip.
+def test_256_bit_plan(op, batch, width, dtype, view):
     views = dict.fromkeys([op.case(batch, width).rows[0], f"d{op.outputs[0]}"], view)
-    with ck.trace() as calls:
+    with plans_for(Arch(12, 0)), ck.trace() as calls:  # Its limits fit every chip.
         check_accuracy(op.case(batch, width, dtype=dtype, views=views), "nvidia-cutedsl", "cuda")
     first = next(call for call in calls if not call.is_product)
     for call in [first] if op.is_fused_linear else calls:

@@ -2,23 +2,22 @@
 
 import functools
 import re
-import shutil
-import subprocess
 
 import pytest
 import torch
 
 from cutekernels.dispatch.arch import Arch
+from cutekernels.ops._cute.backend import KERNELS
 from cutekernels.ops._operands import Role
-from cutekernels.testing.builds import launches
+from cutekernels.testing.builds import launches, representatives
 from cutekernels.testing.cases import NATIVE, Case
+from cutekernels.testing.machine_code import cuobjdump, machine_code
 from cutekernels.testing.table import (
+    CASES,
     FUSED_ADD_RMS_NORM,
-    GEGLU,
     GROUP_NORM,
     LAYER_NORM,
     LAYER_OPS,
-    LOG_SOFTMAX,
     OPS,
     QK_NORM,
     RMS_NORM,
@@ -29,9 +28,7 @@ from cutekernels.testing.table.loss_ops import (
     CROSS_ENTROPY,
     FUSED_LINEAR_CROSS_ENTROPY,
     FUSED_LINEAR_JSD,
-    FUSED_LINEAR_LOGPROB,
     JSD,
-    JSD_LOSS_AND_GRAD,
     KL_DIV,
     LOGPROB,
 )
@@ -39,16 +36,12 @@ from cutekernels.testing.table.loss_ops import (
 pytestmark = pytest.mark.compiler
 
 case = functools.partial(Case, path=NATIVE)
-SHARING = (FUSED_LINEAR_LOGPROB, GEGLU, JSD_LOSS_AND_GRAD, LOG_SOFTMAX)  # Another op's kernels.
-EVERY_KERNEL = [
-    *(op.case(32, 4096 + 128) for op in OPS if op not in SHARING),
+# Plans at the widths of real models, where registers are tightest.
+LARGE_PLANS = [
+    *(op.case(32, 4096 + 128) for op in OPS),
     RMS_NORM.case(32, 50257),
-    KL_DIV.case(32, 4096 + 128, options={"reduction": "none", "log_target": True}),
     FUSED_LINEAR_JSD.case(32, 128256, options={"chunk_size": 16}),
     case(GROUP_NORM, (4, 512, 16, 16), views={"x": "channels-last"}),
-]
-OTHER_PLANS = [
-    *(op.case(32, 4096 + 128) for op in SHARING),
     *(op.case(32, 4099 + 128) for op in (*LAYER_OPS, CROSS_ENTROPY, KL_DIV, JSD)),
     *(op.case(32, 65535, dtype=torch.float32) for op in (*LAYER_OPS, LOGPROB)),
     *(
@@ -79,57 +72,62 @@ OTHER_PLANS = [
 
 
 @functools.cache
-def cuobjdump():
-    """The newer of Triton's and a toolkit's, with its release."""
-    from triton import knobs
-
-    def release(path):
-        text = subprocess.check_output([path, "--version"], text=True)
-        return tuple(map(int, re.search(r"release (\d+)\.(\d+)", text).groups()))
-
-    return max(
-        (release(path), path) for path in (knobs.nvidia.cuobjdump.path, shutil.which("cuobjdump")) if path
-    )
+def classes(name):
+    """A launch of each class of plan, with its op."""
+    return [(case.op, launch) for case, new in representatives(CASES, name) for launch in new]
 
 
-def build(plans, name, folder, *flags):
-    """What cuobjdump says of one launch, which must not spill."""
-    from cutekernels.ops._cute.jit import compile_plans
-
+def check_build(plans, name):
     if name == "sm_103" and cuobjdump()[0] < (12, 9):
         pytest.skip("reading sm_103 takes cuobjdump 12.9: put a newer one on PATH")
-    arch = Arch.parse(name)
-    folder.mkdir()
-    compile_plans(plans, arch, f"--keep-ptx --keep-cubin --dump-dir {folder}")
-    [ptx], [cubin] = folder.glob("*.ptx"), folder.glob("*.cubin")
-    assert f".target {arch.target}" in ptx.read_text()
-    text = subprocess.check_output([cuobjdump()[1], "-res-usage", *flags, cubin], text=True)
-    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", text)) == {"0"}, f"{plans[0].kernel} spills"
-    return text
+    arch, plan = Arch.parse(name), plans[0]
+    code = machine_code(plans, arch)
+    sass, opcodes = code.listing, " ".join(each.opcode for each in code.instructions)
+    assert f".target {arch.target}" in code.ptx
+    assert f"code for {name}" in sass
+    assert not code.spills, plan
+    assert not re.search(r"\b(LDL|STL)\b", sass), plan
+    assert max(each.shared_bytes for each in plans) <= arch.shared_bytes_each(max(plan.tile.resident, 1))
+    assert code.registers * plan.tile.threads * max(plan.tile.resident, 1) <= 2**16
+    assert plan.tile.cluster <= arch.max_cluster
+    assert ("STAS" in opcodes) == bool(plan.tile.cluster > 1 and plan.sums)
+
+    assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == arch.packed_math, plan
+    # What makes packed arithmetic equal its twin: the same rounding, denormals kept, and no new fusion.
+    packed = re.findall(r"\b(add|sub|mul|fma)(\S*)\.f32x2\b", code.ptx)
+    assert {modifiers for _, modifiers in packed} <= {".rn"}
+    assert not re.search(r"\bF(FMA|MUL|ADD)2\.", opcodes)
+    assert opcodes.count("FFMA2") <= packed.count(("fma", ".rn")), plan
+
+    wide = plan.tile.vector * max(each.itemsize for each in plan.having(Role.READ)) == 32
+    if not any(each.aligned for each in plans):  # Parameters and tables have their own checks.
+        assert not re.search(r"\bSTG\S*\.256\b", opcodes), plan
+    if plan.width >= 16:
+        bits = 256 if wide and plan.aligned else 128
+        assert re.search(r"\bLDGSTS\S*\.128\b" if plan.tile.stages else rf"\bLDG\S*\.{bits}\b", opcodes), plan
+        for output in plan.having(Role.WRITE):  # fp32 in and 16 bits out gives half a vector.
+            stored = min(bits, 8 * plan.tile.vector * output.itemsize)
+            assert re.search(rf"\bSTG\S*\.({stored}|256)\b", opcodes), plan
 
 
-@pytest.mark.parametrize("case", OTHER_PLANS, ids=str)
-def test_no_spills(case, tmp_path):
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("name", ["sm_100", "sm_103", "sm_120"])
+def test_every_class_of_plan(name, op):
+    assert {launch[0].key.kernel for _, launch in classes(name)} == KERNELS.keys()
+    for owner, launch in classes(name):
+        if owner == op:
+            check_build(launch, name)
+
+
+def test_every_kernel_on_hopper():
+    for launch in {launch[0].key.kernel: launch for _, launch in reversed(classes("sm_90"))}.values():
+        check_build(launch, "sm_90")
+
+
+@pytest.mark.parametrize("case", LARGE_PLANS, ids=str)
+def test_large_plans(case):
     for name in ("sm_90", "sm_100", "sm_120"):
-        for index, plans in enumerate(launches(case, name)):
+        for launch in launches(case, name):
             # Only a persistent grid has a budget of registers that cannot give way.
-            if name == "sm_100" or plans[0].tile.resident:
-                build(plans, name, tmp_path / f"{name}-{index}")
-
-
-@pytest.mark.parametrize("case", EVERY_KERNEL, ids=str)
-@pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_103", "sm_120"])
-def test_machine_code(name, case, tmp_path):
-    for index, plans in enumerate(launches(case, name)):
-        sass, plan = build(plans, name, tmp_path / str(index), "-sass"), plans[0]
-        assert f"code for {name}" in sass
-        assert not re.search(r"\b(LDL|STL)\b", sass)
-
-        assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", sass)) == (name in ("sm_100", "sm_103"))
-        assert ("STAS" in sass) == bool(plan.tile.cluster > 1 and plan.sums)
-        if plan.width >= 16:
-            bits = 256 if name != "sm_90" and plan.aligned and plan.width % 16 == 0 else 128
-            assert re.search(r"\bLDGSTS\S*\.128\b" if plan.tile.stages else rf"\bLDG\S*\.{bits}\b", sass)
-            for output in plan.having(Role.WRITE):  # fp32 in and 16 bits out gives half a vector.
-                stored = min(bits, 8 * plan.tile.vector * output.itemsize)
-                assert re.search(rf"\bSTG\S*\.{stored}\b", sass)
+            if name == "sm_100" or launch[0].tile.resident:
+                check_build(launch, name)

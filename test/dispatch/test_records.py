@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels.dispatch.arch import Arch
+from cutekernels.testing.twins import plans_for
 
 X, WEIGHT = torch.ones(2, 8, dtype=torch.bfloat16, requires_grad=True), torch.ones(8)
 
@@ -77,3 +79,20 @@ def test_summary_counts_by_path():
     }
     assert "fallback (device): the tensors are not on an NVIDIA GPU" in str(counts)
     assert str(ck.summary()) == "no calls"
+
+
+@pytest.mark.compiler
+def test_records_and_counts_say_when_a_plan_is_another_architectures(pretend_gpu):
+    pretend_gpu("sm_90")
+    x = torch.ones(2, 64, dtype=torch.bfloat16)
+    with plans_for(Arch(10, 0)), ck.trace() as calls:
+        ck.rms_norm(x)
+    assert (calls[0].arch, calls[0].planned_for, calls[0].plan.tile.vector) == ("sm_90", "sm_100", 16)
+    assert json.loads(calls.to_json())["calls"][0]["planned_for"] == "sm_100"
+    for text in (calls[0], calls, ck.summary()):
+        assert "sm_100 plan, run on sm_90" in str(text)
+    ck.reset_summary()
+    with ck.trace() as calls:
+        ck.rms_norm(x)
+    assert (calls[0].planned_for, calls[0].plan.tile.vector) == (None, 8)
+    assert "sm_100" not in str(ck.summary())

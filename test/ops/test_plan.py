@@ -10,7 +10,7 @@ import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
-from cutekernels.testing.builds import launches
+from cutekernels.testing.builds import launches, launches_in
 from cutekernels.testing.table import CASES, OPS
 from cutekernels.testing.table.common import DTYPES
 
@@ -80,6 +80,27 @@ def test_256_bit_accesses_need_32_byte_alignment(offset, stride, aligned):
     x = torch.empty(10**5, dtype=torch.bfloat16, device="meta").as_strided((4, 4096), (stride, 1), offset)
     [call] = ck.explain(ck.rms_norm, x, arch="sm_100")
     assert (call.plan.tile.vector, call.plan.aligned) == (16, aligned)
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
+    """A route that was made for 32-byte alignment must not serve a tensor that has only 16."""
+    pretend_gpu("sm_100")
+    case = op.case(3, 256 + 64)
+    arguments, first = case.arguments("cpu"), case.rows[0]
+    memory, found = torch.zeros(arguments[first].numel() + 8, dtype=case.dtype), []
+    for start in (0, 8):
+        moved = memory[start:][: arguments[first].numel()].view(arguments[first].shape)
+        with ck.trace() as calls:
+            op.function(**arguments | {first: moved})
+        found.append(launches_in(calls)[0][0])
+    assert [plan.tile.vector * plan.operands[0].itemsize for plan in found] == [32, 32]
+    assert [plan.aligned for plan in found] == [True, op.is_fused_linear]  # Its logits are its own.
+
+
+def test_sm_103_has_the_plans_of_sm_100():
+    for case in CASES[::7]:
+        assert plans(case, "sm_103") == plans(case, "sm_100")
 
 
 def documented_limits():

@@ -2,14 +2,11 @@
 
 import ast
 import inspect
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels.dispatch import stage
-from cutekernels.dispatch.signature import Refusal
 from cutekernels.ops.norm import rms
 from cutekernels.testing import loss_oracles, oracles
 from cutekernels.testing.accuracy import tolerance
@@ -27,30 +24,6 @@ def device(request, pretend_gpu):
     if request.param == "cpu":
         pretend_gpu("sm_100")
     return request.param
-
-
-@pytest.fixture
-def plant(device, monkeypatch):
-    """Change one pass of one backend: refuse its calls, or tamper with its operands after the launch."""
-    find = stage.Stage._implementation
-
-    def plant(backend, phase, *, refuse=False, tamper=None):
-        def implementation(self, name):
-            real = find(self, name)
-
-            def build(plan, signature):
-                def launch(*tensors):
-                    real.build(plan, signature)(*tensors)
-                    tamper(SimpleNamespace(**dict(zip([*self.inputs, *self.outputs], tensors, strict=True))))
-
-                return launch
-
-            plan = (lambda *args: Refusal(ck.Reason.SHAPE, "planted")) if refuse else real.plan
-            return SimpleNamespace(plan=plan, build=build) if (name, self.phase) == (backend, phase) else real
-
-        monkeypatch.setattr(stage.Stage, "_implementation", implementation)
-
-    return plant
 
 
 def test_passes_with_nothing_planted(device):

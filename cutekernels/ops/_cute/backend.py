@@ -1,31 +1,39 @@
 """Turns a kernel body into an implementation for the dispatcher."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 
 from cutekernels.dispatch.arch import Arch
-from cutekernels.dispatch.records import Reason
+from cutekernels.dispatch.records import Reason, dtype_name
 from cutekernels.dispatch.signature import Launcher, Refusal, Signature
-from cutekernels.ops._cute.plan import Operand, RowPlan
+from cutekernels.ops._cute import tuning
+from cutekernels.ops._cute.legality import MAX_STAGES, fault
+from cutekernels.ops._cute.plan import Footprint, Operand, RowPlan
 from cutekernels.ops._layout import Layout, adapt, lay_out, numbers_per_row, width_of, zero_outputs
 from cutekernels.ops._operands import PER_ROW, Operands, Role
 from cutekernels.ops._plan import Tile, Tiling, ceil_div, next_power_of_two
 
 MAX_LEVELS = 3
-MAX_STAGES = 4
+
+KERNELS: dict[str, "RowKernel"] = {}  # Those of the families that have been imported.
 
 
 @dataclasses.dataclass(frozen=True)
 class RowKernel:
     """A kernel that loads rows, reduces them and writes them."""
 
+    name: str  # Its family and its own name. Tuning files hold it, so it stays.
     body: Callable[..., None]  # Takes the Rows, the options and then the operands but for the mask.
     operands: Operands
     tiling: Tiling
     sums: int
     backwards: bool  # Start with the last rows, which the kernel before it may have left in L2.
+
+    def __post_init__(self) -> None:
+        KERNELS[self.name] = self
 
     def plan(self, signature: Signature, arch: Arch) -> RowPlan | Refusal:
         width, roles = width_of(signature), self.operands.roles
@@ -36,7 +44,11 @@ class RowKernel:
             return Refusal(Reason.SHAPE, detail)
         read = (spec.dtype for name, spec in signature.tensors.items() if roles[name] is Role.READ)
         widest = max(read, key=lambda dtype: dtype.itemsize)
-        tile = next(t for t in self.tiling.tiles(width, widest.itemsize, arch) if self._fits(t, widest, arch))
+        key = tuning.Key(signature.op, self.name, width, dtype_name(widest))
+        tuned = tuning.tile_for(
+            key, signature.device, arch, functools.partial(fault, self, width, widest, arch)
+        )
+        tile = tuned or self.built_in_tile(width, widest, arch)
         layout = self._layout(signature, tile.vector)
         options = signature.options._asdict() if signature.options else {}
         plan = RowPlan(
@@ -49,6 +61,8 @@ class RowKernel:
             operands=tuple(self._operand(name, signature, layout) for name in signature.tensors),
             scalars=tuple(name for name, value in options.items() if isinstance(value, float)),
             constants={name: value for name, value in options.items() if not isinstance(value, float)},
+            key=key,
+            tuned=tuned is not None,
             batched=any(
                 roles[n] is Role.COLUMN_SUM and len(s.shape) > 1 for n, s in signature.tensors.items()
             ),
@@ -57,6 +71,9 @@ class RowKernel:
         return dataclasses.replace(
             plan, tile=dataclasses.replace(tile, stages=_stages(plan, arch, self.tiling))
         )
+
+    def built_in_tile(self, width: int, dtype: torch.dtype, arch: Arch) -> Tile:
+        return next(t for t in self.tiling.tiles(width, dtype.itemsize, arch) if self.fits(t, dtype, arch))
 
     def build(self, plan: RowPlan, signature: Signature) -> Launcher:
         return self.build_together([(plan, signature)])
@@ -85,12 +102,10 @@ class RowKernel:
             return Operand(name, role, spec.dtype, spec.shape[-1], name not in layout.misaligned)
         return Operand(name, role, spec.dtype, numbers_per_row(signature, name) if role in PER_ROW else 0)
 
-    def _fits(self, tile: Tile, dtype: torch.dtype, arch: Arch) -> bool:
+    def fits(self, tile: Tile, dtype: torch.dtype, arch: Arch) -> bool:
         """Judged for misaligned rows of every operand, so that the choice of tile depends on neither."""
         operands = tuple(Operand(name, role, dtype) for name, role in self.operands.roles.items())
-        worst = RowPlan(
-            "", tile.columns, dataclasses.replace(tile, stages=1), self.sums, False, 1, operands, (), {}
-        )
+        worst = Footprint(dataclasses.replace(tile, stages=1), self.sums, False, operands)
         return worst.shared_bytes <= arch.shared_bytes_each(max(tile.resident, 1))
 
     def _layout(self, signature: Signature, vector: int) -> Layout:
@@ -101,7 +116,12 @@ def row_kernel(
     operands: Operands, tiling: Tiling, sums: int = 0, backwards: bool = False
 ) -> Callable[[Callable[..., None]], RowKernel]:
     """`sums` is the most values that the body reduces over a row at once."""
-    return lambda body: RowKernel(body, operands, tiling, sums and next_power_of_two(sums), backwards)
+
+    def wrap(body: Callable[..., None]) -> RowKernel:
+        name = f"{body.__module__.split('.')[2]}.{body.__name__}"
+        return RowKernel(name, body, operands, tiling, sums and next_power_of_two(sums), backwards)
+
+    return wrap
 
 
 def _stages(plan: RowPlan, arch: Arch, tiling: Tiling) -> int:
@@ -109,4 +129,5 @@ def _stages(plan: RowPlan, arch: Arch, tiling: Tiling) -> int:
     if not resident:
         return 0 if plan.aligned else 1  # Rows are realigned on their way out of shared memory.
     room = arch.shared_bytes_each(resident) - plan.staging_offset
-    return min(ceil_div(tiling.in_flight, resident * plan.stage_bytes), room // plan.stage_bytes, MAX_STAGES)
+    wanted = plan.tile.stages or ceil_div(int(tiling.in_flight * arch.appetite), resident * plan.stage_bytes)
+    return min(wanted, room // plan.stage_bytes, MAX_STAGES)

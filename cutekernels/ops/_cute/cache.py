@@ -7,6 +7,7 @@ rename, so processes need no lock: at worst several build the same entry, and th
 import contextlib
 import hashlib
 import os
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable
@@ -23,16 +24,53 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "cutekernels")
 
 
-def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The entry for `key`, built and stored if it is missing or damaged."""
-    path = directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+def find(key: str) -> bytes | None:
+    """The entry for `key`, unless it is missing or damaged."""
     with contextlib.suppress(OSError):
-        entry = path.read_bytes()
+        entry = _path(key).read_bytes()
         if entry[:_DIGEST_BYTES] == _digest(key, entry[_DIGEST_BYTES:]):
             return entry[_DIGEST_BYTES:]
-    contents = build()
-    _store(path, _digest(key, contents) + contents)
+    return None
+
+
+def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+    """The entry for `key`, built and stored if it is missing or damaged."""
+    if (contents := find(key)) is None:
+        contents = build()
+        _store(_path(key), _digest(key, contents) + contents)
     return contents
+
+
+def entry_sizes() -> list[int]:
+    with contextlib.suppress(OSError):
+        return [entry.stat().st_size for entry in directory().glob("*.kernel")]
+    return []
+
+
+def write_problem(folder: Path | None = None) -> str | None:
+    """Why no file can be made in a folder, by default the cache's. Asking creates nothing."""
+    folder = (folder or directory()).absolute()
+    try:
+        with tempfile.TemporaryFile(dir=next(each for each in (folder, *folder.parents) if each.exists())):
+            return None
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror})"
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(contents)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def _path(key: str) -> Path:
+    return directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
 
 def _digest(key: str, contents: bytes) -> bytes:
@@ -40,14 +78,9 @@ def _digest(key: str, contents: bytes) -> bytes:
 
 
 def _store(path: Path, entry: bytes) -> None:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(entry)
-        draft.replace(path)
+        write_atomically(path, entry)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
         if (folder := str(path.parent)) not in _unwritable:
             _unwritable.add(folder)
             warnings.warn(

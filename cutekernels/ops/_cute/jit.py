@@ -31,9 +31,14 @@ def load(plans: Sequence[RowPlan], arch: Arch) -> Callable[..., None]:
     with _lock:
         if key not in _loaded:
             with _memory_file() as path:
-                path.write_bytes(cache.fetch(key, lambda: _object_code(plans, arch)))
+                path.write_bytes(fetch(plans, arch))
                 _loaded[key] = cute.runtime.load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
         return _loaded[key]
+
+
+def fetch(plans: Sequence[RowPlan], arch: Arch) -> bytes:
+    """The object code, which is in the disk cache afterwards. Needs no GPU."""
+    return cache.fetch(cache_key(plans, arch), lambda: _object_code(plans, arch))
 
 
 def cache_key(plans: Sequence[RowPlan], arch: Arch) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from cutekernels.ops._cute.tuning import Key
 from cutekernels.ops._operands import Role
 from cutekernels.ops._plan import WARP, Tile, round_up
 
@@ -27,48 +28,19 @@ class Operand:
 
 
 @dataclasses.dataclass(frozen=True)
-class RowPlan:
-    """Its repr is the compile cache's key, so it holds no row count and no stride."""
+class Footprint:
+    """A block's shared memory: the barriers, two sets of reduction slots, and then the staged rows.
 
-    kernel: str  # "module:name"
-    width: int
+    After the last row, column sums reuse the space of the staged rows.
+    """
+
     tile: Tile
     sums: int  # The most values that one reduction carries: 0, 1, 2, 4 or 8.
     aligned: bool
-    levels: int  # Strides that it takes to find a row.
     operands: tuple[Operand, ...]  # Those present, in launch order.
-    scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
-    constants: dict[str, Any]  # The other options.
-    batched: bool = False  # Whether its column sums have a leading dimension.
-    copies: tuple[str, ...] = dataclasses.field(default=(), repr=False)
-
-    def __str__(self) -> str:
-        notes = [] if self.aligned else ["realigned"]
-        return " ".join([str(self.tile), *notes, *(f"copies:{name}" for name in self.copies)])
 
     def having(self, *roles: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]
-
-    @property
-    def min_blocks(self) -> int:
-        """Blocks that must fit on an SM, which is how the assembler learns its budget of registers."""
-        if self.tile.resident or not self.aligned or self.tile.max_registers == 255:
-            return max(self.tile.resident, 1)
-        warps = 4 * (SCHEDULER_REGISTERS // (WARP * self.tile.max_registers))
-        return warps * WARP // self.tile.threads
-
-    @property
-    def spread(self) -> int:
-        """Blocks that take a part of the same row each, and never meet."""
-        return 1 if self.sums else self.tile.parts
-
-    @property
-    def ranked(self) -> bool:
-        """Whether the mask arrives as `rank_rows` gives it."""
-        return bool(self.having(Role.MASK) and self.having(Role.COLUMN_SUM))
-
-    # Shared memory holds the barriers, two sets of reduction slots, and then the staged rows. After the
-    # last row, column sums reuse the space of the staged rows.
 
     @property
     def slot_bytes(self) -> int:
@@ -99,3 +71,41 @@ class RowPlan:
     def shared_bytes(self) -> int:
         sums = 4 * self.tile.rows * self.tile.block_columns if self.having(Role.COLUMN_SUM) else 0
         return self.staging_offset + max(self.tile.stages * self.stage_bytes, sums)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowPlan(Footprint):
+    """Its repr is the compile cache's key, so it holds no row count and no stride."""
+
+    kernel: str  # "module:name"
+    width: int
+    levels: int  # Strides that it takes to find a row.
+    scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
+    constants: dict[str, Any]  # The other options.
+    key: Key = dataclasses.field(repr=False, compare=False)
+    tuned: bool = dataclasses.field(default=False, repr=False)
+    batched: bool = False  # Whether its column sums have a leading dimension.
+    copies: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        notes = ["tuned"] * self.tuned + ["realigned"] * (not self.aligned)
+        return " ".join([str(self.tile), *notes, *(f"copies:{name}" for name in self.copies)])
+
+    @property
+    def min_blocks(self) -> int:
+        """Blocks that must fit on an SM, which is how the assembler learns its budget of registers."""
+        if self.tile.resident or self.tile.max_registers == 255:
+            return max(self.tile.resident, 1)
+        registers = self.tile.max_registers if self.aligned else self.tile.max_registers * 5 // 4
+        warps = 4 * (SCHEDULER_REGISTERS // (WARP * round_up(registers, 8)))
+        return max(warps * WARP // self.tile.threads, 1)
+
+    @property
+    def spread(self) -> int:
+        """Blocks that take a part of the same row each, and never meet."""
+        return 1 if self.sums else self.tile.parts
+
+    @property
+    def ranked(self) -> bool:
+        """Whether the mask arrives as `rank_rows` gives it."""
+        return bool(self.having(Role.MASK) and self.having(Role.COLUMN_SUM))

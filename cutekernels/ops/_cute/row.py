@@ -182,9 +182,18 @@ class Row:
             return
         tile = self._thread.tile
         wanted = self._place.live if skip_masked and tile.strip_lanes == WARP else True
-        for part in ptx.loop(0, ptx.select(wanted, Int32(tile.parts), 0)):
-            thread = self._thread.in_part(part)
-            yield Row(self._rows, thread, self._place, self._rows.load(thread, self._place))
+
+        def load(part: Value, last: int) -> Row:
+            thread = self._thread.in_part(part, last)
+            return Row(self._rows, thread, self._place, self._rows.load(thread, self._place))
+
+        # A part that reaches past the row's end is traced apart, so that only it pays for the padding.
+        whole = self.width // tile.part_columns
+        for part in ptx.loop(0, ptx.select(wanted, Int32(whole), 0)):
+            yield load(part, whole - 1)
+        for last in range(whole, tile.parts):
+            with ptx.when(wanted):
+                yield load(Int32(last), last)
 
     def reduce(
         self, measure: Measure, identity: Sequence[float], merge: Merge = add_up

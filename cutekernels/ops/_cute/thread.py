@@ -35,16 +35,19 @@ class Thread:
         self.strip = (
             self.block * tile.lanes + self.index % tile.lanes
         ) // tile.strip_lanes  # Within the part.
-        self._move_to(Int32(Uint32(block) % plan.spread))
+        self._move_to(Int32(Uint32(block) % plan.spread), tile.parts - 1)
 
-    def in_part(self, part: Value) -> "Thread":
+    def in_part(self, part: Value, last: int) -> "Thread":
+        """`last` is the most that `part` can be."""
         moved = copy.copy(self)
-        moved._move_to(part)
+        moved._move_to(part, last)
         return moved
 
-    def _move_to(self, part: Value) -> None:
-        self.strip_column = (part * self.tile.strips + self.strip) * (self.tile.steps * self.span)
+    def _move_to(self, part: Value, last: int) -> None:
+        strip_columns = self.tile.steps * self.span
+        self.strip_column = (part * self.tile.strips + self.strip) * strip_columns
         self.column = self.strip_column + self.lane * self.tile.vector
+        self._last_strip = (last + 1) * self.tile.part_columns - strip_columns
 
     def lane_after(self, count: int) -> Value:
         """The lane of the warp that is `count` further round this strip."""
@@ -68,7 +71,3 @@ class Thread:
     def has_vector(self, step: int) -> Value:
         """Whether all of this step's vector lies inside the row."""
         return self.is_before(self.plan.width, step, self.tile.vector - 1)
-
-    @property
-    def _last_strip(self) -> int:
-        return self.tile.columns - self.tile.steps * self.span

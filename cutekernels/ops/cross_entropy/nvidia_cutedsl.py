@@ -150,7 +150,7 @@ def forward(
                 row.record(PREDICTION, row.column_of(tally.rank), masked=NO_PREDICTION)
 
 
-both = dataclasses.replace(forward, tiling=HOLDING)
+both = dataclasses.replace(forward, name="cross_entropy.both", tiling=HOLDING)
 
 
 @row_kernel(BACKWARD, ELEMENTWISE_BY_ROW, backwards=True)

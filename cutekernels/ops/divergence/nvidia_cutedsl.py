@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import ELEMENTWISE, ELEMENTWISE_BY_ROW, HOLDING_PAIRS, SCANNING
+from cutekernels.ops._plan import (
+    ELEMENTWISE,
+    ELEMENTWISE_BY_ROW,
+    HOLDING_PAIRS,
+    SCANNING,
+    SCANNING_LONG_FORMULA,
+)
 from cutekernels.ops.divergence import operands
 from cutekernels.ops.divergence.operands import NEAR, JsdOptions, KlOptions
 
@@ -111,7 +117,7 @@ def _of_log_probabilities(
     return _Terms(*part.piecewise(terms, part.load(Q), part.load(P)))
 
 
-@row_kernel(operands.JSD_FORWARD, SCANNING, sums=1)
+@row_kernel(operands.JSD_FORWARD, SCANNING_LONG_FORMULA.capped(128), sums=1)
 def jsd_forward(
     rows: "Rows",
     options: JsdOptions,

@@ -1,0 +1,141 @@
+"""Shapes, dtypes and architectures as people type them, and the calls that they describe."""
+
+import argparse
+import ast
+import os
+import re
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+import cutekernels as ck
+from cutekernels.dispatch.arch import Arch
+from cutekernels.testing.cases import Case, Shape
+from cutekernels.testing.table import OPS
+from cutekernels.testing.typical import shape_problem, typical_case, usual_shapes
+
+OPS_BY_NAME = {op.name: op for op in OPS}
+
+_DTYPES = {
+    torch.bfloat16: ("bf16", "bfloat16"),
+    torch.float16: ("fp16", "float16", "f16", "half"),
+    torch.float32: ("fp32", "float32", "f32", "float"),
+}
+
+
+class UsageError(Exception):
+    """A mistake in the arguments, which gets one line."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+class Recipe(NamedTuple):
+    """A typical call, in a form that can go to another process."""
+
+    op: str
+    shape: Shape
+    dtype: torch.dtype
+    options: dict[str, Any]
+
+    @property
+    def case(self) -> Case:
+        return typical_case(OPS_BY_NAME[self.op], self.shape, self.dtype, self.options)
+
+
+def add_call(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    """The arguments that `recipes` reads. Each may be repeated."""
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument(
+        "--op",
+        choices=OPS_BY_NAME,
+        metavar="OP",
+        required=required,
+        help=f"{'' if required else 'all by default: '}{', '.join(OPS_BY_NAME)}",
+        **many,
+    )
+    parser.add_argument(
+        "--shape",
+        type=shape,
+        required=required,
+        help="of the first input, as 4096x8192 or 4096,8192; for a fused loss, tokens x hidden x vocabulary",
+        **many,
+    )
+    parser.add_argument("--dtype", type=dtype, help="bf16, fp16 or fp32", **many)
+    parser.add_argument(
+        "--option", type=option, metavar="NAME=VALUE", help="a keyword, such as softcap=30", **many
+    )
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    parser.add_argument(
+        "--workers", type=count, default=min(cores, 16), help="the most processes; default: %(default)s"
+    )
+
+
+def recipes(args: argparse.Namespace) -> list[Recipe]:
+    """The calls that the arguments describe. With no op named, ops that cannot take them are left out."""
+    found, problems = [], []
+    for name in dict.fromkeys(args.op or OPS_BY_NAME):
+        for size in dict.fromkeys(args.shape or usual_shapes(OPS_BY_NAME[name])):
+            for kind in dict.fromkeys(args.dtype or [torch.bfloat16]):
+                recipe = Recipe(name, size, kind, dict(args.option or ()))
+                if problem := _problem(recipe):
+                    problems.append(problem)
+                else:
+                    found.append(recipe)
+    if problems and (args.op or not found):
+        raise UsageError(problems[0])
+    return found
+
+
+def _problem(recipe: Recipe) -> str | None:
+    typed = "x".join(map(str, recipe.shape))
+    if problem := shape_problem(OPS_BY_NAME[recipe.op], recipe.shape):
+        return f"argument --shape: {problem}; got {typed}"
+    try:
+        case = recipe.case
+        with ck.use_backend("torch"):
+            ck.explain(case.op.function, **case.arguments("meta"))
+    except (TypeError, ValueError, LookupError, RuntimeError) as error:
+        return f"{recipe.op} at {typed}: {str(error).splitlines()[0]}"
+    return None
+
+
+def shape(text: str) -> Shape:
+    if not re.fullmatch(r"0*[1-9]\d{0,11}([x×,]0*[1-9]\d{0,11})*", plain := text.lower().replace(" ", "")):
+        raise argparse.ArgumentTypeError(f"must be positive sizes, as 4096x8192 or 4096,8192; got {text!r}")
+    return tuple(map(int, re.split("[x×,]", plain)))
+
+
+def dtype(text: str) -> torch.dtype:
+    for kind, names in _DTYPES.items():
+        if text.lower().removeprefix("torch.") in names:
+            return kind
+    raise argparse.ArgumentTypeError(f"must be bf16, fp16 or fp32; got {text!r}")
+
+
+def arch(text: str) -> Arch:
+    try:
+        return Arch.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("arch ")) from None
+
+
+def option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise argparse.ArgumentTypeError(f"must look like softcap=30; got {text!r}")
+    try:
+        return name, ast.literal_eval(value.capitalize() if value in ("true", "false") else value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1; got {text!r}")
+    return int(text)

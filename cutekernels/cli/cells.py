@@ -1,0 +1,81 @@
+"""One cell of `check`: its paths, its errors and what is wrong with it."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import cutekernels as ck
+from cutekernels.cli.arguments import Recipe
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.choice import CUTEDSL, TRITON
+from cutekernels.testing import parity
+from cutekernels.testing.cases import Case
+from cutekernels.testing.table import CASES
+from cutekernels.testing.twins import plans_for
+
+Source = int | Recipe  # An index into the table's cases, or a call of the user's.
+
+
+class Setting(NamedTuple):
+    backend: str
+    device: str
+    gradients: bool
+    planned: Arch | None
+
+
+def case_of(source: Source, gradients: bool) -> Case:
+    case = CASES[source] if isinstance(source, int) else source.case
+    return case if gradients else dataclasses.replace(case, frozen=(*case.rows, *case.op.parameters))
+
+
+def examine(setting: Setting, source: Source) -> dict[str, Any]:
+    """The checks of the parity suite, with the figures that they rest on."""
+    case, (backend, device) = case_of(source, setting.gradients), setting[:2]
+    expected = parity.expect(case, device)
+    errors: dict[str, dict[str, Any]] = {}
+    problem = None
+    try:
+        with plans_for(setting.planned), ck.trace() as calls:
+            results = parity.run(case, backend, device)
+        triton = parity.run(case, TRITON, device) if backend == CUTEDSL else None
+        for name, (truth, _, _) in expected.items():
+            if name in results and results[name].shape == truth.shape:
+                errors[name] = {"float64": _errors(results[name], truth)}
+                if triton and name in triton:
+                    errors[name]["triton"] = _errors(results[name], triton[name])
+        parity.compare(backend, results, expected)
+        if triton is not None:
+            parity.compare_with_triton(results, triton, expected)
+    except AssertionError as error:
+        problem = " ".join(str(error).split())
+    finally:
+        torch.cuda.empty_cache()  # Other workers share the GPU's memory.
+    paths = {str(call) + str(call.plan): _path(call) for call in calls if not call.is_product}
+    return {"paths": list(paths.values()), "errors": errors, "problem": problem}
+
+
+def _path(call: ck.Call) -> dict[str, Any]:
+    return {
+        "op": call.op,
+        "phase": call.phase,
+        "backend": call.backend,
+        "reason": call.reason,
+        "plan": str(call.plan) if call.plan else None,
+        "tuned": call.tuned,
+        "planned_for": call.planned_for,
+    }
+
+
+def _errors(actual: Tensor, reference: Tensor) -> dict[str, float | None]:
+    """The relative error is against the largest magnitude in each row. None stands for NaN or infinity."""
+    actual, reference = (torch.atleast_1d(each.double()) for each in (actual, reference))
+    if not actual.numel():
+        return {"max_abs": 0.0, "mean_abs": 0.0, "max_rel": 0.0}
+    error = (actual - reference).abs().where(actual != reference, 0.0)
+    largest = reference.where(reference.isfinite(), 0.0).abs().amax(-1, keepdim=True)
+    relative = error / largest.where(largest > 0, 1.0)
+    found = {"max_abs": error.max(), "mean_abs": error.mean(), "max_rel": relative.max()}
+    return {name: float(value) if math.isfinite(value) else None for name, value in found.items()}

@@ -1,0 +1,137 @@
+"""Run the ops on this card against Triton and float64, and show each cell's path and errors."""
+
+import argparse
+import collections
+import functools
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from cutekernels.cli import arguments
+from cutekernels.cli.cells import Setting, Source, case_of, examine
+from cutekernels.cli.reports import CommandError, Outcome, current_card, device, table
+from cutekernels.cli.workers import Failure, run_all
+from cutekernels.dispatch import backends
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH
+from cutekernels.testing import twins
+from cutekernels.testing.builds import representatives
+from cutekernels.testing.table import CASES
+
+_WORKER_BYTES = 3 * 2**30  # Of GPU memory: a context, and the table's largest cell in float64.
+_FIGURES = ("max_abs", "mean_abs", "max_rel")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    arguments.add_call(parser)
+    parser.add_argument("--backend", choices=CHAIN, default=CUTEDSL, help="default: %(default)s")
+    parser.add_argument(
+        "--check-grad", action=argparse.BooleanOptionalAction, default=True, help="default: with gradients"
+    )
+    parser.add_argument("--all", action="store_true", help="every cell of the test suite, not a sample")
+    parser.add_argument(
+        "--plans-for", type=arguments.arch, metavar="ARCH", help="run that architecture's plans on this card"
+    )
+    arguments.add_workers(parser)
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    if args.shape and args.all:
+        raise arguments.UsageError("argument --all: cannot be given with --shape")
+    if args.option and not args.shape:
+        raise arguments.UsageError("argument --option: needs --shape")
+    if args.plans_for and args.backend != CUTEDSL:
+        raise arguments.UsageError(f"argument --plans-for: needs --backend {CUTEDSL}")
+    sources: list[Source] = [*arguments.recipes(args)] if args.shape else []
+    card = current_card()
+    arch = card.arch if card else None
+    _require_backend(args.backend, arch, args.plans_for)
+    planned = args.plans_for if args.plans_for != arch else None
+    workers = 1 if args.shape else args.workers  # A user's shape may need all of the GPU's memory.
+    if torch.cuda.is_available():
+        workers = min(workers, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
+
+    sources = sources or _from_table(args, planned or max(arch or Arch(10, 0), Arch(9, 0)))
+    setting = Setting(args.backend, device(), args.check_grad, planned)
+    results = run_all(functools.partial(examine, setting), sources, workers, "checking")
+    cells = [
+        {"case": str(case_of(source, args.check_grad))}
+        | ({"paths": [], "errors": {}, "problem": result.problem} if isinstance(result, Failure) else result)
+        for source, result in zip(sources, results, strict=True)
+    ]
+
+    counts = collections.Counter(_kind(cell, args.backend) for cell in cells)
+    tally = {kind: counts[kind] for kind in ("native", "fallback", "failed")}
+    verdict = (
+        f"{args.backend} on {card.name if card else 'the CPU'}: {tally['native']} cells passed natively, "
+        f"{tally['fallback']} passed by their declared fallback, and {tally['failed']} failed"
+    )
+    if not tally["native"]:
+        verdict += f"; nothing passed on {args.backend}"
+    if planned and arch:
+        verdict += f"; {twins.caveat(planned, arch)}"
+    facts = {
+        "backend": args.backend,
+        "planned_for": planned and str(planned),
+        "counts": tally,
+        "cells": cells,
+    }
+    problems = [f"FAILED {cell['case']}: {cell['problem']}" for cell in cells if cell["problem"]]
+    return Outcome(bool(tally["native"]) and not problems, verdict, facts, [_table(cells), *problems])
+
+
+def _require_backend(backend: str, arch: Arch | None, planned: Arch | None) -> None:
+    if backend == TORCH:
+        return
+    if arch is None:
+        problem: str | None = "PyTorch sees no NVIDIA GPU"
+    elif refusal := backends.arch_refusal(backend, arch):
+        problem = refusal.detail
+    else:
+        problem = planned and twins.plans_problem(planned, arch)
+    if problem:
+        raise CommandError(f"nothing ran on {backend}: {problem}")
+
+
+def _from_table(args: argparse.Namespace, arch: Arch) -> list[Source]:
+    indices = {
+        id(case): index
+        for index, case in enumerate(CASES)
+        if case.op.name in (args.op or [case.op.name]) and case.dtype in (args.dtype or [case.dtype])
+    }
+    cases = [CASES[index] for index in indices.values()]
+    chosen = cases if args.all else [case for case, _ in representatives(cases, str(arch))]
+    return [*sorted(indices[id(case)] for case in chosen)]
+
+
+def _kind(cell: dict[str, Any], backend: str) -> str:
+    if cell["problem"]:
+        return "failed"
+    return "native" if all(path["backend"] == backend for path in cell["paths"]) else "fallback"
+
+
+def _table(cells: list[dict[str, Any]]) -> Table:
+    rows = table("cell", "path", "output", "max abs", "mean abs", "max rel", "max abs to Triton")
+    for cell in cells:
+        paths = "\n".join(dict.fromkeys(map(_describe, cell["paths"])))
+        figures = [
+            [
+                name,
+                *(_figure(each["float64"], kind) for kind in _FIGURES),
+                _figure(each.get("triton"), "max_abs"),
+            ]
+            for name, each in cell["errors"].items()
+        ]
+        columns = map("\n".join, zip(*figures, strict=True))
+        rows.add_row(cell["case"], paths, *columns, style="red" if cell["problem"] else None)
+    return rows
+
+
+def _describe(path: dict[str, Any]) -> str:
+    notes = [path["reason"], path["tuned"] and "tuned", path["planned_for"] and f"{path['planned_for']} plan"]
+    return f"{path['phase']}: {path['backend']}" + "".join(f" ({note})" for note in notes if note)
+
+
+def _figure(errors: dict[str, float | None] | None, kind: str) -> str:
+    return "-" if errors is None else "not finite" if errors[kind] is None else f"{errors[kind]:.1e}"

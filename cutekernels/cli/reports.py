@@ -1,0 +1,105 @@
+"""What a command hands back, and how it is shown."""
+
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+
+import cutekernels
+from cutekernels.dispatch import backends
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.choice import CUTEDSL
+from cutekernels.ops._cute import tuning
+from cutekernels.ops._source import SOURCE_HASH
+
+FORMAT = 1
+_PACKAGES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings")
+
+_T = TypeVar("_T")
+
+
+class Outcome(NamedTuple):
+    passed: bool
+    verdict: str  # The last line.
+    facts: dict[str, Any]  # For the JSON report.
+    parts: Sequence[Any] = ()  # For the terminal.
+
+
+class CommandError(Exception):
+    """The command cannot do its job on this machine."""
+
+
+def current_card() -> tuning.Card | None:
+    return tuning.card_of(torch.device("cuda")) if torch.cuda.is_available() else None
+
+
+def device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def require_cutedsl(arch: Arch) -> None:
+    if refusal := backends.arch_refusal(CUTEDSL, arch):
+        raise CommandError(f"{CUTEDSL} is not usable: {refusal.detail}")
+
+
+def heading(command: str) -> dict[str, Any]:
+    """What every JSON report starts with."""
+    card = current_card()
+    return {
+        "format": FORMAT,
+        "command": command,
+        "card": card and card.name,
+        "arch": card and str(card.arch),
+        "versions": versions(),
+        "source": SOURCE_HASH,
+    }
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {
+        "cutekernels": cutekernels.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "torch-cuda": torch.version.cuda,
+        "driver-cuda": _driver_cuda(),
+    }
+    for name in _PACKAGES:
+        found[name] = next((each.version for each in importlib.metadata.distributions(name=name)), None)
+    return found
+
+
+def _driver_cuda() -> str | None:
+    """The newest CUDA that the driver runs."""
+    try:
+        from cuda.bindings import driver
+
+        _, version = driver.cuDriverGetVersion()
+    except Exception:  # Without a driver, the bindings raise whatever their loader does.
+        return None
+    return f"{version // 1000}.{version % 1000 // 10}" if version else None
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
+def terminal() -> Console:
+    return Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 200)
+
+
+def table(*titles: str) -> Table:
+    columns = (Column(title, overflow="fold") for title in titles)
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def progress(items: Iterable[_T], description: str, total: int) -> Iterable[_T]:
+    """With a bar on standard error, so that standard output holds the report alone."""
+    console = Console(stderr=True)
+    return track(items, description, total, console=console, transient=True, disable=not console.is_terminal)

@@ -1,0 +1,152 @@
+"""Time the legal plans on this card, verify each winner, and keep it for later processes."""
+
+import argparse
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import cutekernels as ck
+from cutekernels.cli import arguments
+from cutekernels.cli.reports import (
+    CommandError,
+    Outcome,
+    current_card,
+    device,
+    first_line,
+    progress,
+    require_cutedsl,
+    table,
+)
+from cutekernels.cli.workers import compile_all
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.choice import CUTEDSL
+from cutekernels.ops._cute import cache, tuning
+from cutekernels.ops._cute.backend import KERNELS
+from cutekernels.ops._cute.legality import candidates
+from cutekernels.ops._cute.tuning import Key
+from cutekernels.ops._plan import Tile
+from cutekernels.testing import parity
+from cutekernels.testing.builds import Launch, launches
+from cutekernels.testing.cases import Case
+from cutekernels.testing.timing import device_microseconds
+
+LEAST_GAIN = 0.01  # Less than this is within the noise, and the built-in plan is kept.
+_REPEATS, _FINALISTS, _FINAL_ROUNDS = 7, 3, 3
+_VERIFIED_ELEMENTS = 2**24  # Enough rows for many turns of a persistent grid, and few enough for float64.
+_STAND_IN_HIDDEN = 64
+
+
+class _Contest(NamedTuple):
+    case: Case
+    key: Key
+    tiles: list[Tile]  # The built-in one first.
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    arguments.add_call(parser)
+    parser.add_argument(
+        "--candidates",
+        type=arguments.count,
+        default=24,
+        help="the most for each kernel; default: %(default)s",
+    )
+    arguments.add_workers(parser)
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    recipes, card = arguments.recipes(args), current_card()
+    if card is None:
+        raise CommandError("nothing was tuned: PyTorch sees no NVIDIA GPU")
+    require_cutedsl(card.arch)
+    if problem := tuning.write_problem() or cache.write_problem():
+        raise CommandError(f"nothing was tuned: {problem}")
+
+    contests = _contests([recipe.case for recipe in recipes], card.arch, args.candidates)
+    if not contests:
+        raise CommandError(f"nothing was tuned: {CUTEDSL} takes none of these shapes")
+    entrants = [
+        each for contest in contests for tile in contest.tiles for each in _builds(contest, tile, card)
+    ]
+    compile_all(entrants, card.arch, args.workers)
+    results = [_decide(contest, card) for contest in progress(contests, "timing", len(contests))]
+
+    rows = table("op", "kernel", "width", "dtype", "built-in µs", "tuned µs", "plan")
+    for each in results:
+        times = (f"{each[name]:.1f}" if each[name] else "-" for name in ("built_in", "best"))
+        rows.add_row(*(str(each[name]) for name in Key._fields), *times, each["problem"] or each["plan"])
+    kept = sum(not each["problem"] for each in results)
+    verdict = f"{kept} of {len(results)} plans for {card.name} were verified and stored in {tuning.path()}"
+    return Outcome(kept == len(results), verdict, {"file": str(tuning.path()), "plans": results}, [rows])
+
+
+def _contests(cases: list[Case], arch: Arch, most: int) -> list[_Contest]:
+    found = {}
+    for case in cases:
+        if case.op.is_fused_linear:  # The real products would drown the kernel's time.
+            case = dataclasses.replace(case, hidden=_STAND_IN_HIDDEN)
+        for plan, *_ in launches(case, str(arch)):
+            key = plan.key
+            if key not in found and not key.kernel.startswith("scaling."):  # It mostly has nothing to do.
+                tiles = candidates(KERNELS[key.kernel], key.width, getattr(torch, key.dtype), arch)
+                found[key] = _Contest(case, key, tiles[:most])
+    return list(found.values())
+
+
+def _builds(contest: _Contest, tile: Tile, card: tuning.Card) -> list[Launch]:
+    with tuning.trying({contest.key: tile}):
+        return [each for each in launches(contest.case, str(card.arch)) if each[0].key == contest.key]
+
+
+def _decide(contest: _Contest, card: tuning.Card) -> dict[str, Any]:
+    result: dict[str, Any] = contest.key._asdict() | dict.fromkeys(["built_in", "best", "plan", "problem"])
+    try:
+        times = _race(contest)
+        usual, winner = contest.tiles[0], min(times, key=times.__getitem__)
+        if times[winner] > (1 - LEAST_GAIN) * times[usual]:
+            winner = usual
+        result |= {"built_in": times[usual], "best": times[winner], "plan": str(winner)}
+        with tuning.trying({contest.key: winner}):
+            _verify(contest, card.arch)
+        tuning.store(card, contest.key, winner)
+    except Exception as error:
+        result["problem"] = first_line(error)
+    return result
+
+
+def _race(contest: _Contest) -> dict[Tile, float]:
+    """The finalists' times for both passes. They take turns, because clocks drift."""
+    step, (usual, *others) = _step(contest.case), contest.tiles
+
+    def time(tile: Tile) -> float:
+        with tuning.trying({contest.key: tile}), ck.use_backend(CUTEDSL):
+            step()
+            return device_microseconds(step, _REPEATS)
+
+    finalists = [usual, *sorted(others, key=time)[:_FINALISTS]]
+    rounds = [[time(tile) for tile in finalists] for _ in range(_FINAL_ROUNDS)]
+    return dict(zip(finalists, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def _step(case: Case) -> Callable[[], object]:
+    given = case.arguments(device())
+
+    def forward() -> parity.Results:
+        return parity.named_outputs(case, case.op.function(**given))
+
+    upstream = case.upstream(parity.named_outputs(case, case.op.function(**case.arguments("meta"))), device())
+    return lambda: parity.differentiate(forward(), given, upstream)
+
+
+def _verify(contest: _Contest, arch: Arch) -> None:
+    """Against float64: on aligned rows and on realigned ones, which the same tile will serve."""
+    case, batch = contest.case, contest.case.shape[0]
+    fewer = min(max(_VERIFIED_ELEMENTS // math.prod(case.shape[1:]), 2), batch)
+    smaller = dataclasses.replace(case, shape=(fewer, *case.shape[1:]))
+    if any(each[0].key == contest.key for each in launches(smaller, str(arch))):
+        case = smaller
+    for views in (case.views, dict.fromkeys(case.rows, "one-in")):
+        parity.check_accuracy(dataclasses.replace(case, views=views), CUTEDSL, device())

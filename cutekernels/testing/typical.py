@@ -1,0 +1,89 @@
+"""Each op as a training script calls it, at a given shape."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from cutekernels.testing.cases import NATIVE, Case, OpSpec, Shape
+from cutekernels.testing.table import (
+    FUSED_ADD_RMS_NORM,
+    GEGLU,
+    GROUP_NORM,
+    LOSSES,
+    QK_NORM,
+    RMS_NORM,
+    ROPE,
+    SWIGLU,
+)
+
+_OPTIONAL = ("bias", "shift_labels")
+_TOKEN_MAJOR = dict.fromkeys(["q", "k", "dq_y", "dk_y"], "token-major")
+
+
+def usual_shapes(op: OpSpec) -> list[Shape]:
+    """Those of common models, with enough rows to fill a GPU."""
+    if op.is_fused_linear:
+        return [(2048, 4096, 128256)]
+    if op in LOSSES:
+        return [(1024, 128256)]
+    if op in (ROPE, QK_NORM):
+        return [(4, 32, 4096, 128)]
+    if op in (SWIGLU, GEGLU):
+        return [(4096, 14336)]
+    return [(32, 512, 64, 64)] if op == GROUP_NORM else [(32768, 2048), (16384, 4096)]
+
+
+def shape_problem(op: OpSpec, shape: Shape) -> str | None:
+    if op.is_fused_linear and len(shape) < 3:
+        return f"{op.name} takes tokens x hidden size x vocabulary"
+    if op in (ROPE, QK_NORM) and len(shape) != 4:
+        return f"{op.name} takes batch x heads x tokens x head size"
+    if op == GROUP_NORM and len(shape) < 2:
+        return f"{op.name} takes batch x channels x positions"
+    return None
+
+
+def typical_case(
+    op: OpSpec, shape: Shape, dtype: torch.dtype = torch.bfloat16, options: Mapping[str, Any] | None = None
+) -> Case:
+    """`shape` is the first input's. For a fused loss it has the vocabulary added."""
+    case = Case(op, shape, NATIVE, dtype, dict(options or {}))
+    if op in LOSSES:  # No bias, no entropy, no masked rows, and a constant target.
+        outputs = op.outputs if case.options.get("return_entropy") or not op.options else op.outputs[:1]
+        plain = dataclasses.replace(op, options={}, outputs=outputs)
+        absent: dict[str, Any] = {name: None for name in _OPTIONAL if name in op.inputs(shape, {})}
+        case = dataclasses.replace(case, op=plain, dtypes=absent, frozen=("target",) * (op.name == "kl_div"))
+        if op.is_fused_linear:
+            case = dataclasses.replace(case, shape=(*shape[:-2], shape[-1]), hidden=shape[-2])
+    elif op in (ROPE, QK_NORM):  # As Hugging Face passes them.
+        tables = dict.fromkeys(op.tables, (1, *op.inputs(shape, case.options)["cos"][1:]))
+        views = _TOKEN_MAJOR if case.options.get("unsqueeze_dim", 1) == 1 else {}
+        case = dataclasses.replace(case, views=views, mirrored=True, shapes=tables)
+    elif op == GROUP_NORM:
+        case = dataclasses.replace(case, options={"num_groups": math.gcd(shape[1], 32), **case.options})
+    return case
+
+
+def variants(case: Case) -> Iterator[Case]:
+    """A typical case, and the calls beside it that need other kernels."""
+    op = case.op
+    choices: list[list[dict[str, Any]]] = [
+        [{}, {"frozen": case.frozen + op.parameters}, {"frozen": (*case.rows, *op.parameters)}],
+        [{}, {"dtypes": {}}, {"dtypes": {**case.dtypes, **dict.fromkeys(op.parameters)}}]
+        if not op.is_fused_linear
+        else [{}, {"dtypes": {}}],
+    ]
+    if op in (RMS_NORM, FUSED_ADD_RMS_NORM, QK_NORM):
+        choices.append([{}, {"options": {"casting_mode": "llama", **case.options}}])
+    if op.name.endswith("cross_entropy"):
+        choices.append([{"options": {"reduction": each, **case.options}} for each in ("mean", "sum", "none")])
+    if op == FUSED_ADD_RMS_NORM:
+        choices.append([{}, {"unused": ("s",)}])
+    if op in (ROPE, QK_NORM):
+        choices.append([{}, {"views": {}}])
+    for changes in itertools.product(*choices):
+        yield dataclasses.replace(case, **{name: value for each in changes for name, value in each.items()})

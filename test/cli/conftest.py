@@ -1,0 +1,47 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from cutekernels import cli
+from cutekernels.dispatch.arch import Arch
+from cutekernels.ops._cute import tuning
+
+
+@pytest.fixture
+def command(capsys):
+    """Run a command line in this process."""
+
+    def run(line, status=0):
+        assert cli.main(line.split()) == status, capsys.readouterr()
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in line else SimpleNamespace(out=out, err=err)
+
+    return run
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.compiler), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def card(request, pretend_card):
+    """The real GPU, or a pretend one on which PyTorch computes."""
+    return pretend_card() if request.param == "cpu" else tuning.card_of(torch.device("cuda"))
+
+
+@pytest.fixture
+def pretend_card(pretend_gpu, no_gpu, monkeypatch):
+    def pretend(arch="sm_100"):
+        found = tuning.Card("Pretend GPU", Arch.parse(arch))
+        pretend_gpu(arch)
+        monkeypatch.setattr(tuning, "card_of", lambda device: found)
+        for module in (cli.reports, *cli.COMMANDS.values()):
+            monkeypatch.setattr(module, "current_card", lambda: found)
+        return found
+
+    return pretend
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

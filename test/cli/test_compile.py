@@ -1,0 +1,60 @@
+"""`cutekernels compile`."""
+
+import pytest
+import torch
+
+import cutekernels as ck
+from cutekernels.dispatch.arch import Arch
+from cutekernels.ops._cute import cache
+from cutekernels.testing.builds import launches_in
+
+pytestmark = pytest.mark.compiler
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTEKERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def calls_of_a_script(device):
+    """Other row counts than the command's, with and without gradients."""
+
+    def new(*shape, trains=True):
+        return torch.ones(shape, dtype=torch.bfloat16, device=device, requires_grad=trains)
+
+    yield lambda x, w: ck.rms_norm(x, w), new(3, 5, 256), new(256)
+    yield lambda x, w: ck.rms_norm(x, w, casting_mode="llama"), new(700, 256), new(256, trains=False)
+    yield lambda x, w: ck.rms_norm(x), new(9, 256, trains=False), None
+
+
+def test_it_fills_the_cache_with_no_gpu(command, no_gpu):
+    from cutekernels.ops._cute import jit
+
+    line = "compile --op rms_norm --shape 64x256 --arch sm_100 --workers 1 --json"
+    first, again = command(line), command(line)
+    assert (first["cached"], again["compiled"], again["cached"]) == (0, 0, first["compiled"])
+    for function, *tensors in calls_of_a_script("meta"):
+        found = launches_in(ck.explain(function, *tensors, arch="sm_100"))
+        assert found
+        assert all(cache.find(jit.cache_key(launch, Arch(10, 0))) for launch in found)
+
+
+@pytest.mark.gpu
+def test_afterwards_a_process_compiles_nothing(command, monkeypatch, fresh_routes):
+    from cutekernels.ops._cute import jit
+
+    command("compile --op rms_norm --shape 64x256 --workers 1")
+    monkeypatch.setattr(jit, "compile_plans", lambda *args: pytest.fail("compiled"))
+    monkeypatch.setattr(jit, "_loaded", {})
+    with ck.testing.expect_native():
+        for function, *tensors in calls_of_a_script("cuda"):
+            if (y := function(*tensors)).requires_grad:
+                y.sum().backward()
+
+
+def test_what_it_cannot_compile_is_a_failure(command, folder):
+    assert "older than sm_90" in command("compile --arch sm_80", status=1).out
+    assert "exceeds" in command("compile --op rms_norm --shape 2x600000 --arch sm_100", status=1).out
+    folder.touch()
+    assert "cannot be written" in command("compile --arch sm_100", status=1).out

@@ -1,0 +1,62 @@
+"""`cutekernels doctor`."""
+
+import shutil
+
+import pytest
+import torch
+
+from cutekernels.cli import doctor, reports
+from cutekernels.dispatch import backends
+
+
+@pytest.fixture(autouse=True)
+def _no_driver(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.setattr(reports, "_driver_cuda", lambda: None)
+
+
+def test_with_no_gpu(command, no_gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUTEKERNELS_CACHE_DIR", str(tmp_path))
+    (tmp_path / "a.kernel").write_bytes(b"12345")
+    report = command("doctor --json")
+    assert (report["card"], report["versions"]["torch"]) == (None, torch.__version__)
+    assert [name for name, backend in report["backends"].items() if backend["usable"]] == ["torch"]
+    assert report["cache"] == {"folder": str(tmp_path), "kernels": 1, "bytes": 5}
+    assert "Calls will run on torch" in command("doctor").out
+
+
+def test_with_a_gpu(command, card):
+    report = command("doctor --json")
+    assert (report["card"], report["arch"]) == (card.name, str(card.arch))
+    assert all(backend["usable"] for backend in report["backends"].values())
+
+
+@pytest.mark.compiler
+def test_an_old_card_is_no_problem(command, pretend_card):
+    pretend_card("sm_89")
+    assert "Problems: none. Calls will run on nvidia-triton" in command("doctor").out
+
+
+def test_each_problem_comes_with_its_fix(command, pretend_card, monkeypatch, tmp_path, tuning_file):
+    pretend_card()
+    monkeypatch.setattr(backends, "import_problem", lambda backend: "importing it failed")
+    monkeypatch.setenv("CUTEKERNELS_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    (tmp_path / "file").touch()
+    tuning_file.write_text("{")
+    fixes = " | ".join(each["fix"] for each in command("doctor --json", status=1)["problems"])
+    for words in ("nvidia-cutlass-dsl[cu13]", "Triton", "CUTEKERNELS_CACHE_DIR", "cutekernels tune"):
+        assert words in fixes
+    assert "nvidia-cutlass-dsl[cu13]" in command("doctor", status=1).out
+
+
+@pytest.mark.parametrize(
+    ("driver", "built", "fix"),
+    [
+        ("13.0", None, "CUDA build"),
+        ("12.4", "13.0", "upgrade the driver"),
+        ("13.0", "12.8", "VISIBLE_DEVICES"),
+    ],
+)
+def test_a_gpu_that_pytorch_does_not_see(driver, built, fix):
+    [problem] = doctor._gpu_problems(None, {"driver-cuda": driver, "torch-cuda": built})
+    assert fix in problem.fix

@@ -1,0 +1,177 @@
+"""`cutekernels tune`, and the file that it writes."""
+
+import dataclasses
+import json
+import warnings
+
+import pytest
+import torch
+
+import cutekernels as ck
+from cutekernels.cli import tune
+from cutekernels.cli.reports import device
+from cutekernels.ops._cute import tuning
+from cutekernels.ops._cute.backend import KERNELS
+from cutekernels.ops._cute.legality import candidates, fault
+from cutekernels.testing.accuracy import assert_same_bits
+from cutekernels.testing.builds import launches
+from cutekernels.testing.table import OPS
+
+TUNE = "tune --op rms_norm --shape 64x1024 --candidates 3 --workers 1"
+
+# Format 1, as `tune` writes it.
+TILE = {
+    "vector": 8,
+    "steps": 1,
+    "lanes": 128,
+    "rows": 1,
+    "cluster": 1,
+    "resident": 0,
+    "parts": 1,
+    "stages": 0,
+    "max_registers": 255,
+}
+PLACE = {"op": "rms_norm", "kernel": "norm.rms_forward", "width": 1024, "dtype": "bfloat16"}
+
+
+def entry(card, **changes):
+    return {"card": card.name, "arch": str(card.arch), **PLACE, "tile": TILE} | changes
+
+
+def write(file, *entries):
+    file.write_text(json.dumps({"format": 1, "plans": entries}))
+
+
+def normalise(rows=4, width=1024, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    x = torch.randn(300, width, device=device()).to(dtype)[:rows]
+    with ck.trace() as calls:
+        return ck.rms_norm(x), calls
+
+
+@pytest.fixture
+def rigged(monkeypatch, card):
+    """Each kernel's second candidate wins."""
+    race = tune._race
+
+    def second_wins(contest):
+        assert contest.tiles[0] in race(contest)
+        return {contest.tiles[0]: 2.0, contest.tiles[1]: 1.0}
+
+    monkeypatch.setattr(tune, "_race", second_wins)
+    if device() == "cpu":
+        monkeypatch.setattr(tune, "device_microseconds", lambda step, repeats: 1.0)
+        monkeypatch.setattr(tune, "compile_all", lambda *args: None)
+
+
+def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, tuning_file):
+    usual = normalise()[1][0]
+    report = command(f"{TUNE} --json")
+    assert [each["kernel"] for each in report["plans"]] == ["norm.rms_forward", "norm.rms_backward"]
+    (few, [call]), (many, [other]) = normalise(), normalise(300)
+    assert (usual.tuned, call.tuned, other.tuned) == (False, True, True)
+    assert str(usual.plan.tile) != str(call.plan.tile) == str(other.plan.tile) == report["plans"][0]["plan"]
+    assert_same_bits("y", few, many[:4])
+    assert "tuned" in str(ck.Trace([call]))
+    assert json.loads(ck.Trace([call]).to_json())["calls"][0]["tuned"]
+    [first, _] = json.loads(tuning_file.read_text())["plans"]
+    assert first == entry(card, tile=dataclasses.asdict(call.plan.tile))
+
+
+def test_tuning_again_keeps_all_other_entries(command, card, rigged, tuning_file):
+    others = [entry(card) | {"card": "Another GPU"}, {"damaged": True}]
+    write(tuning_file, entry(card), *others)
+    with pytest.warns(RuntimeWarning, match="plan 3 is damaged"):
+        command(TUNE)
+    stored = json.loads(tuning_file.read_text())["plans"]
+    assert (stored[:2], len(stored)) == (others, 4)
+
+
+def test_a_wrong_winner_is_not_stored(command, card, rigged, plant, tuning_file):
+    plant("nvidia-cutedsl", "forward", tamper=lambda t: t.y.mul_(1.03))
+    assert "against float64" in command(TUNE, status=1).out
+    assert not tuning_file.exists()
+
+
+def test_with_no_gpu_it_fails(command, no_gpu):
+    assert "no NVIDIA GPU" in command(TUNE, status=1).out
+
+
+def test_format_1_serves_only_its_op_width_dtype_and_card(card, tuning_file):
+    write(tuning_file, entry(card), entry(card, width=1000) | {"card": "Another GPU"})
+    assert dataclasses.asdict(normalise()[1][0].plan.tile) == TILE
+    x = torch.ones(4, 1024, dtype=torch.bfloat16, device=device())
+    with ck.trace() as calls:
+        normalise(width=1000), normalise(dtype=torch.float16), ck.fused_add_rms_norm(x, x)
+    assert [call.tuned for call in calls] == [False] * 3
+    assert not ck.explain(ck.rms_norm, x, arch="sm_121")[0].tuned
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tile": TILE | {"lanes": 64}}, "cover 1024 columns"),
+        ({"tile": TILE | {"lanes": 64, "parts": 2}}, "holds its row whole"),
+        ({"tile": TILE | {"cluster": 3}}, "power of two"),
+        ({"tile": TILE | {"vector": 4, "steps": 2}}, "a vector must be"),
+        ({"tile": TILE | {"rows": 0}}, "positive"),
+        ({"tile": TILE | {"rows": 16}}, "1024 threads"),
+        ({"tile": TILE | {"steps": "1"}}, "steps must be of type int"),
+        ({"tile": None}, "expected an object"),
+        ({"width": 1024.0}, "width must be of type int"),
+        ({"arch": "new"}, "arch must look like"),
+    ],
+)
+def test_a_bad_entry_is_reported_and_not_used(command, card, tuning_file, changes, message):
+    write(tuning_file, entry(card, **changes), entry(card, width=1000))
+    before = tuning_file.read_bytes()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tuned = [normalise(*size)[1][0].tuned for size in [(4, 1024), (5, 1024), (4, 1000)]]
+    assert tuned == [False, False, True]
+    assert [message in str(each.message) for each in caught if str(tuning_file) in str(each.message)] == [
+        True
+    ]
+    assert message in command("doctor", status=1).out
+    assert tuning_file.read_bytes() == before
+
+
+@pytest.mark.parametrize("contents", [b"", b"\xff{", b"[]", b'{"format": 1}', b'{"format": 2, "plans": []}'])
+def test_an_unreadable_file_is_reported_and_never_replaced(command, card, tuning_file, contents):
+    tuning_file.write_bytes(contents)
+    with pytest.warns(RuntimeWarning, match="built-in plans"):
+        assert not normalise()[1][0].tuned
+    assert "left as it is" in command(TUNE, status=1).out
+    assert tuning_file.read_bytes() == contents
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_120"])
+def test_built_in_tiles_are_legal_and_have_rivals(name):
+    arch = tuning.Arch.parse(name)
+    for op in OPS:
+        for width in (1, 100, 4096, 5120, 50257, 65536):
+            for plan, *_ in launches(op.case(3, width), name):
+                kernel, dtype = KERNELS[plan.key.kernel], getattr(torch, plan.key.dtype)
+                usual = kernel.built_in_tile(plan.width, dtype, arch)
+                assert fault(kernel, plan.width, dtype, arch, usual) is None, plan
+                if plan.width == 4096:
+                    tiles = candidates(kernel, plan.width, dtype, arch)
+                    assert tiles[0] == usual
+                    assert len(tiles) > 1, plan
+
+
+@pytest.mark.compiler
+def test_the_kernel_names_in_tuning_files_stay():
+    for op in OPS:
+        launches(op.case(3, 64), "sm_100")
+    names = {
+        "norm": "rms_forward rms_backward layer_forward layer_backward",
+        "group_norm": "row_moments column_totals column_moments row_overlaps column_overlaps "
+        "group_statistics group_slopes sum_samples normalise input_gradient",
+        "rope": "rotate rotate_back norm_heads norm_heads_back",
+        "softmax": "softmax_forward softmax_backward",
+        "glu": "forward backward",
+        "cross_entropy": "forward both backward",
+        "divergence": "kl_terms kl_sums kl_backward jsd_forward jsd_backward logits_forward logits_backward",
+    }
+    assert {f"{family}.{name}" for family in names for name in names[family].split()} <= KERNELS.keys()
