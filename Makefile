@@ -23,12 +23,8 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m bench $(ARGS)
 
-# PyTorch's allocator would hide an access that strays into a neighbouring tensor.
 sanitize: .venv/ready
-	for tool in memcheck racecheck synccheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 --target-processes all \
-	    --kernel-name kns=kernel_cutlass --report-api-errors no $(BIN)/cutekernels check $(ARGS) || exit; \
-	done
+	PATH=$(CURDIR)/$(BIN):$$PATH test/sanitize/run $(ARGS)
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -2,13 +2,11 @@
 
 import argparse
 
-import cutekernels as ck
 from cutekernels.cli import arguments
 from cutekernels.cli.reports import CommandError, Outcome, current_card, require_cutedsl
 from cutekernels.cli.workers import compile_all
-from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.ops._cute import cache
-from cutekernels.testing.builds import Launch, launches_in
+from cutekernels.testing.builds import Launch, explained, launches_in
 from cutekernels.testing.typical import variants
 
 
@@ -30,10 +28,8 @@ def run(args: argparse.Namespace) -> Outcome:
     def is_cached(launch: Launch) -> bool:
         return cache.find(jit.cache_key(launch, arch)) is not None
 
-    calls: list[ck.Call] = []
-    with ck.use_backend(CUTEDSL):
-        for case in (case for recipe in recipes for case in variants(recipe.case)):
-            calls += ck.explain(case.op.function, arch=str(arch), **case.arguments("meta"))
+    cases = (case for recipe in recipes for case in variants(recipe.case))
+    calls = [call for case in cases for call in explained(case, str(arch))]
     launches = launches_in(calls)
     missing = [launch for launch in launches if not is_cached(launch)]
     problems = list(dict.fromkeys(str(call) for call in calls if call.fallbacks))

@@ -30,7 +30,7 @@ from cutekernels.ops._cute.legality import candidates
 from cutekernels.ops._cute.tuning import Key
 from cutekernels.ops._plan import Tile
 from cutekernels.testing import parity
-from cutekernels.testing.builds import Launch, launches
+from cutekernels.testing.builds import launches
 from cutekernels.testing.cases import Case
 from cutekernels.testing.timing import device_microseconds
 
@@ -68,10 +68,7 @@ def run(args: argparse.Namespace) -> Outcome:
     contests = _contests([recipe.case for recipe in recipes], card.arch, args.candidates)
     if not contests:
         raise CommandError(f"nothing was tuned: {CUTEDSL} takes none of these shapes")
-    entrants = [
-        each for contest in contests for tile in contest.tiles for each in _builds(contest, tile, card)
-    ]
-    compile_all(entrants, card.arch, args.workers)
+    contests = _compiled(contests, card.arch, args.workers)
     results = [_decide(contest, card) for contest in progress(contests, "timing", len(contests))]
 
     rows = table("op", "kernel", "width", "dtype", "built-in µs", "tuned µs", "plan")
@@ -96,9 +93,20 @@ def _contests(cases: list[Case], arch: Arch, most: int) -> list[_Contest]:
     return list(found.values())
 
 
-def _builds(contest: _Contest, tile: Tile, card: tuning.Card) -> list[Launch]:
-    with tuning.trying({contest.key: tile}):
-        return [each for each in launches(contest.case, str(card.arch)) if each[0].key == contest.key]
+def _compiled(contests: list[_Contest], arch: Arch, workers: int) -> list[_Contest]:
+    """Without the rivals that the compiler refuses."""
+    entrants = []
+    for contest in contests:
+        for tile in contest.tiles:
+            with tuning.trying({contest.key: tile}):
+                found = launches(contest.case, str(arch))
+            entrants += [(contest.key, tile, launch) for launch in found if launch[0].key == contest.key]
+    failures = compile_all([launch for _, _, launch in entrants], arch, workers)
+    refused = {(key, tile) for (key, tile, _), failure in zip(entrants, failures, strict=True) if failure}
+    return [
+        _Contest(case, key, [usual, *(tile for tile in others if (key, tile) not in refused)])
+        for case, key, (usual, *others) in contests
+    ]
 
 
 def _decide(contest: _Contest, card: tuning.Card) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import functools
 import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.compilers import import_problem
 from cutekernels.testing.builds import Launch
 
-PATIENCE_SECONDS = 600  # With no job finished in this time, a kernel has hung.
+PATIENCE_SECONDS = 600
 _JOBS_FOR_A_WORKER = 3  # Fewer would not repay its start.
 
 
@@ -25,11 +26,29 @@ class Failure(NamedTuple):
 def run_all(function: Callable[[Any], Any], jobs: Sequence[Any], workers: int, description: str) -> list[Any]:
     """For each job in order, its result or a Failure. One worker is this process."""
     workers = min(workers, len(jobs) // _JOBS_FOR_A_WORKER)
-    attempt = functools.partial(_attempt, function)
-    finished = enumerate(map(attempt, jobs)) if workers <= 1 else _in_processes(attempt, jobs, workers)
-    results = dict(progress(finished, description, len(jobs)))
-    hung = Failure(f"no job finished in {PATIENCE_SECONDS} s, so a kernel may have hung")
-    return [results.get(index, hung) for index in range(len(jobs))]
+    if workers <= 1:
+        return [_attempt(function, job) for job in progress(jobs, description, len(jobs))]
+    idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+    for worker in (crew := [_Worker() for _ in range(workers)]):
+        idle.put(worker)
+
+    def hand_over(job: Any) -> Any:
+        worker = idle.get()
+        try:
+            return worker.run(function, job)
+        finally:
+            idle.put(worker)
+
+    threads = ThreadPoolExecutor(workers)
+    try:
+        futures = [threads.submit(hand_over, job) for job in jobs]
+        for _ in progress(as_completed(futures), description, len(jobs)):
+            pass
+        return [future.result() for future in futures]
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        with ThreadPoolExecutor(workers) as closers:  # Each takes a second.
+            closers.map(_Worker.stop, crew)
 
 
 def compile_all(launches: Sequence[Launch], arch: Arch, workers: int) -> list[Failure | None]:
@@ -51,19 +70,29 @@ def _attempt(function: Callable[[Any], Any], job: Any) -> Any:
         return Failure(first_line(error))
 
 
-def _in_processes(
-    function: Callable[[Any], Any], jobs: Sequence[Any], workers: int
-) -> Iterator[tuple[int, Any]]:
-    others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
-    pending = {pool.submit(function, job): index for index, job in enumerate(jobs)}
-    try:
-        while done := wait(pending, PATIENCE_SECONDS, FIRST_COMPLETED).done:
-            for future in done:
-                error = future.exception()  # A worker that dies breaks the pool.
-                yield pending.pop(future), Failure(first_line(error)) if error else future.result()
-    finally:
-        if pending:
-            for process in set(multiprocessing.active_children()) - others:
-                process.kill()
-        pool.shutdown(cancel_futures=True)
+class _Worker:
+    """A process of its own, which is replaced after a failure: a GPU fault would spoil all its later jobs."""
+
+    def __init__(self) -> None:
+        self._pool: ProcessPoolExecutor | None = None
+
+    def run(self, function: Callable[[Any], Any], job: Any) -> Any:
+        spawn = multiprocessing.get_context("spawn")
+        self._pool = self._pool or ProcessPoolExecutor(1, spawn, torch.set_num_threads, (1,))
+        try:
+            result = self._pool.submit(_attempt, function, job).result(PATIENCE_SECONDS)
+        except TimeoutError:
+            result = Failure(f"no result in {PATIENCE_SECONDS} s, so a kernel may have hung")
+        except BrokenExecutor:
+            result = Failure("its process died")
+        if isinstance(result, Failure):
+            self.stop(at_once=True)
+        return result
+
+    def stop(self, at_once: bool = False) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            if at_once or pool._pending_work_items:
+                for process in pool._processes.values():
+                    process.kill()
+            pool.shutdown()

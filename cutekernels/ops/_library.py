@@ -81,9 +81,10 @@ class LibraryDoor:
         def shortcut(*args: Any, **kwargs: Any) -> Any:
             """Compiled graphs call this. PyTorch's dispatcher would triple the host time of a known call."""
             watched = profiler._is_profiler_enabled or _is_torch_function_mode_enabled()
-            plain = not (kwargs or watched or is_differentiated(args[:count]))
-            route = routes.get(key_of(args)) if plain else None
-            return dispatch(*args, **kwargs) if route is None else run(route, args)
+            route = None if kwargs or watched else routes.get(key_of(args))
+            if route is None or is_differentiated(args[:count]):
+                return dispatch(*args, **kwargs)
+            return run(route, args)
 
         first, *others = stage.inputs
         arguments = [f"Tensor {first}", *(f"Tensor? {other}" for other in others), *extras]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutekernels as ck
 from cutekernels.dispatch.choice import CUTEDSL
@@ -10,6 +10,7 @@ from cutekernels.dispatch.records import Call
 from cutekernels.ops._cute.plan import RowPlan
 from cutekernels.ops._steps import StepPlans
 from cutekernels.testing.cases import Case
+from cutekernels.testing.parity import named_outputs
 
 Launch = tuple[RowPlan, ...]
 
@@ -32,10 +33,20 @@ class PlanClass(NamedTuple):
         return cls(plan.key.kernel, plan.aligned, *shape, plan.ranked)
 
 
+def explained(case: Case, arch: str) -> ck.Trace:
+    """The calls that a case would make if it asked for CuTe DSL."""
+
+    def used(**arguments: Any) -> list[Any]:
+        outputs = named_outputs(case, case.op.function(**arguments))
+        return [output for name, output in outputs.items() if name not in case.unused]
+
+    with ck.use_backend(CUTEDSL):
+        return ck.explain(used, arch=arch, **case.arguments("meta"))
+
+
 def launches(case: Case, arch: str) -> list[Launch]:
     """The plans of each launch, in both passes."""
-    with ck.use_backend(CUTEDSL):
-        return launches_in(ck.explain(case.op.function, arch=arch, **case.arguments("meta")))
+    return launches_in(explained(case, arch))
 
 
 def launches_in(calls: Iterable[Call]) -> list[Launch]:
@@ -54,7 +65,8 @@ def representatives(cases: Sequence[Case], arch: str) -> Iterator[tuple[Case, li
     """
     seen: set[object] = set()
     filled = (case for case in cases if math.prod(case.shape))
-    for case in sorted(filled, key=lambda case: case.shape[-1] < 64):  # Narrow rows would prove the least.
+    # Narrow rows would prove the least, and large cases take minutes under the sanitizer.
+    for case in sorted(filled, key=lambda case: (math.prod(case.shape) > 2**21, case.shape[-1] < 64)):
         new = []
         for launch in launches(case, arch):
             if (kind := PlanClass.of(launch[0])) not in seen:

@@ -71,11 +71,11 @@ def typical_case(
 def variants(case: Case) -> Iterator[Case]:
     """A typical case, and the calls beside it that need other kernels."""
     op = case.op
+    masters = dict.fromkeys(op.parameters, torch.float32) | dict(case.dtypes)
+    bare = dict(case.dtypes) | dict.fromkeys(() if op.is_fused_linear else op.parameters)
     choices: list[list[dict[str, Any]]] = [
-        [{}, {"frozen": case.frozen + op.parameters}, {"frozen": (*case.rows, *op.parameters)}],
-        [{}, {"dtypes": {}}, {"dtypes": {**case.dtypes, **dict.fromkeys(op.parameters)}}]
-        if not op.is_fused_linear
-        else [{}, {"dtypes": {}}],
+        [{"frozen": case.frozen + each} for each in ((), op.parameters, (*case.rows, *op.parameters))],
+        [{"dtypes": each} for each in (case.dtypes, {}, masters, bare)],
     ]
     if op in (RMS_NORM, FUSED_ADD_RMS_NORM, QK_NORM):
         choices.append([{}, {"options": {"casting_mode": "llama", **case.options}}])
@@ -84,6 +84,6 @@ def variants(case: Case) -> Iterator[Case]:
     if op == FUSED_ADD_RMS_NORM:
         choices.append([{}, {"unused": ("s",)}])
     if op in (ROPE, QK_NORM):
-        choices.append([{}, {"views": {}}])
+        choices += [[{}, {"views": {}}], [{}, {"shapes": {}}]]
     for changes in itertools.product(*choices):
         yield dataclasses.replace(case, **{name: value for each in changes for name, value in each.items()})

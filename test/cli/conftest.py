@@ -24,9 +24,11 @@ def command(capsys):
 @pytest.fixture(
     params=[pytest.param("cpu", marks=pytest.mark.compiler), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def card(request, pretend_card):
+def card(request):
     """The real GPU, or a pretend one on which PyTorch computes."""
-    return pretend_card() if request.param == "cpu" else tuning.card_of(torch.device("cuda"))
+    if request.param == "cpu":
+        return request.getfixturevalue("pretend_card")()
+    return tuning.card_of(torch.device("cuda"))
 
 
 @pytest.fixture

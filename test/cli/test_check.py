@@ -1,7 +1,5 @@
 """`cutekernels check`."""
 
-import os
-
 import pytest
 
 from cutekernels.cli import workers
@@ -89,6 +87,8 @@ def test_as_a_module_with_several_workers(python):
     assert "and 0 failed" in python(script)()
 
 
-def test_a_worker_that_dies_fails_its_jobs():
-    results = workers.run_all(os._exit, [1] * 6, 2, "dying")
-    assert all("BrokenProcessPool" in result.problem for result in results)
+def test_a_job_that_kills_its_process_or_hangs_fails_alone(monkeypatch):
+    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 20)
+    jobs = ["__import__('os')._exit(1)", "__import__('time').sleep(600)", "1", "2", "3", "4"]
+    died, hung, *others = workers.run_all(eval, jobs, 2, "failing")
+    assert ("died" in died.problem, "hung" in hung.problem, others) == (True, True, [1, 2, 3, 4])

@@ -6,7 +6,9 @@ import torch
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.ops._cute import cache
-from cutekernels.testing.builds import launches_in
+from cutekernels.testing.builds import explained, launches_in
+from cutekernels.testing.table import OPS
+from cutekernels.testing.typical import typical_case, usual_shapes, variants
 
 pytestmark = pytest.mark.compiler
 
@@ -51,6 +53,14 @@ def test_afterwards_a_process_compiles_nothing(command, monkeypatch, fresh_route
         for function, *tensors in calls_of_a_script("cuda"):
             if (y := function(*tensors)).requires_grad:
                 y.sum().backward()
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_every_op_has_a_usual_call_and_all_its_variants_are_native(op):
+    for case in variants(typical_case(op, usual_shapes(op)[0])):
+        calls = explained(case, "sm_100")
+        assert launches_in(calls), case
+        assert not any(call.fallbacks for call in calls), case
 
 
 def test_what_it_cannot_compile_is_a_failure(command, folder):

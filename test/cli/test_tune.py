@@ -61,7 +61,7 @@ def rigged(monkeypatch, card):
     monkeypatch.setattr(tune, "_race", second_wins)
     if device() == "cpu":
         monkeypatch.setattr(tune, "device_microseconds", lambda step, repeats: 1.0)
-        monkeypatch.setattr(tune, "compile_all", lambda *args: None)
+        monkeypatch.setattr(tune, "compile_all", lambda launches, *args: [None] * len(launches))
 
 
 def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, tuning_file):
@@ -76,6 +76,17 @@ def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, t
     assert json.loads(ck.Trace([call]).to_json())["calls"][0]["tuned"]
     [first, _] = json.loads(tuning_file.read_text())["plans"]
     assert first == entry(card, tile=dataclasses.asdict(call.plan.tile))
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.compiler
+def test_every_op_can_be_tuned(op, command, pretend_card, tuning_file, monkeypatch):
+    pretend_card()
+    monkeypatch.setattr(tune, "device_microseconds", lambda step, repeats: 1.0)
+    monkeypatch.setattr(tune, "compile_all", lambda launches, *args: [None] * len(launches))
+    plans = command(f"tune --op {op.name} --shape 2x4x8x64 --candidates 2 --json")["plans"]
+    assert {each["op"].partition(".")[0] for each in plans} == {op.name}
+    assert len(tuning.read(tuning_file).tiles) == len(plans)
 
 
 def test_tuning_again_keeps_all_other_entries(command, card, rigged, tuning_file):

@@ -8,8 +8,8 @@ from cutekernels.testing.machine_code import Instruction
 
 pytestmark = pytest.mark.compiler
 
-# Their exponentials and unbiased logarithm exceed it. docs/hardware.md has the figures.
-BOUND_BY_ARITHMETIC = {"divergence.jsd_forward": 1.4, "divergence.logits_forward": 1.35}
+# These exceed it by up to this factor. docs/hardware.md says why.
+BOUND_BY_ARITHMETIC = {"divergence.jsd_forward": 1.12, "divergence.logits_forward": 1.12}
 
 
 @pytest.mark.parametrize("op", dict.fromkeys(race.op for race in RACES))
@@ -22,7 +22,7 @@ def test_kernels_stay_within_a_b200s_budget(op):
         assert counts[0] > 0.25, f"{title}: the loop was not found"
         for count, most in zip(counts, allowed, strict=True):
             assert count <= most * BOUND_BY_ARITHMETIC.get(plan.key.kernel, 1), title
-        assert in_flight >= 40 * 1024 or plan.key.kernel in BOUND_BY_ARITHMETIC, title
+        assert in_flight >= 40 * 1024, title
 
 
 def test_loops_are_weighted_and_rare_branches_left_out():

@@ -140,10 +140,14 @@ class Fragment:
         words = [Int32(ptx.as_word(value)) for value in self.values]
         exponents = [(word - _SQRT_HALF_BITS) & -(2**23) for word in words]
         f = Fragment(self.arch, [ptx.as_float(w - e) for w, e in zip(words, exponents, strict=True)]) - 1.0
-        series = self._lift(_LOG_SERIES[0])
-        for coefficient in _LOG_SERIES[1:]:
-            series = f * series + coefficient
-        return Fragment(self.arch, list(map(Float32, exponents))) * (math.log(2) / 2**23), f * f * series + f
+        large = Fragment(self.arch, list(map(Float32, exponents))) * (math.log(2) / 2**23)
+        return large, f * f * f.polynomial(_LOG_SERIES) + f
+
+    def polynomial(self, coefficients: Sequence[float]) -> "Fragment":
+        """The highest power's coefficient comes first."""
+        return functools.reduce(
+            lambda total, each: self * total + each, coefficients[1:], self._lift(coefficients[0])
+        )
 
     def tanh(self) -> "Fragment":
         return Fragment(self.arch, [Float32(cute.math.tanh(value)) for value in self.values])

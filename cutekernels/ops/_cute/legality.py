@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,34 +23,45 @@ _RESIDENT_ELEMENTS = 16384  # Of each operand, on an SM: any more would spill.
 
 def fault(kernel: "RowKernel", width: int, dtype: torch.dtype, arch: Arch, tile: Tile) -> str | None:
     """The first rule that `tile` breaks, if it breaks any."""
-    counts = tile.vector, tile.steps, tile.lanes, tile.rows, tile.cluster, tile.parts
-    if min(counts) < 1 or min(tile.resident, tile.stages) < 0:
-        return "its counts must be positive"
-    access, sums_columns = tile.vector * dtype.itemsize, bool(kernel.operands.named(Role.COLUMN_SUM))
-    rules = {
-        f"a vector must be 16 bytes, or {arch.access_bytes} that divide the row": access == 16
-        or (access == arch.access_bytes and width % tile.vector == 0),
-        f"a thread holds at most {MAX_ELEMENTS} elements": tile.steps * tile.vector <= MAX_ELEMENTS,
-        "lanes must be a power of two or whole warps": tile.lanes % WARP == 0 or WARP % tile.lanes == 0,
-        "a block must be whole warps": tile.threads % WARP == 0,
-        f"an SM is given at most {MAX_THREADS} threads": tile.threads * max(tile.resident, 1) <= MAX_THREADS,
-        f"a cluster must be a power of two up to {arch.max_cluster}": tile.cluster
-        == min(next_power_of_two(tile.cluster), arch.max_cluster),
-        "a cluster takes one row in whole warps": tile.cluster == 1
-        or (tile.rows == 1 and tile.lanes >= WARP),
-        f"its parts must just cover {width} columns": tile.parts
-        == max(ceil_div(width, tile.part_columns), 1),
-        "this kernel holds its row whole": tile.parts == 1 or not (kernel.tiling.max_width or tile.resident),
-        "this kernel takes parts or a cluster, not both": bool(kernel.sums)
-        or 1 in (tile.parts, tile.cluster),
-        "this kernel holds its row in one warp": kernel.tiling.holder != "warp" or tile.strips == 1,
-        "this kernel needs resident blocks": tile.resident > 0 or not sums_columns,
-        f"only resident blocks have stages, at most {MAX_STAGES}": tile.stages
-        <= (MAX_STAGES if tile.resident else 0),
-        "max_registers must be from 32 to 255": 32 <= tile.max_registers <= 255,
-    }
-    broken = next((rule for rule, holds in rules.items() if not holds), None)
-    return broken or (None if kernel.fits(tile, dtype, arch) else f"it exceeds the shared memory of {arch}")
+    return next(_broken_rules(kernel, width, dtype, arch, tile), None)
+
+
+def _broken_rules(
+    kernel: "RowKernel", width: int, dtype: torch.dtype, arch: Arch, tile: Tile
+) -> Iterator[str]:
+    """Each test relies on those before it."""
+    if min(tile.vector, tile.steps, tile.lanes, tile.rows, tile.cluster, tile.parts, tile.resident + 1) < 1:
+        yield "its counts must be positive"
+    access = tile.vector * dtype.itemsize
+    if access != 16 and (access != arch.access_bytes or width % tile.vector):
+        yield f"a vector must be 16 bytes, or {arch.access_bytes} that divide the row"
+    if tile.steps * tile.vector > MAX_ELEMENTS:
+        yield f"a thread holds at most {MAX_ELEMENTS} elements"
+    if tile.threads % WARP or (tile.lanes % WARP and WARP % tile.lanes):
+        yield "a block must be whole warps, and a row whole warps or an even share of one"
+    if tile.threads * max(tile.resident, 1) > MAX_THREADS:
+        yield f"an SM is given at most {MAX_THREADS} threads"
+    if tile.cluster != min(next_power_of_two(tile.cluster), arch.max_cluster):
+        yield f"a cluster must be a power of two up to {arch.max_cluster}"
+    if tile.cluster > 1 and (tile.rows > 1 or tile.lanes < WARP):
+        yield "a cluster takes one row, in whole warps"
+    if tile.parts != max(ceil_div(width, tile.part_columns), 1):
+        yield f"its parts must just cover {width} columns"
+    if not 0 <= tile.stages <= (MAX_STAGES if tile.resident else 0):
+        yield f"only resident blocks have stages, at most {MAX_STAGES}"
+    if not 32 <= tile.max_registers <= 255:
+        yield "max_registers must be from 32 to 255"
+
+    if tile.parts > 1 and (kernel.tiling.max_width or tile.resident):
+        yield "this kernel holds its row whole"
+    if tile.parts > 1 and tile.cluster > 1 and not kernel.sums:
+        yield "this kernel takes parts or a cluster, not both"
+    if tile.strips > 1 and kernel.tiling.holder == "warp":
+        yield "this kernel holds its row in one warp"
+    if not tile.resident and kernel.operands.named(Role.COLUMN_SUM):
+        yield "this kernel needs resident blocks"
+    if not kernel.fits(tile, dtype, arch):
+        yield f"it exceeds the shared memory of {arch}"
 
 
 def candidates(kernel: "RowKernel", width: int, dtype: torch.dtype, arch: Arch) -> list[Tile]:

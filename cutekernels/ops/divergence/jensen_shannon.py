@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +19,9 @@ from cutekernels.ops._losses import (
     or_zero,
     per_row,
 )
-from cutekernels.ops._tensors import Tensors, empty_like, graph_is_kept
+from cutekernels.ops._tensors import Tensors, empty_like
 from cutekernels.ops._torch import working_dtype
 from cutekernels.ops.divergence.operands import FAMILY, JSD_BACKWARD, JSD_FORWARD, JsdOptions
-from cutekernels.ops.scaling import scale
 
 BY_ROWS = -1.0  # A scale that stands for 1 / the number of rows that are not ignored.
 
@@ -42,8 +41,7 @@ def jsd(
         shift_labels: Of the leading shape. A row is ignored where this is `ignore_index`.
         beta: From 0 to 1. As special cases, 0 gives KL(P‖Q) and 1 gives KL(Q‖P).
     """
-    settings = beta, ignore_index, None, torch.is_grad_enabled()
-    return _JSD((input, constant(target), shift_labels, None), settings, True)[0]
+    return _JSD((input, constant(target), shift_labels, None), (beta, ignore_index, None))[0]
 
 
 def jsd_loss_and_grad(
@@ -61,13 +59,13 @@ def jsd_loss_and_grad(
     """
     tensor, number = (n_non_ignore, None) if isinstance(n_non_ignore, Tensor) else (None, n_non_ignore)
     inputs = constant(input), constant(target), shift_labels, constant(tensor)
-    loss, gradient, _ = _JSD_LOSS_AND_GRAD(inputs, (beta, ignore_index, number, False))
+    loss, gradient, _ = _JSD_LOSS_AND_GRAD(inputs, (beta, ignore_index, number))
     return loss, gradient
 
 
 def check_jsd(beta_name: str, beta: Any, ignore_index: Any, sharpness: float = 1.0) -> JsdOptions:
     beta = check_number(beta_name, beta, 0.0, 1.0)
-    kind = "forward" if beta == 0 else "reverse" if beta == 1 else "mixture"
+    kind = {0.0: "forward", 0.5: "even", 1.0: "reverse"}.get(beta, "mixture")
     return JsdOptions(check_ignore_index(ignore_index), kind, beta, sharpness, BY_ROWS)
 
 
@@ -81,71 +79,58 @@ def as_long(labels: Tensor | None) -> Tensor | None:
     return None if labels is None else labels.long()
 
 
-class _Options(NamedTuple):
-    terms: JsdOptions
-    # The exponentials, not memory, bound this loss. Forming its gradient with it saves taking them twice.
-    forms_gradient: bool
-
-
 class _Jsd(CompositeOp):
-    options_type = _Options
+    options_type = JsdOptions
     forward_operands = Names(("student", "teacher", "labels", "divisor"), ("loss", "dstudent", "live_rows"))
-    backward_operands = Names(("student", "teacher", "labels", "early", "live_rows", "dloss"), ("dstudent",))
+    backward_operands = Names(("student", "teacher", "labels", "live_rows", "dloss"), ("dstudent",))
 
-    def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> _Options:
-        (student, teacher, labels, divisor), (beta, ignore_index, number, trains) = inputs, settings
+    def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> JsdOptions:
+        (student, teacher, labels, divisor), (beta, ignore_index, number) = inputs, settings
         check_rows("input", student)
         check_beside("target", teacher, student, student.shape)
         if labels is not None:
             check_labels("shift_labels", labels, student)
         if divisor is not None:
             check_beside("n_non_ignore", divisor, student, (), (*INTEGERS, *FLOATS))
-        terms = check_jsd("beta", beta, ignore_index)
-        if number is not None:
-            number = check_number("n_non_ignore", number, 0.0)
-            terms = terms._replace(scale=1 / number if number > 0 else 0.0)
-        # In fp16 the gradient would underflow before the loss scale arrives.
-        early = trains and student.requires_grad and student.dtype != torch.float16
-        return _Options(terms, early or self.name != "jsd")
+        options = check_jsd("beta", beta, ignore_index)
+        if number is None:
+            return options
+        number = check_number("n_non_ignore", number, 0.0)
+        return options._replace(scale=1 / number if number > 0 else 0.0)
 
-    def allocate(self, inputs: Tensors, options: _Options) -> Tensors:
+    def allocate(self, inputs: Tensors, options: JsdOptions) -> Tensors:
         (student, _, labels, divisor), dtype = inputs, working_dtype(*inputs[:2])
-        counted = options.terms.scale == BY_ROWS and not (labels is None and divisor is None)
-        carrier = torch.float32 if student.dtype == torch.float16 else None
-        return (
-            student.new_empty((), dtype=dtype) if self.name == "jsd" else per_row(student, dtype=dtype),
-            empty_like(student, carrier) if options.forms_gradient else None,
-            student.new_empty((), dtype=dtype) if counted else None,
-        )
+        counted = options.scale == BY_ROWS and not (labels is None and divisor is None)
+        live_rows = student.new_empty((), dtype=dtype) if counted else None
+        if self.name == "jsd":
+            return student.new_empty((), dtype=dtype), None, live_rows
+        gradient = empty_like(student, torch.float32 if student.dtype == torch.float16 else None)
+        return per_row(student, dtype=dtype), gradient, live_rows
 
-    def forward(self, run: Pass, options: _Options, t: Any) -> None:
+    def forward(self, run: Pass, options: JsdOptions, t: Any) -> None:
         labels = as_long(t.labels)
         if t.divisor is not None:
             t.live_rows.copy_(t.divisor)
         elif labels is not None and t.live_rows is not None:
-            count_live(labels, options.terms.ignore_index, t.live_rows)
-        losses = per_row(t.student, dtype=t.loss.dtype) if self.name == "jsd" else t.loss
-        terms = for_kernel(options.terms, t.student, t.live_rows)
-        run.run(Kernel(FAMILY, JSD_FORWARD), terms, **vars(t) | {"labels": labels, "loss": losses})
+            count_live(labels, options.ignore_index, t.live_rows)
+        losses = per_row(t.student, dtype=t.loss.dtype) if t.dstudent is None else t.loss
+        options = for_kernel(options, t.student, t.live_rows)
+        run.run(Kernel(FAMILY, JSD_FORWARD), options, **vars(t) | {"labels": labels, "loss": losses})
         if losses is not t.loss:
             add_up(losses, t.loss)
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return *inputs[:3], *outputs[1:]
+        return *inputs[:3], outputs[2]
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
         return *saved, or_zero(grads[0], working_dtype(*saved[:2]), saved[0])
 
     def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
-        student, early = inputs[0], inputs[3]
-        spent = in_place and early is not None and not graph_is_kept()
-        return (early.detach() if spent else empty_like(student),)
+        return (empty_like(inputs[0]),)
 
-    def backward(self, run: Pass, options: _Options, t: Any) -> None:
-        if t.early is not None:
-            return scale(run, t.early, t.dloss, t.dstudent)
-        terms = for_kernel(options.terms, t.student, t.live_rows)
-        run.run(Kernel(FAMILY, JSD_BACKWARD), terms, **vars(t) | {"labels": as_long(t.labels)})
+    def backward(self, run: Pass, options: JsdOptions, t: Any) -> None:
+        options = for_kernel(options, t.student, t.live_rows)
+        run.run(Kernel(FAMILY, JSD_BACKWARD), options, **vars(t) | {"labels": as_long(t.labels)})
 
 
 _ARGUMENTS = ("input", "target", "shift_labels", "n_non_ignore")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
@@ -22,6 +22,19 @@ if TYPE_CHECKING:
     from cutekernels.ops._cute.reduce import Lanes
     from cutekernels.ops._cute.row import Row
     from cutekernels.ops._cute.rows import Rows
+
+# At β = ½ the mixture m lies between ½ and 1, where -4 m log m = gap - gap² _BEND(gap) for gap = 4 (1 - m).
+# This minimax fit puts the loss within 2e-8 of itself, in two thirds of the instructions of a logarithm.
+_BEND = (
+    1.46806485e-06,
+    -4.33429614e-06,
+    1.61480184e-05,
+    2.24037558e-05,
+    0.000200458773,
+    0.00130087428,
+    0.010416761,
+    0.125,
+)
 
 
 def _weighted(probability: "Fragment", values: "Fragment") -> "Fragment":
@@ -91,13 +104,22 @@ def _jsd_terms(options: JsdOptions, q: "Fragment", p: "Fragment", coarse: bool =
     # All is taken relative to the larger probability, so no logarithm sees one that has underflowed.
     larger, drop, leads = q.max(p).exp(), (-abs(lead)).floored(), lead > 0.0
     # The hardware's exponential is slightly low below zero, and the loss of a close student is smaller still.
-    ratio = (drop * (1 / math.log(2)) + 1.0).exp2() * 0.5
-    weight, variance = leads.choose(options.beta, 1 - options.beta), options.beta * (1 - options.beta)
-    mixture = weight * (ratio - 1.0) + 1.0
-    large, small = mixture.log_terms()
-    log_mixture, near = large + small, drop > -NEAR
-    series = drop * drop * ((weight * (variance * (-1 / 6)) + variance * (1 / 3)) * drop + variance * 0.5)
-    loss = near.choose(series, weight * ratio * drop - mixture * log_mixture)
+    doubled = (drop * (1 / math.log(2)) + 1.0).exp2()
+    ratio, near = doubled * 0.5, drop > -NEAR
+    variance = options.beta * (1 - options.beta)
+    if options.kind == "even":
+        weight: Any = 0.5
+        gap = -doubled + 2.0
+        mixture, bend = doubled * 0.25 + 0.5, gap * gap * gap.polynomial(_BEND)
+        log_mixture = (bend - gap) * (doubled + 2.0).reciprocal()
+        loss = near.choose(drop * drop * (drop * 0.25 + 0.5), doubled * drop + gap - bend) * 0.25
+    else:
+        weight = leads.choose(options.beta, 1 - options.beta)
+        mixture = weight * (ratio - 1.0) + 1.0
+        large, small = mixture.log_terms()
+        log_mixture = large + small
+        series = drop * drop * ((weight * (variance * (-1 / 6)) + variance * (1 / 3)) * drop + variance * 0.5)
+        loss = near.choose(series, weight * ratio * drop - mixture * log_mixture)
     log_mixture = mixture.coarse_log().floored() if coarse else log_mixture
     log_mixture = near.choose((drop * (variance * 0.5) + weight) * drop, log_mixture)
     probability = leads.choose(larger, larger * ratio)
@@ -117,7 +139,7 @@ def _of_log_probabilities(
     return _Terms(*part.piecewise(terms, part.load(Q), part.load(P)))
 
 
-@row_kernel(operands.JSD_FORWARD, SCANNING_LONG_FORMULA.capped(128), sums=1)
+@row_kernel(operands.JSD_FORWARD, SCANNING_LONG_FORMULA.capped(80), sums=1)
 def jsd_forward(
     rows: "Rows",
     options: JsdOptions,

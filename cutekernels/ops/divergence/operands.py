@@ -17,7 +17,7 @@ class KlOptions(NamedTuple):
 
 class JsdOptions(NamedTuple):
     ignore_index: int
-    kind: str  # "mixture"; or "forward" for KL(P‖Q) at β = 0, and "reverse" for KL(Q‖P) at β = 1.
+    kind: str  # "forward" for KL(P‖Q) at β = 0, "even" at ½, "reverse" for KL(Q‖P) at 1, and else "mixture".
     beta: float
     sharpness: float  # 1 / temperature, for logits.
     scale: float  # Results are multiplied by this, and divided by the scalar `live_rows` if it is present.
