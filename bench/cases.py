@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from cutekernels.testing.cases import Case, Shape
 from cutekernels.testing.table import OPS
 from cutekernels.testing.typical import typical_case
@@ -15,10 +17,11 @@ class Race(NamedTuple):
     # products here, and tokens, hidden size and vocabulary as its shape.
     passes: int
     rivals: tuple[str, ...] | None = None  # All that take part beside cutekernels, if not everyone.
+    dtype: torch.dtype = torch.bfloat16
 
     @property
     def case(self) -> Case:
-        return typical_case(next(op for op in OPS if op.name == self.op), self.shape)
+        return typical_case(next(op for op in OPS if op.name == self.op), self.shape, self.dtype)
 
     @property
     def elements(self) -> int:
@@ -63,5 +66,8 @@ RACES = (
     Race("fused_linear_logprob", (8192, 4096, 128256), 4, ("eager", "torch.compile")),
     *(race._replace(shape=(65536, *race.shape[1:]), rivals=("torch.compile",)) for race in _FUSED),
 )
+
+# The cases of the chart and of the overall mean: those for which some peer has a kernel of its own.
+HEADLINE = {(race.op, race.shape) for race in RACES if race.rivals is None and race.op != "qk_norm"}
 
 HOST_RACE = Race("rms_norm", (8, 4096), 5)

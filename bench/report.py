@@ -42,7 +42,7 @@ def describe_run(repeats: int) -> Report:
 
 
 def open_or_exit(parser: argparse.ArgumentParser, path: Path, section: str) -> Report:
-    """A report that has the section "races", or "steps"."""
+    """A report that has the section "races", "steps" or "sweep"."""
     try:
         report = json.loads(path.read_text())
     except (OSError, ValueError) as error:
@@ -69,7 +69,7 @@ def heading(report: Report) -> str:
 def failures(report: Report) -> list[tuple[str, str]]:
     """The contender and a description, for each entry that has no time."""
     return [
-        (name, f"{name} failed {_title(race)}: {outcome}")
+        (name, f"{name} failed {title(race)}: {outcome}")
         for race in report["races"]
         for name, outcome in race["times"].items()
         if isinstance(outcome, str)
@@ -79,9 +79,9 @@ def failures(report: Report) -> list[tuple[str, str]]:
 def show(report: Report) -> None:
     console = terminal()
     console.print(heading(report))
-    for title, ops in _GROUPS.items():
+    for group, ops in _GROUPS.items():
         if races := [race for race in report["races"] if race["op"] in ops]:
-            console.print(f"\n{title}: forward plus backward, as a multiple of the floor")
+            console.print(f"\n{group}: forward plus backward, as a multiple of the floor")
             console.print(_device_table(races))
     if fused := [race for race in report["races"] if race["op"] in _GROUPS["Fused linear losses"]]:
         console.print("Their extra peak memory in MiB, gradients included")
@@ -95,20 +95,23 @@ def show(report: Report) -> None:
         console.print(description, markup=False)
 
 
+def ratios(race: dict[str, Any]) -> dict[str, float]:
+    """Each finisher's time as a multiple of the floor, and the best peer's."""
+    found = {name: time / race["floor"] for name, time in race["times"].items() if isinstance(time, float)}
+    peers = [ratio for name, ratio in found.items() if not CONTENDERS[name].backend]
+    return found | ({"best peer": min(peers)} if peers else {})
+
+
 def _device_table(races: list[dict[str, Any]]) -> Table:
     names = [*_entrants(races), "best peer"]
     rows = table("case", "floor µs", *names)
     columns: dict[str, list[float]] = {name: [] for name in names}
     for race in races:
-        ratios = {
-            name: time / race["floor"] for name, time in race["times"].items() if isinstance(time, float)
-        }
-        if peers := [ratio for name, ratio in ratios.items() if not CONTENDERS[name].backend]:
-            ratios["best peer"] = min(peers)
-        for name, ratio in ratios.items():
+        found = ratios(race)
+        for name, ratio in found.items():
             columns[name].append(ratio)
         rows.add_row(
-            _title(race), f"{race['floor']:.0f}", *(f"{ratios[n]:.2f}" if n in ratios else "-" for n in names)
+            title(race), f"{race['floor']:.0f}", *(f"{found[n]:.2f}" if n in found else "-" for n in names)
         )
     # A mean over fewer cases could not be compared with the others.
     means = (f"{statistics.geometric_mean(c):.2f}" if len(c) == len(races) else "-" for c in columns.values())
@@ -121,7 +124,7 @@ def _memory_table(races: list[dict[str, Any]]) -> Table:
     rows = table("case", *names)
     for race in races:
         rows.add_row(
-            _title(race), *(f"{race['memory'][n]:.0f}" if n in race["memory"] else "-" for n in names)
+            title(race), *(f"{race['memory'][n]:.0f}" if n in race["memory"] else "-" for n in names)
         )
     return rows
 
@@ -136,5 +139,5 @@ def table(first: str, *others: str) -> Table:
     )
 
 
-def _title(race: dict[str, Any]) -> str:
+def title(race: dict[str, Any]) -> str:
     return f"{race['op']} {'×'.join(map(str, race['shape']))}"

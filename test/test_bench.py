@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
+from bench import chart, sweep
 from bench.__main__ import main
 from bench.cases import RACES
 from bench.checks import check_results
@@ -123,3 +125,44 @@ def test_a_report_of_steps_in_format_1_opens(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["--show", str(tmp_path / "steps.json")])
     assert "not a report of races" in capsys.readouterr().err
+
+
+def test_the_chart_is_that_of_the_stored_report(tmp_path):
+    pytest.importorskip("matplotlib")
+
+    def labels(path):
+        return sorted(re.findall(r">([^<>]*[a-z]{3}[^<>]*)</text>", path.read_text()))
+
+    assert chart.main([str(DOCS / "h200.json"), str(tmp_path / "chart.svg")]) == 0
+    assert labels(tmp_path / "chart.svg") == labels(DOCS / "h200.svg")
+    assert sum("×" in label for label in labels(DOCS / "h200.svg")) == 33
+
+
+def test_the_sweep_is_seeded_wide_and_large():
+    races = list(sweep.drawn_races(0))
+    assert races == list(sweep.drawn_races(0)) != list(sweep.drawn_races(1))
+    widths = [race.shape[1] for race in races]
+    assert 64 <= min(widths) < 128 < 2**17 < max(widths) <= 2**18
+    assert sum(width % 2 for width in widths) >= len(races) // 4
+    assert {race.case.dtype for race in races} == {torch.bfloat16, torch.float16, torch.float32}
+    assert all(race.elements * race.dtype.itemsize >= 128 * 2**20 for race in races)
+
+
+def test_a_report_of_the_sweep_in_format_1_opens(tmp_path, capsys):
+    case = {"op": "softmax", "shape": [4, 8], "dtype": "float16"}
+    timed = [
+        {"floor": 10.0, "time": 12.0, "ten_times": 108.0},
+        {"floor": 10.0, "time": 13.0},
+        {"error": "no"},
+    ]
+    sections = {
+        "sweep": [case | each for each in timed],
+        "small": [case | {"cutekernels": 3.0, "eager": 4.0}],
+    }
+    (tmp_path / "sweep.json").write_text(json.dumps({"format": 1, "card": "GPU", "versions": {}} | sections))
+    assert sweep.main(["--show", str(tmp_path / "sweep.json")]) == 0
+    output = capsys.readouterr().out
+    assert cells(output)[1][1:-1] == ["softmax 4×8", "float16", "10", "1.20", "9.00"]
+    assert cells(output)[-1][1:-1] == ["softmax 4×8", "3.0", "4.0"]
+    assert "1 of 3 cases" in output
+    assert "failed: no" in output

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -54,12 +55,19 @@ def run(args: argparse.Namespace) -> Outcome:
 
     sources = sources or _from_table(args, planned or max(arch or Arch(10, 0), Arch(9, 0)))
     setting = Setting(args.backend, device(), args.check_grad, planned)
-    results = run_all(functools.partial(examine, setting), sources, workers, "checking")
-    cells = [
-        {"case": str(case_of(source, args.check_grad))}
-        | ({"paths": [], "errors": {}, "problem": result.problem} if isinstance(result, Failure) else result)
-        for source, result in zip(sources, results, strict=True)
-    ]
+
+    def cell_of(source: Source, result: Any) -> dict[str, Any]:
+        found = (
+            {"paths": [], "errors": {}, "problem": result.problem} if isinstance(result, Failure) else result
+        )
+        return {"case": str(case_of(source, args.check_grad))} | found
+
+    def notify(source: Source, result: Any) -> None:
+        if (cell := cell_of(source, result))["problem"]:  # At once, for a run that is stopped early.
+            print(f"{cell['case']} failed", file=sys.stderr, flush=True)
+
+    results = run_all(functools.partial(examine, setting), sources, workers, "checking", notify)
+    cells = list(map(cell_of, sources, results))
 
     counts = collections.Counter(_kind(cell, args.backend) for cell in cells)
     tally = {kind: counts[kind] for kind in ("native", "fallback", "failed")}

@@ -23,11 +23,22 @@ class Failure(NamedTuple):
     problem: str
 
 
-def run_all(function: Callable[[Any], Any], jobs: Sequence[Any], workers: int, description: str) -> list[Any]:
-    """For each job in order, its result or a Failure. One worker is this process."""
+def run_all(
+    function: Callable[[Any], Any],
+    jobs: Sequence[Any],
+    workers: int,
+    description: str,
+    notify: Callable[[Any, Any], None] = lambda job, result: None,
+) -> list[Any]:
+    """For each job in order, its result or a Failure. `notify` sees each as it comes."""
+
+    def noted(job: Any, result: Any) -> Any:
+        notify(job, result)
+        return result
+
     workers = min(workers, len(jobs) // _JOBS_FOR_A_WORKER)
-    if workers <= 1:
-        return [_attempt(function, job) for job in progress(jobs, description, len(jobs))]
+    if workers <= 1:  # This process is that one.
+        return [noted(job, _attempt(function, job)) for job in progress(jobs, description, len(jobs))]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     for worker in (crew := [_Worker() for _ in range(workers)]):
         idle.put(worker)
@@ -35,7 +46,7 @@ def run_all(function: Callable[[Any], Any], jobs: Sequence[Any], workers: int, d
     def hand_over(job: Any) -> Any:
         worker = idle.get()
         try:
-            return worker.run(function, job)
+            return noted(job, worker.run(function, job))
         finally:
             idle.put(worker)
 

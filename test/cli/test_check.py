@@ -45,7 +45,9 @@ def test_a_wrong_kernel_or_a_forced_fallback_exits_1(command, card, plant, backe
     report = command(f"{ONE_CELL} --json", status=1)
     assert (report["passed"], report["counts"]["failed"]) == (False, 1)
     assert message in report["cells"][0]["problem"]
-    assert message in command(ONE_CELL, status=1).out
+    shown = command(ONE_CELL, status=1)
+    assert message in shown.out
+    assert "33x1024-bfloat16 failed" in shown.err
 
 
 def test_it_shares_the_suites_cells_and_their_declared_fallbacks(command, card):

@@ -93,11 +93,11 @@ def check_build(plans, name):
     assert ("STAS" in opcodes) == bool(plan.tile.cluster > 1 and plan.sums)
 
     assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == arch.packed_math, plan
-    # What makes packed arithmetic equal its twin: the same rounding, denormals kept, and no new fusion.
+    # What makes packed arithmetic equal its twin: the same rounding, denormals kept, and no addition fused.
     packed = re.findall(r"\b(add|sub|mul|fma)(\S*)\.f32x2\b", code.ptx)
     assert {modifiers for _, modifiers in packed} <= {".rn"}
     assert not re.search(r"\bF(FMA|MUL|ADD)2\.", opcodes)
-    assert opcodes.count("FFMA2") <= packed.count(("fma", ".rn")), plan
+    assert opcodes.count("FADD2") >= packed.count(("add", ".rn")), plan
 
     wide = plan.tile.vector * max(each.itemsize for each in plan.having(Role.READ)) == 32
     if not any(each.aligned for each in plans):  # Parameters and tables have their own checks.

@@ -1,0 +1,52 @@
+"""Draw a report's races as a chart: cutekernels and the best peer, each as a multiple of the floor."""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+from bench import report
+from bench.cases import HEADLINE
+
+_STYLES = {"cutekernels": "#1a7f37", "best peer": "#8c959f"}
+
+
+def draw(results: report.Report, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    races = [race for race in results["races"] if (race["op"], tuple(race["shape"])) in HEADLINE]
+    races = [race for race in races if _STYLES.keys() <= report.ratios(race).keys()]
+    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for offset, (name, colour) in zip((-0.2, 0.2), _STYLES.items(), strict=True):
+        heights = [report.ratios(race)[name] for race in races]
+        label = f"{name}: geometric mean {statistics.geometric_mean(heights):.2f}"
+        axes.bar([place + offset for place in range(len(races))], heights, 0.4, color=colour, label=label)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(races)), map(report.title, races), rotation=45, ha="right", fontsize=7)
+    axes.set(title=f"Forward plus backward on an {results['card']}; lower is faster", ylabel="time ÷ floor")
+    axes.margins(x=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left", ncols=2)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "cutekernels"}):
+        figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
+    parser.add_argument("report", type=Path, help="the JSON of `python -m bench`")
+    parser.add_argument("chart", type=Path, help="the SVG to write")
+    args = parser.parse_args(argv)
+    results = report.open_or_exit(parser, args.report, "races")
+    try:
+        draw(results, args.chart)
+    except statistics.StatisticsError:
+        parser.error(f"{args.report} has no race that both cutekernels and a peer finished")
+    except (ImportError, OSError) as error:
+        parser.error(f"cannot draw {args.chart}: {error}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
