@@ -10,6 +10,7 @@ import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.records import dtype_name
 from cutekernels.testing.cases import Case, Shape
 from cutekernels.testing.table import OPS
 from cutekernels.testing.typical import shape_problem, typical_case, usual_shapes
@@ -43,6 +44,10 @@ class Recipe(NamedTuple):
     @property
     def case(self) -> Case:
         return typical_case(OPS_BY_NAME[self.op], self.shape, self.dtype, self.options)
+
+    def __str__(self) -> str:
+        options = (f"{name}={value}" for name, value in self.options.items())
+        return "-".join([self.op, "x".join(map(str, self.shape)), dtype_name(self.dtype), *options])
 
 
 def add_call(parser: argparse.ArgumentParser, required: bool = False) -> None:

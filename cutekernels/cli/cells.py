@@ -26,14 +26,14 @@ class Setting(NamedTuple):
     planned: Arch | None
 
 
-def case_of(source: Source, gradients: bool) -> Case:
+def _case_of(source: Source, gradients: bool) -> Case:
     case = CASES[source] if isinstance(source, int) else source.case
     return case if gradients else dataclasses.replace(case, frozen=(*case.rows, *case.op.parameters))
 
 
 def examine(setting: Setting, source: Source) -> dict[str, Any]:
     """The checks of the parity suite, with the figures that they rest on."""
-    case, (backend, device) = case_of(source, setting.gradients), setting[:2]
+    case, (backend, device) = _case_of(source, setting.gradients), setting[:2]
     expected = parity.expect(case, device)
     errors: dict[str, dict[str, Any]] = {}
     problem = None

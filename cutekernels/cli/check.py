@@ -10,7 +10,7 @@ import torch
 from rich.table import Table
 
 from cutekernels.cli import arguments
-from cutekernels.cli.cells import Setting, Source, case_of, examine
+from cutekernels.cli.cells import Setting, Source, examine
 from cutekernels.cli.reports import CommandError, Outcome, current_card, device, table
 from cutekernels.cli.workers import Failure, run_all
 from cutekernels.dispatch import backends
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> Outcome:
         found = (
             {"paths": [], "errors": {}, "problem": result.problem} if isinstance(result, Failure) else result
         )
-        return {"case": str(case_of(source, args.check_grad))} | found
+        return {"case": str(CASES[source] if isinstance(source, int) else source)} | found
 
     def notify(source: Source, result: Any) -> None:
         if (cell := cell_of(source, result))["problem"]:  # At once, for a run that is stopped early.
@@ -132,7 +132,9 @@ def _table(cells: list[dict[str, Any]]) -> Table:
             for name, each in cell["errors"].items()
         ]
         columns = map("\n".join, zip(*figures, strict=True))
-        rows.add_row(cell["case"], paths, *columns, style="red" if cell["problem"] else None)
+        rows.add_row(
+            cell["case"].replace("-", " ", 3), paths, *columns, style="red" if cell["problem"] else None
+        )
     return rows
 
 
