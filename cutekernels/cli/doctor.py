@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import pkgutil
 import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -94,7 +95,9 @@ def _gpu_problems(arch: Arch | None, found: dict[str, str | None]) -> Iterator[P
 
 
 def _backend_problems(arch: Arch | None) -> Iterator[Problem]:
-    """A card that is too old for a backend has no fix, and is no problem."""
+    """A card that is too old for a backend has no fix, and is no problem. Nor is another system."""
+    if sys.platform != "linux":
+        return
     for backend, fix in _INSTALL.items():
         if arch is None:
             if torch.version.cuda and (problem := import_problem(backend)):

@@ -17,6 +17,7 @@ def _no_driver(monkeypatch):
 
 def test_with_no_gpu(command, no_gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("CUTEKERNELS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(doctor, "import_problem", lambda backend: None)
     (tmp_path / "a.kernel").write_bytes(b"12345")
     report = command("doctor --json")
     assert (report["card"], report["versions"]["torch"]) == (None, torch.__version__)
