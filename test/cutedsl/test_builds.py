@@ -92,22 +92,23 @@ def check_build(plans, name):
     assert plan.tile.cluster <= arch.max_cluster
     assert ("STAS" in opcodes) == bool(plan.tile.cluster > 1 and plan.sums)
 
-    assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == arch.packed_math, plan
+    assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == (name in ("sm_100", "sm_103")), plan
     # What makes packed arithmetic equal its twin: the same rounding, denormals kept, and no addition fused.
     packed = re.findall(r"\b(add|sub|mul|fma)(\S*)\.f32x2\b", code.ptx)
     assert {modifiers for _, modifiers in packed} <= {".rn"}
     assert not re.search(r"\bF(FMA|MUL|ADD)2\.", opcodes)
     assert opcodes.count("FADD2") >= packed.count(("add", ".rn")), plan
 
-    wide = plan.tile.vector * max(each.itemsize for each in plan.having(Role.READ)) == 32
+    row_bytes = plan.width * max(each.itemsize for each in plan.having(Role.READ))
     if not any(each.aligned for each in plans):  # Parameters and tables have their own checks.
         assert not re.search(r"\bSTG\S*\.256\b", opcodes), plan
     if plan.width >= 16:
-        bits = 256 if wide and plan.aligned else 128
+        widest = 256 if name != "sm_90" and plan.aligned else 128
+        bits = widest if row_bytes % 32 == 0 else 128
         assert re.search(r"\bLDGSTS\S*\.128\b" if plan.tile.stages else rf"\bLDG\S*\.{bits}\b", opcodes), plan
         for output in plan.having(Role.WRITE):  # fp32 in and 16 bits out gives half a vector.
-            stored = min(bits, 8 * plan.tile.vector * output.itemsize)
-            assert re.search(rf"\bSTG\S*\.({stored}|256)\b", opcodes), plan
+            stored = min(widest, 8 * plan.tile.vector * output.itemsize)
+            assert re.search(rf"\bSTG\S*\.{stored}\b", opcodes), plan
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
