@@ -56,13 +56,12 @@ def executed(instructions: Sequence[Instruction], plan: RowPlan) -> collections.
         inside = (each.opcode for each in instructions if start <= each.address < stop)
         return any(re.match(r"(LDG|STG|LDGSTS)\..*\b(128|256)", opcode) for opcode in inside)
 
-    branches = [
-        (each, int(each.operands.rpartition(" ")[2], 16))
-        for each in instructions
-        if each.opcode in ("BRA", "BRA.U")
-    ]
     end = next(each.address for each in instructions if each.opcode == "EXIT" and not each.conditional)
-    jumps = [(branch.address, target) for branch, target in branches if branch.address < end]
+    jumps = [
+        (each.address, int(each.operands.rpartition(" ")[2], 16))
+        for each in instructions
+        if each.opcode in ("BRA", "BRA.U") and each.address < end
+    ]
     loops = [(target, at) for at, target in jumps if target < at and moves_rows(target, at)]
     targets = {at: target for at, target in jumps if at < target <= end and not moves_rows(at, target)}
     counts: collections.Counter[str] = collections.Counter()

@@ -1,7 +1,6 @@
 """A run's results, as JSON and as tables."""
 
 import argparse
-import importlib.metadata
 import json
 import os
 import statistics
@@ -16,6 +15,7 @@ from rich.table import Column, Table
 
 import cutekernels
 from bench.contenders import CONTENDERS
+from cutekernels.cli.reports import installed_version
 from cutekernels.ops._source import SOURCE_HASH
 from cutekernels.testing.table import LAYER_OPS, LOSSES
 
@@ -31,12 +31,8 @@ Report = dict[str, Any]
 
 
 def describe_run(repeats: int) -> Report:
-    found = {
-        package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()
-    }
-    versions = {"cutekernels": cutekernels.__version__} | {
-        name: found[name] for name in _PACKAGES if name in found
-    }
+    found = {name: version for name in _PACKAGES if (version := installed_version(name))}
+    versions = {"cutekernels": cutekernels.__version__} | found
     card = torch.cuda.get_device_name()
     return {"format": FORMAT, "card": card, "versions": versions, "source": SOURCE_HASH, "repeats": repeats}
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.progress import track
-from rich.text import Text
 
 from bench import entries
 from bench.cases import HOST_RACE, Race
 from bench.contenders import CONTENDERS
+from cutekernels.cli.reports import first_line
 
 
 def run_races(
@@ -77,8 +77,7 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except Exception as error:
-        message = Text.from_ansi(str(error)).plain.strip().partition("\n")[0]
-        return f"{type(error).__name__}: {message[:200]}"
+        return first_line(error, most=200)
 
 
 def _tidily(function: Callable[..., Any], *args: Any) -> Any:

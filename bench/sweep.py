@@ -20,7 +20,7 @@ from cutekernels.cli.reports import current_card, progress
 from cutekernels.cli.workers import compile_all
 from cutekernels.dispatch.records import dtype_name
 from cutekernels.ops._plan import ceil_div
-from cutekernels.testing.builds import launches
+from cutekernels.testing.builds import explained, launches_in
 from cutekernels.testing.table.common import DTYPES
 from cutekernels.testing.timing import device_microseconds
 
@@ -144,8 +144,8 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
 
     drawn, small = list(drawn_races(args.seed)), small_races()
-    needed = {repr(each): each for race in drawn + small for each in launches(race.case, str(card.arch))}
-    compile_all(list(needed.values()), card.arch, args.workers)
+    calls = (call for race in drawn + small for call in explained(race.case, str(card.arch)))
+    compile_all(launches_in(calls), card.arch, args.workers)
     results: report.Report = report.describe_run(REPEATS) | {"seed": args.seed, "sweep": [], "small": []}
     for index, race in enumerate(progress(drawn, "widths", len(drawn))):
         results["sweep"].append(_entry(race, attempt(_time_drawn, race, index % 5 == 0)))

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> Outcome:
     if torch.cuda.is_available():
         workers = min(workers, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
 
-    sources = sources or _from_table(args, planned or max(arch or Arch(10, 0), Arch(9, 0)))
+    sources = sources or _from_table(args, planned or max(arch or Arch(10, 0), backends.OLDEST[CUTEDSL]))
     setting = Setting(args.backend, device(), args.check_grad, planned)
 
     def cell_of(source: Source, result: Any) -> dict[str, Any]:

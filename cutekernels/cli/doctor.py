@@ -14,7 +14,7 @@ from cutekernels import ops
 from cutekernels.cli.reports import Outcome, current_card, table, versions
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
-from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH, TRITON, get_backend
+from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH, TRITON, current
 from cutekernels.dispatch.compilers import import_problem
 from cutekernels.dispatch.records import dtype_name
 from cutekernels.ops._checks import FLOATS
@@ -62,8 +62,7 @@ def run(args: argparse.Namespace) -> Outcome:
         "tuning": {"file": str(tuning.path()), "plans": len(stored.tiles), "for_this_card": tuned},
         "problems": [problem._asdict() for problem in problems],
     }
-    start = CHAIN.index(get_backend()) if get_backend() in CHAIN else 0
-    chosen = next(backend for backend in CHAIN[start:] if not unusable[backend])
+    chosen = next(backend for backend in current.request.chain if not unusable[backend])
     verdict = f"Problems: {len(problems) or 'none'}. Calls will run on {chosen}."
     advice = [f"\n{each.problem}\n  Fix: {each.fix}" for each in problems]
     return Outcome(not problems, verdict, facts, [lines, *advice, ""])

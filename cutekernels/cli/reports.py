@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
+from rich.text import Text
 
 import cutekernels
 from cutekernels.dispatch import backends
@@ -63,16 +64,18 @@ def heading(command: str) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {
+    return {
         "cutekernels": cutekernels.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "torch-cuda": torch.version.cuda,
         "driver-cuda": _driver_cuda(),
+        **{name: installed_version(name) for name in _PACKAGES},
     }
-    for name in _PACKAGES:
-        found[name] = next((each.version for each in importlib.metadata.distributions(name=name)), None)
-    return found
+
+
+def installed_version(package: str) -> str | None:
+    return next((each.version for each in importlib.metadata.distributions(name=package)), None)
 
 
 def _driver_cuda() -> str | None:
@@ -86,8 +89,10 @@ def _driver_cuda() -> str | None:
     return f"{version // 1000}.{version % 1000 // 10}" if version else None
 
 
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+def first_line(error: BaseException, most: int | None = None) -> str:
+    """Without the colours that the compiler puts in its messages."""
+    message = Text.from_ansi(str(error)).plain.strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message[:most]}"
 
 
 def terminal() -> Console:
