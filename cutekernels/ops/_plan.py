@@ -6,6 +6,7 @@ and never on the row count or the alignment. That is what makes results batch in
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -69,6 +70,7 @@ class Tiling(NamedTuple):
     max_width: Callable[[Arch], int] | None = None
     holder: str = "cluster"  # What sets the limit.
     in_flight: int = 48 * 1024  # Bytes that a persistent grid prefetches on each SM of Hopper.
+    pools: bool = False  # Whether one cluster holds all the rows of the last dimension but one.
 
     def capped(self, max_registers: int) -> "Tiling":
         """For 16-bit inputs. Left alone, the assembler spends registers that more rows could use."""
@@ -187,6 +189,10 @@ def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     return [dataclasses.replace(tile, resident=count) for count in (3, 2, 1)]
 
 
+def _pooling(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    return [make_tile(width, itemsize, arch, 32, threads=256)]
+
+
 # For kernels that keep nothing between rows: many short-lived blocks hide each other's latency.
 STREAMING = Tiling(_streaming, lambda arch: BLOCK_COLUMNS * arch.max_cluster)
 STREAMING_TWICE = STREAMING._replace(tiles=_streaming_twice)
@@ -209,6 +215,8 @@ ACCUMULATING_TWICE = ACCUMULATING._replace(tiles=_accumulating_twice, in_flight=
 # For kernels that move values between columns, which they can do within a warp.
 HEADS = Tiling(_heads, lambda arch: 16 * WARP, "warp")
 ACCUMULATING_HEADS = HEADS._replace(tiles=_accumulating_heads)
+# For kernels that sum over several rows together.
+POOLING = Tiling(_pooling, lambda arch: BLOCK_COLUMNS, "block", pools=True)
 
 
 def _blocks(width: int) -> int:
@@ -247,6 +255,14 @@ def make_tile(
         lanes = next_power_of_two(max(lanes, min(vectors, 128 // (vector * itemsize))))
     rows = 1 if cluster > 1 else min(max(threads // lanes, 1), MAX_BLOCK_ROWS)
     return Tile(vector, ceil_div(vectors, lanes), lanes, rows, cluster, parts=parts)
+
+
+def pooled(tile: Tile, rows: int, arch: Arch) -> Tile | None:
+    """The tile most like this one whose blocks share out `rows` evenly within a cluster, if there is any."""
+    counts = (rows // blocks for blocks in range(1, min(rows, arch.max_cluster) + 1) if rows % blocks == 0)
+    tiles = (dataclasses.replace(tile, rows=count) for count in counts)
+    legal = (each for each in tiles if each.threads % WARP == 0 and each.threads <= 512)
+    return min(legal, key=lambda each: abs(math.log(each.threads / tile.threads)), default=None)
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -31,6 +31,7 @@ def step(kernel: Any, options: Any = None, /, **tensors: Tensor | None) -> Step:
 class StepPlans:
     steps: tuple[Any, ...]
     side_by_side: bool
+    shortcut: bool = False
 
     @property
     def tuned(self) -> bool:
@@ -54,14 +55,20 @@ class Steps:
     schedule: Callable[..., Iterable[Step]]
     operands: Operands
     side_by_side: bool = False  # The steps are independent uses of one kernel, which can share a launch.
+    shortcut: "Steps | None" = None  # Taken instead, if it has steps and their kernels refuse none.
 
     def plan(self, signature: Signature, arch: Arch | None) -> StepPlans | Refusal:
+        short = self.shortcut and self.shortcut.plan(signature, arch)
+        if isinstance(short, StepPlans) and short.steps:
+            return dataclasses.replace(short, shortcut=True)
         plans = tuple(bound.kernel.plan(bound.signature, arch) for bound in self._bind(signature)[0])
         return next(
             (plan for plan in plans if isinstance(plan, Refusal)), StepPlans(plans, self.side_by_side)
         )
 
     def build(self, plan: StepPlans, signature: Signature) -> Launcher:
+        if plan.shortcut and self.shortcut:
+            return self.shortcut.build(plan, signature)
         steps, temporaries = self._bind(signature)
         calls = [(step_plan, bound.signature) for step_plan, bound in zip(plan.steps, steps, strict=True)]
         if self.side_by_side:

@@ -29,7 +29,7 @@ class PlanClass(NamedTuple):
     @classmethod
     def of(cls, plan: RowPlan) -> "PlanClass":
         tile = plan.tile
-        shape = tile.cluster > 1, tile.parts > 1, tile.resident > 0, bool(plan.sums) and tile.strips > 1
+        shape = plan.cluster > 1, tile.parts > 1, tile.resident > 0, bool(plan.sums) and tile.strips > 1
         return cls(plan.key.kernel, plan.aligned, *shape, plan.ranked)
 
 

@@ -178,7 +178,7 @@ def test_the_kernel_names_in_tuning_files_stay():
     names = {
         "norm": "rms_forward rms_backward layer_forward layer_backward",
         "group_norm": "row_moments column_totals column_moments row_overlaps column_overlaps "
-        "group_statistics group_slopes sum_samples normalise input_gradient",
+        "group_statistics group_slopes sum_samples normalise input_gradient group_forward group_backward",
         "rope": "rotate rotate_back norm_heads norm_heads_back",
         "softmax": "softmax_forward softmax_backward",
         "glu": "forward backward",

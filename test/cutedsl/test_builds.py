@@ -89,8 +89,8 @@ def check_build(plans, name):
     assert not re.search(r"\b(LDL|STL)\b", sass), plan
     assert max(each.shared_bytes for each in plans) <= arch.shared_bytes_each(max(plan.tile.resident, 1))
     assert code.registers * plan.tile.threads * max(plan.tile.resident, 1) <= 2**16
-    assert plan.tile.cluster <= arch.max_cluster
-    assert ("STAS" in opcodes) == bool(plan.tile.cluster > 1 and plan.sums)
+    assert plan.cluster <= arch.max_cluster
+    assert ("STAS" in opcodes) == bool(plan.cluster > 1 and plan.sums)
 
     assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == (name in ("sm_100", "sm_103")), plan
     # What makes packed arithmetic equal its twin: the same rounding, denormals kept, and no addition fused.

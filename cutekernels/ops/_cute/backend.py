@@ -14,7 +14,7 @@ from cutekernels.ops._cute.legality import MAX_STAGES, fault
 from cutekernels.ops._cute.plan import Footprint, Operand, RowPlan
 from cutekernels.ops._layout import Layout, adapt, lay_out, numbers_per_row, width_of, zero_outputs
 from cutekernels.ops._operands import PER_ROW, Operands, Role
-from cutekernels.ops._plan import Tile, Tiling, ceil_div, next_power_of_two
+from cutekernels.ops._plan import Tile, Tiling, ceil_div, next_power_of_two, pooled
 
 MAX_LEVELS = 3
 
@@ -49,6 +49,13 @@ class RowKernel:
             key, signature.device, arch, functools.partial(fault, self, width, widest, arch)
         )
         tile = tuned or self.built_in_tile(width, widest, arch)
+        pool = 0
+        if self.tiling.pools:
+            rows = next(iter(signature.tensors.values())).shape[-2]
+            shared_out = pooled(tile, rows, arch)
+            if shared_out is None or not self.fits(shared_out, widest, arch):
+                return Refusal(Reason.SHAPE, f"no cluster on {arch} holds {rows} rows of {width} elements")
+            tile, pool = shared_out, rows // shared_out.rows
         layout = self._layout(signature, tile.vector)
         options = signature.options._asdict() if signature.options else {}
         plan = RowPlan(
@@ -59,6 +66,7 @@ class RowKernel:
             aligned=layout.misaligned.isdisjoint(self.operands.named(Role.READ, Role.WRITE)),
             levels=len(layout.sizes),
             operands=tuple(self._operand(name, signature, layout) for name in signature.tensors),
+            pool=pool,
             scalars=tuple(name for name, value in options.items() if isinstance(value, float)),
             constants={name: value for name, value in options.items() if not isinstance(value, float)},
             key=key,
@@ -105,7 +113,8 @@ class RowKernel:
     def fits(self, tile: Tile, dtype: torch.dtype, arch: Arch) -> bool:
         """Judged for misaligned rows of every operand, so that the choice of tile depends on neither."""
         operands = tuple(Operand(name, role, dtype) for name, role in self.operands.roles.items())
-        worst = Footprint(dataclasses.replace(tile, stages=1), self.sums, False, operands)
+        pool = arch.max_cluster * self.tiling.pools
+        worst = Footprint(dataclasses.replace(tile, stages=1), self.sums, False, operands, pool)
         return worst.shared_bytes <= arch.shared_bytes_each(max(tile.resident, 1))
 
     def _layout(self, signature: Signature, vector: int) -> Layout:

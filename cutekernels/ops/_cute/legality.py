@@ -58,6 +58,8 @@ def _broken_rules(
         yield "this kernel takes parts or a cluster, not both"
     if tile.strips > 1 and kernel.tiling.holder == "warp":
         yield "this kernel holds its row in one warp"
+    if (tile.cluster > 1 or tile.resident) and kernel.tiling.pools:
+        yield "this kernel holds its row in one short-lived block"
     if not tile.resident and kernel.operands.named(Role.COLUMN_SUM):
         yield "this kernel needs resident blocks"
     if not kernel.fits(tile, dtype, arch):

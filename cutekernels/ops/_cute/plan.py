@@ -1,7 +1,7 @@
 """Everything that a CuTe row kernel is compiled for, and the shared memory that follows from it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -29,7 +29,7 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """A block's shared memory: the barriers, two sets of reduction slots, and then the staged rows.
+    """A block's shared memory: what a row's sums need, what a pool's need, and then the staged rows.
 
     After the last row, column sums reuse the space of the staged rows.
     """
@@ -38,6 +38,7 @@ class Footprint:
     sums: int  # The most values that one reduction carries: 0, 1, 2, 4 or 8.
     aligned: bool
     operands: tuple[Operand, ...]  # Those present, in launch order.
+    pool: int  # The blocks of a cluster whose rows are also summed together; or 0.
 
     def having(self, *roles: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]
@@ -48,8 +49,22 @@ class Footprint:
         return 4 * self.sums * self.tile.rows * self.tile.strips if self.tile.strips > 1 else 0
 
     @property
-    def staging_offset(self) -> int:
+    def reducer_bytes(self) -> int:
+        """The barriers, and two sets of slots."""
         return round_up(BARRIER_BYTES + 2 * self.slot_bytes, GRANULE_BYTES)
+
+    def as_one_row(self) -> Self:
+        """The pool, as its sums see it."""
+        tile = dataclasses.replace(self.tile, lanes=self.tile.threads, rows=1, cluster=self.pool)
+        return dataclasses.replace(self, tile=tile, pool=0)
+
+    @property
+    def cluster(self) -> int:
+        return self.pool or self.tile.cluster
+
+    @property
+    def staging_offset(self) -> int:
+        return self.reducer_bytes + (self.as_one_row().reducer_bytes if self.pool else 0)
 
     def granule_bytes(self, operand: Operand) -> int:
         return min(self.tile.vector * operand.itemsize, GRANULE_BYTES)
@@ -88,7 +103,7 @@ class RowPlan(Footprint):
     copies: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
-        notes = ["tuned"] * self.tuned + ["realigned"] * (not self.aligned)
+        notes = [f"pool={self.pool}"] * bool(self.pool) + ["tuned"] * self.tuned + ["realigned"] * (not self.aligned)
         return " ".join([str(self.tile), *notes, *(f"copies:{name}" for name in self.copies)])
 
     @property

@@ -43,14 +43,13 @@ class RowProgram:
 
     @cute.jit(preprocess=False)
     def launch(self, fixed: Any, stream: Any, *addresses: Any) -> None:
-        tile, shares = self.plans[0].tile, self._unpack(fixed, addresses)
-        carveout = (
-            100 if tile.resident or tile.stages else 14
-        )  # Per cent. Loads straight to registers need the rest as L1.
+        tile, cluster, shares = self.plans[0].tile, self.plans[0].cluster, self._unpack(fixed, addresses)
+        # Per cent. Loads straight to registers need the rest as L1.
+        carveout = 100 if tile.resident or tile.stages else 14
         self.rows(fixed, addresses).launch(
             grid=[sum(share.blocks for share in shares), 1, 1],
             block=[tile.threads, 1, 1],
-            cluster=[tile.cluster, 1, 1] if tile.cluster > 1 else None,
+            cluster=[cluster, 1, 1] if cluster > 1 else None,
             smem=max(plan.shared_bytes for plan in self.plans),
             # Without a bound, the assembler may spill to fit more blocks.
             min_blocks_per_mp=self.min_blocks,

@@ -175,6 +175,12 @@ class Row:
     def mean(self, *fragments: Fragment) -> Sequence[Fragment]:
         return [(total * (1 / self.width)).settled() for total in self.sum(*fragments)]
 
+    def pool_mean(self, *fragments: Fragment) -> Sequence[Fragment]:
+        """The mean of each fragment over all the rows of the pool."""
+        plan = self._thread.plan
+        totals = self._rows.pool.reduce(add_up, fragments, [0.0] * len(fragments))
+        return [(total * (1 / (plan.pool * plan.tile.rows * self.width))).settled() for total in totals]
+
     def parts(self, skip_masked: bool = False) -> Iterator["Row"]:
         """The row itself if it is held in registers; or else each part, loaded anew."""
         if self._words is not None:

@@ -38,6 +38,7 @@ class Rows:
         self.thread, self.memory = thread, memory
         self.width = thread.plan.width
         self.reducer = Reducer(thread)
+        self.pool = Reducer(thread.in_pool()) if thread.plan.pool else self.reducer
         self.partials = {operand: Partial(thread) for operand in memory.partials}
         self._batch = thread.cluster // memory.clusters if thread.plan.batched else Int32(0)
         self._cluster = thread.cluster - self._batch * memory.clusters  # Within the batch.

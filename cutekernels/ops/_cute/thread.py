@@ -29,7 +29,7 @@ class Thread:
 
         self.index = cute.arch.thread_idx()[0]
         self.cluster = Int32(Uint32(block) // (tile.cluster * plan.spread))
-        self.block = block & (tile.cluster - 1)  # Within the cluster.
+        self.block = Int32(Uint32(block) % tile.cluster)  # Within the cluster.
         self.row = self.index // tile.lanes if tile.rows > 1 else Int32(0)  # Within the block.
         self.lane = self.index % tile.strip_lanes  # Within the strip.
         self.strip = (
@@ -42,6 +42,12 @@ class Thread:
         moved = copy.copy(self)
         moved._move_to(part, last)
         return moved
+
+    def in_pool(self) -> "Thread":
+        """This thread in the pool taken as one row, with shared memory of its own."""
+        pooled = Thread(self.plan.as_one_row(), self.arch, Int32(cute.arch.block_idx_in_cluster()))
+        pooled.shared += self.plan.reducer_bytes
+        return pooled
 
     def _move_to(self, part: Value, last: int) -> None:
         strip_columns = self.tile.steps * self.span

@@ -176,6 +176,11 @@ def _group_norm_cases() -> Iterator[Case]:
             spread=16.0,
             loss_scale=65536 / 8,
         )
+    for dtype in DTYPES:  # Groups that a cluster holds: in blocks of one channel or several, and ragged.
+        yield case((2, 32, 64, 64), 2, dtype=dtype)
+        yield case((3, 10, 75, 75), 2, dtype=dtype)
+        yield case((3, 96, 14, 14), 2, dtype=dtype)
+    yield case((2, 20, 64, 64), 2, dtype=float32, mean=1000.0, spread=0.1)
     for view in (*VIEWS, "expanded"):
         yield case((3, 32, 8, 8), 8, views={"x": "channels-last", "dy": view})
     for view in VIEWS:

@@ -1,7 +1,7 @@
-"""GroupNorm in CuTe DSL: sums for each channel, then for each group, then the results.
+"""GroupNorm in CuTe DSL. Where a cluster can hold a group, each pass reads its inputs once.
 
-Blocks share out channels and positions rather than groups, so a few large groups fill the GPU as well as
-many small ones do.
+Otherwise there are sums for each channel, then for each group, and then the results. Blocks share out
+channels and positions rather than groups, so a few large groups fill the GPU as well as many small ones do.
 """
 
 from collections.abc import Iterator
@@ -45,7 +45,45 @@ class _Views:
         present = {
             name: tensor.expand(samples, channels) for name, tensor in tensors.items() if tensor is not None
         }
-        return {name: t.unflatten(1, (self.groups, channels // self.groups)) for name, t in present.items()}
+        return self.pooled(**present)
+
+    def pooled(self, **tensors: Any) -> dict[str, Any]:
+        split = self.groups, self.x.shape[1] // self.groups
+        return {name: tensor.unflatten(1, split) for name, tensor in tensors.items()}
+
+
+def _forward_at_once(
+    options: GroupOptions, x: Tensor, weight: Any, bias: Any, y: Tensor, centre: Tensor, rstd: Tensor
+) -> Iterator[Step]:
+    views = _Views(options, x)
+    if not views.last:
+        rows = views.beside_rows(weight=weight, bias=bias, centre=centre, rstd=rstd)
+        rows["x"] = yield from read_as_rows("x", x, False)
+        yield step(kernels.group_forward, views.scalars, **views.pooled(y=rows_of(y, False), **rows))
+
+
+def _backward_at_once(
+    options: GroupOptions,
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    centre: Tensor,
+    rstd: Tensor,
+    dy: Tensor,
+    dx: Any,
+    dweight: Any,
+    dbias: Any,
+) -> Iterator[Step]:
+    views = _Views(options, x)
+    if views.last or dx is None:
+        return
+    sums = {} if dweight is None and dbias is None else views.new("lift", "overlap")
+    rows = views.beside_rows(centre=centre, rstd=rstd, weight=weight, **sums)
+    rows["x"] = yield from read_as_rows("x", x, False)
+    rows["dy"] = yield from read_as_rows("dy", dy, False)
+    yield step(kernels.group_backward, views.scalars, **views.pooled(dx=rows_of(dx, False), **rows))
+    if sums:
+        yield step(kernels.sum_samples, views.scalars, **sums, dweight=dweight, dbias=dbias)
 
 
 def _forward(
@@ -93,5 +131,5 @@ def _backward(
         yield step(kernels.input_gradient, scalars, **inputs, **tables, dx=rows_of(dx, views.last))
 
 
-forward = Steps(_forward, FORWARD)
-backward = Steps(_backward, BACKWARD)
+forward = Steps(_forward, FORWARD, shortcut=Steps(_forward_at_once, FORWARD))
+backward = Steps(_backward, BACKWARD, shortcut=Steps(_backward_at_once, BACKWARD))

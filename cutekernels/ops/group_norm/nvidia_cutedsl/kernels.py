@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._operands import COLUMN_SUM, READ, ROW_RESULT, TABLE, WRITE, operands
-from cutekernels.ops._plan import ACCUMULATING, ELEMENTWISE, REREADING, STREAMING
+from cutekernels.ops._plan import ACCUMULATING, ELEMENTWISE, POOLING, REREADING, STREAMING
 
 if TYPE_CHECKING:
     from cutekernels.ops._cute.fragment import Fragment
@@ -26,6 +26,66 @@ def _pivot(total: "Fragment", scalars: Scalars) -> "Fragment":
 
 def _normed(row: "Row", X: Operand, CENTRE: Operand, RSTD: Operand) -> "Fragment":
     return (row.load(X) - row.load(CENTRE)) * row.load(RSTD)
+
+
+# A whole pass at once, where a cluster can hold a group. A row is a channel, and a pool is a group.
+
+
+@row_kernel(
+    operands(x=READ, weight=TABLE, bias=TABLE, y=WRITE, centre=ROW_RESULT, rstd=ROW_RESULT),
+    POOLING,
+    sums=2,
+    backwards=True,
+)
+def group_forward(
+    rows: "Rows",
+    scalars: Scalars,
+    X: Operand,
+    W: Operand | None,
+    B: Operand | None,
+    Y: Operand,
+    CENTRE: Operand,
+    RSTD: Operand,
+) -> None:
+    for row in rows:
+        x, weight, bias = row.load(X), row.load(W) if W else 1.0, row.load(B) if B else 0.0
+        [pivot] = row.pool_mean(x)
+        centred = row.inside(x - pivot)
+        drift, squares = row.pool_mean(centred, centred * centred)
+        rstd = (squares - drift * drift + scalars.eps).rsqrt()
+        scale = (rstd * weight).settled()
+        row.store(Y, centred * scale + (-drift * scale + bias))
+        row.record(CENTRE, pivot + drift)
+        row.record(RSTD, rstd)
+
+
+@row_kernel(
+    operands(
+        x=READ, centre=TABLE, rstd=TABLE, weight=TABLE, dy=READ, dx=WRITE, lift=ROW_RESULT, overlap=ROW_RESULT
+    ),
+    POOLING,
+    sums=2,
+)
+def group_backward(
+    rows: "Rows",
+    scalars: Scalars,
+    X: Operand,
+    CENTRE: Operand,
+    RSTD: Operand,
+    W: Operand | None,
+    DY: Operand,
+    DX: Operand,
+    LIFT: Operand | None,
+    OVERLAP: Operand | None,
+) -> None:
+    for row in rows:
+        normed, dy, weight = _normed(row, X, CENTRE, RSTD), row.load(DY), row.load(W) if W else 1.0
+        lift, overlap, rstd = dy.thread_sum(), (dy * normed).thread_sum(), row.load(RSTD)
+        shift, slope = row.pool_mean(lift * weight, overlap * weight)
+        row.store(DX, ((dy * weight).settled() - (normed * slope + shift)) * rstd)
+        if LIFT and OVERLAP:
+            for output, total in zip((LIFT, OVERLAP), row.sum(lift, overlap), strict=True):
+                row.record(output, total)
 
 
 # Sums over each channel of each sample: a row's if the layout is contiguous, a column's if channels-last.
