@@ -97,7 +97,9 @@ def _time_replay(name: str, race: Race) -> float:
             with torch.cuda.graph(graph, stream=stream):
                 for _ in range(_GRAPH_STEPS):
                     entry.step()
-        return device_microseconds(graph.replay, REPEATS) / _GRAPH_STEPS
+        microseconds = device_microseconds(graph.replay, REPEATS)
+    graph.reset()  # Left to the garbage collector, this could happen during a later capture, and spoil it.
+    return microseconds / _GRAPH_STEPS
 
 
 def _entry(race: Race, found: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Streams, CUDA graphs, other devices, repeated calls and very large tensors."""
 
+import gc
 import itertools
 import math
 
@@ -71,6 +72,7 @@ def test_cuda_graph_replays_on_new_data_and_records_nothing(case, gpu_target):
     expected, values = run(case, *gpu_target), case.arguments("cuda")
     arguments, graph = case.arguments("cuda", seed=1), torch.cuda.CUDAGraph()
     step = stepper(case, arguments)
+    gc.collect()  # Destroying an earlier graph during the capture would spoil it.
     with ck.testing.expect_native(gpu_target.backend), torch.cuda.graph(graph):
         results = step()
     for name, tensor in tensors_in(arguments).items():
