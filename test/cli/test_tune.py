@@ -123,7 +123,7 @@ def test_format_1_serves_only_its_op_width_dtype_and_card(card, tuning_file):
     [
         ({"tile": TILE | {"lanes": 64}}, "cover 1024 columns"),
         ({"tile": TILE | {"lanes": 64, "parts": 2}}, "holds its row whole"),
-        ({"tile": TILE | {"cluster": 3}}, "power of two"),
+        ({"tile": TILE | {"cluster": 32}}, "a cluster has at most"),
         ({"tile": TILE | {"vector": 4, "steps": 2}}, "a vector must be"),
         ({"tile": TILE | {"rows": 0}}, "positive"),
         ({"tile": TILE | {"rows": 16}}, "1024 threads"),

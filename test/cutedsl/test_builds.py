@@ -42,6 +42,9 @@ LARGE_PLANS = [
     RMS_NORM.case(32, 50257),
     FUSED_LINEAR_JSD.case(32, 128256, options={"chunk_size": 16}),
     case(GROUP_NORM, (4, 512, 16, 16), views={"x": "channels-last"}),
+    case(GROUP_NORM, (4, 1280, 16, 16), views={"x": "channels-last"}),
+    case(GROUP_NORM, (4, 320, 64, 64), options={"num_groups": 32}),
+    *(op.case(32, width) for op in (FUSED_ADD_RMS_NORM, LAYER_NORM) for width in (2430, 5120, 24000)),
     *(op.case(32, 4099 + 128) for op in (*LAYER_OPS, CROSS_ENTROPY, KL_DIV, JSD)),
     *(op.case(32, 65535, dtype=torch.float32) for op in (*LAYER_OPS, LOGPROB)),
     *(
@@ -90,6 +93,10 @@ def check_build(plans, name):
     assert max(each.shared_bytes for each in plans) <= arch.shared_bytes_each(max(plan.tile.resident, 1))
     assert code.registers * plan.tile.threads * max(plan.tile.resident, 1) <= 2**16
     assert plan.cluster <= arch.max_cluster
+    # A launch overlaps the end of the kernel before it, so nothing may touch memory before the wait for that.
+    for function in sass.split("Function :")[1:]:
+        assert re.search(r"\b(ACQBULK|LDG|LDGSTS|STG|UBLKPF)\b", function)[1] == "ACQBULK", plan
+    assert ("UBLKPF" in opcodes) == any(each.lookahead for each in plans), plan
     assert ("STAS" in opcodes) == bool(plan.cluster > 1 and plan.sums)
 
     assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == (name in ("sm_100", "sm_103")), plan
@@ -97,7 +104,9 @@ def check_build(plans, name):
     packed = re.findall(r"\b(add|sub|mul|fma)(\S*)\.f32x2\b", code.ptx)
     assert {modifiers for _, modifiers in packed} <= {".rn"}
     assert not re.search(r"\bF(FMA|MUL|ADD)2\.", opcodes)
-    assert opcodes.count("FADD2") >= packed.count(("add", ".rn")), plan
+    # The assembler rightly drops the arithmetic of a step that no thread has columns in.
+    if plan.tile.strips > 1 or plan.tile.columns - plan.width < plan.tile.lanes * plan.tile.vector:
+        assert opcodes.count("FADD2") >= packed.count(("add", ".rn")), plan
 
     row_bytes = plan.width * max(each.itemsize for each in plan.having(Role.READ))
     if not any(each.aligned for each in plans):  # Parameters and tables have their own checks.

@@ -11,7 +11,8 @@ import torch
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.testing.builds import launches, launches_in
-from cutekernels.testing.table import CASES, OPS
+from cutekernels.testing.cases import NATIVE, Case
+from cutekernels.testing.table import CASES, GROUP_NORM, OPS, RMS_NORM
 from cutekernels.testing.table.common import DTYPES
 
 pytestmark = pytest.mark.compiler
@@ -54,7 +55,7 @@ def test_plans_are_legal_and_vectorised_at_every_width(op, arch, dtype):
             assert 16 <= tile.vector * itemsize <= facts.access_bytes, plan
             assert tile.threads % 32 == 0, plan
             assert tile.threads * max(tile.resident, 1) <= 1024, plan
-            assert tile.cluster <= facts.max_cluster, plan
+            assert plan.cluster <= facts.max_cluster, plan
             assert tile.cluster == 1 or (tile.rows == 1 and tile.lanes >= 32), plan
             assert plan.shared_bytes <= facts.shared_bytes_each(max(tile.resident, 1)), plan
             assert plan.aligned or tile.stages, plan
@@ -96,6 +97,40 @@ def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
         found.append(launches_in(calls)[0][0])
     assert [plan.tile.vector * plan.operands[0].itemsize for plan in found] == [32, 32]
     assert [plan.aligned for plan in found] == [True, op.is_fused_linear]  # Its logits are its own.
+
+
+@pytest.mark.parametrize("width", [64, 3080, 4096, 4099, 7168, 65536])
+def test_staged_strips_can_lie_in_their_lines_as_in_global_memory(width):
+    """Staging that starts 16 bytes into a line makes the backward pass a tenth slower."""
+    plan = plans(RMS_NORM.case(3, width), "sm_90")[1]
+    assert plan.skewed == (width % 64 != 0)
+    for size in (plan.staging_offset, plan.stage_bytes, plan.strip_bytes(plan.operands[0])):
+        assert size % 128 == 0, plan
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "arch", "blocks"),
+    [
+        ((2, 512, 64, 64), 32, "sm_90", 16),
+        ((2, 512, 64, 64), 32, "sm_120", 8),
+        ((2, 320, 64, 64), 32, "sm_90", 10),
+        ((2, 32, 8, 8), 8, "sm_90", 1),
+        ((2, 2048, 64, 64), 2, "sm_90", None),  # More than a cluster holds.
+        ((2, 8, 128, 128), 2, "sm_90", None),  # A channel is more than a block holds.
+        ((2, 6, 7, 7), 2, "sm_90", None),  # Less than a warp.
+    ],
+)
+def test_group_norm_reads_once_where_a_cluster_holds_a_group(shape, groups, arch, blocks):
+    case = Case(GROUP_NORM, shape, NATIVE, options={"num_groups": groups})
+    found = {plan.key.kernel: plan for plan in plans(case, arch)}
+    if blocks is None:
+        assert {"group_norm.normalise", "group_norm.input_gradient"} <= found.keys()
+    else:
+        assert found.keys() == {
+            f"group_norm.{name}" for name in ("group_forward", "group_backward", "sum_samples")
+        }
+        plan = found["group_norm.group_backward"]
+        assert (plan.pool, plan.pool * plan.tile.rows) == (blocks, shape[1] // groups)
 
 
 def test_sm_103_has_the_plans_of_sm_100():

@@ -11,12 +11,16 @@ from cutekernels.dispatch.records import Reason, dtype_name
 from cutekernels.dispatch.signature import Launcher, Refusal, Signature
 from cutekernels.ops._cute import tuning
 from cutekernels.ops._cute.legality import MAX_STAGES, fault
-from cutekernels.ops._cute.plan import Footprint, Operand, RowPlan
+from cutekernels.ops._cute.plan import GRANULE_BYTES, LINE_BYTES, Footprint, Operand, RowPlan
 from cutekernels.ops._layout import Layout, adapt, lay_out, numbers_per_row, width_of, zero_outputs
 from cutekernels.ops._operands import PER_ROW, Operands, Role
-from cutekernels.ops._plan import Tile, Tiling, ceil_div, next_power_of_two, pooled
+from cutekernels.ops._plan import Tile, ceil_div, next_power_of_two, pooled
+from cutekernels.ops._tilings import Tiling
 
 MAX_LEVELS = 3
+# These two are for Hopper, and grow with an architecture's appetite.
+STAGED_BYTES = 48 * 2**10  # What a persistent grid prefetches on each SM.
+LOOKAHEAD_BYTES = 6 * 2**20  # How far ahead of themselves short-lived blocks fill L2.
 
 KERNELS: dict[str, "RowKernel"] = {}  # Those of the families that have been imported.
 
@@ -42,7 +46,7 @@ class RowKernel:
                 f"row of {width} elements exceeds the {limit} that a {self.tiling.holder} holds on {arch}"
             )
             return Refusal(Reason.SHAPE, detail)
-        read = (spec.dtype for name, spec in signature.tensors.items() if roles[name] is Role.READ)
+        read = [spec.dtype for name, spec in signature.tensors.items() if roles[name] is Role.READ]
         widest = max(read, key=lambda dtype: dtype.itemsize)
         key = tuning.Key(signature.op, self.name, width, dtype_name(widest))
         tuned = tuning.tile_for(
@@ -58,12 +62,18 @@ class RowKernel:
             tile, pool = shared_out, rows // shared_out.rows
         layout = self._layout(signature, tile.vector)
         options = signature.options._asdict() if signature.options else {}
+        aligned = layout.misaligned.isdisjoint(self.operands.named(Role.READ, Role.WRITE))
+        looks_ahead = self._looks_ahead(tile, width * widest.itemsize, aligned)
         plan = RowPlan(
             kernel=f"{self.body.__module__}:{self.body.__name__}",
             width=width,
             tile=tile,
             sums=self.sums,
-            aligned=layout.misaligned.isdisjoint(self.operands.named(Role.READ, Role.WRITE)),
+            aligned=aligned,
+            line=LINE_BYTES,
+            skewed=not aligned or any(width * dtype.itemsize % LINE_BYTES for dtype in read),
+            backwards=self.backwards,
+            lookahead=int(LOOKAHEAD_BYTES * arch.appetite) if looks_ahead else 0,
             levels=len(layout.sizes),
             operands=tuple(self._operand(name, signature, layout) for name in signature.tensors),
             pool=pool,
@@ -76,9 +86,7 @@ class RowKernel:
             ),
             copies=tuple(layout.copies),
         )
-        return dataclasses.replace(
-            plan, tile=dataclasses.replace(tile, stages=_stages(plan, arch, self.tiling))
-        )
+        return _staged(plan, arch)
 
     def built_in_tile(self, width: int, dtype: torch.dtype, arch: Arch) -> Tile:
         return next(t for t in self.tiling.tiles(width, dtype.itemsize, arch) if self.fits(t, dtype, arch))
@@ -114,8 +122,15 @@ class RowKernel:
         """Judged for misaligned rows of every operand, so that the choice of tile depends on neither."""
         operands = tuple(Operand(name, role, dtype) for name, role in self.operands.roles.items())
         pool = arch.max_cluster * self.tiling.pools
-        worst = Footprint(dataclasses.replace(tile, stages=1), self.sums, False, operands, pool)
+        staged = dataclasses.replace(tile, stages=1)
+        worst = Footprint(staged, self.sums, False, operands, line=GRANULE_BYTES, skewed=True, pool=pool)
         return worst.shared_bytes <= arch.shared_bytes_each(max(tile.resident, 1))
+
+    def _looks_ahead(self, tile: Tile, row_bytes: int, aligned: bool) -> bool:
+        """A block loads nothing while it sums a row that it holds, or realigns one and awaits its numbers."""
+        if tile.resident or row_bytes <= 1024:  # Narrow rows would take too many requests.
+            return False
+        return tile.parts == 1 if self.sums else not aligned and bool(self.operands.named(Role.ROW_INPUT))
 
     def _layout(self, signature: Signature, vector: int) -> Layout:
         return lay_out(signature, self.operands, vector=vector, levels=MAX_LEVELS, realigns=True)
@@ -133,10 +148,21 @@ def row_kernel(
     return wrap
 
 
-def _stages(plan: RowPlan, arch: Arch, tiling: Tiling) -> int:
+def _staged(plan: RowPlan, arch: Arch) -> RowPlan:
+    """With the stages that it needs, or that it has room for."""
+
+    def with_stages(count: int) -> RowPlan:
+        return dataclasses.replace(plan, tile=dataclasses.replace(plan.tile, stages=count))
+
     resident = plan.tile.resident
+    if not resident and plan.aligned:  # Other rows are realigned on their way out of shared memory.
+        return plan
+    room = arch.shared_bytes_each(max(resident, 1))
+    if with_stages(1).shared_bytes > room:
+        plan = dataclasses.replace(plan, line=GRANULE_BYTES)
     if not resident:
-        return 0 if plan.aligned else 1  # Rows are realigned on their way out of shared memory.
-    room = arch.shared_bytes_each(resident) - plan.staging_offset
-    wanted = plan.tile.stages or ceil_div(int(tiling.in_flight * arch.appetite), resident * plan.stage_bytes)
-    return min(wanted, room // plan.stage_bytes, MAX_STAGES)
+        return with_stages(1)
+    column_bytes = sum(operand.itemsize for operand in plan.having(Role.READ))
+    held = resident * plan.tile.rows * plan.tile.block_columns * column_bytes
+    wanted = plan.tile.stages or ceil_div(int(STAGED_BYTES * arch.appetite), held)
+    return with_stages(min(wanted, (room - plan.staging_offset) // plan.stage_bytes, MAX_STAGES))

@@ -10,7 +10,7 @@ import torch
 
 from cutekernels.dispatch.arch import Arch
 from cutekernels.ops._operands import Role
-from cutekernels.ops._plan import WARP, Tile, ceil_div, make_tile, next_power_of_two
+from cutekernels.ops._plan import WARP, Tile, ceil_div, make_tile
 
 if TYPE_CHECKING:
     from cutekernels.ops._cute.backend import RowKernel
@@ -41,8 +41,8 @@ def _broken_rules(
         yield "a block must be whole warps, and a row whole warps or an even share of one"
     if tile.threads * max(tile.resident, 1) > MAX_THREADS:
         yield f"an SM is given at most {MAX_THREADS} threads"
-    if tile.cluster != min(next_power_of_two(tile.cluster), arch.max_cluster):
-        yield f"a cluster must be a power of two up to {arch.max_cluster}"
+    if tile.cluster > arch.max_cluster:
+        yield f"a cluster has at most {arch.max_cluster} blocks"
     if tile.cluster > 1 and (tile.rows > 1 or tile.lanes < WARP):
         yield "a cluster takes one row, in whole warps"
     if tile.parts != max(ceil_div(width, tile.part_columns), 1):

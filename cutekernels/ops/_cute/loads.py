@@ -6,8 +6,9 @@ import torch
 from cutlass import Int32, Int64, Uint32
 
 from cutekernels.ops._cute import blackwell, ptx
-from cutekernels.ops._cute.plan import Operand
+from cutekernels.ops._cute.plan import GRANULE_BYTES, Operand
 from cutekernels.ops._cute.ptx import Value, Words
+from cutekernels.ops._cute.realign import Shift, shifted
 from cutekernels.ops._cute.thread import Thread
 from cutekernels.ops._operands import Role
 
@@ -76,6 +77,17 @@ def load_element(operand: Operand, address: Value, wanted: Value) -> Value:
     return ptx.unpack(ptx.load(f"ld.global.nc.u{8 * operand.itemsize}", address, 1, wanted), operand.dtype)[0]
 
 
+def prefetch_block(thread: Thread, operand: Operand, row: Value) -> None:
+    """Ask L2 for the whole granules of this block's share of a row. For the share's first thread."""
+    start = row + Int64(thread.column) * operand.itemsize
+    columns = _clamp(thread.plan.width - thread.column, thread.tile.block_columns)
+    on_granules = thread.plan.aligned and thread.plan.granule_bytes(operand) == GRANULE_BYTES
+    skipped = 0 if on_granules else -Int32(start) & (GRANULE_BYTES - 1)
+    size = (columns * operand.itemsize - skipped) & -GRANULE_BYTES
+    with ptx.when(size > 0):
+        ptx.prefetch(start + Int64(skipped), size)
+
+
 class Staging:
     """One operand's way through shared memory, which prefetches rows and realigns them.
 
@@ -84,7 +96,7 @@ class Staging:
     """
 
     def __init__(self, thread: Thread, operand: Operand, offset: int) -> None:
-        self.thread, self.size = thread, operand.itemsize
+        self.thread, self.operand, self.size = thread, operand, operand.itemsize
         self.granule = thread.plan.granule_bytes(operand)
         strip_in_block = thread.index // thread.tile.strip_lanes
         self.strip = thread.shared + offset + strip_in_block * thread.plan.strip_bytes(operand)
@@ -95,7 +107,7 @@ class Staging:
         lane = thread.lane * granule
         position = thread.strip_column * self.size + lane - self._misalignment(row)
         left = ptx.select(live, thread.plan.width * self.size - position, 0)
-        source, target = row + Int64(position), self.strip + stage + lane
+        source, target = row + Int64(position), self._start(stage, row) + lane
         whole = ptx.select(live, Int32(granule), 0)
 
         def copy(offset: int, inside: bool, predicate: Value = True) -> None:
@@ -112,28 +124,29 @@ class Staging:
     def read(self, stage: Value, row: Value) -> Words:
         thread = self.thread
         count = thread.tile.vector * self.size // 4
-        first = self.strip + stage + thread.lane * (4 * count)
-        words = []
-        for step in range(thread.tile.steps):
-            address = first + step * thread.span * self.size
-            vector = ptx.load_shared(address, count)
-            if not thread.plan.aligned:
-                vector = self._skip(vector + ptx.load_shared(address + 4 * count, self.granule // 4), row)
-            words += vector
-        return words
+        first = self._start(stage, row) + thread.lane * (4 * count)
+        addresses = [first + step * thread.span * self.size for step in range(thread.tile.steps)]
+        if thread.plan.aligned:
+            return [word for address in addresses for word in ptx.load_shared(address, count)]
+
+        def move(shift: Shift) -> Words:
+            covering = (
+                ptx.load_shared(address, count) + ptx.load_shared(address + 4 * count, self.granule // 4)
+                for address in addresses
+            )
+            return [word for words in covering for word in shift.skip(words)]
+
+        return shifted(thread, self.operand, self._misalignment(row), move)
+
+    def _start(self, stage: Value, row: Value) -> Value:
+        """Where the strip's first granule is staged: as far into a line as it lies in global memory."""
+        if not self.thread.plan.skewed:
+            return self.strip + stage
+        source = Int32(row) + self.thread.strip_column * self.size
+        return self.strip + stage + (source & (self.thread.plan.line - self.granule))
 
     def _misalignment(self, row: Value) -> Value:
         return 0 if self.thread.plan.aligned else Int32(row) & (self.granule - 1)
-
-    def _skip(self, words: Words, row: Value) -> Words:
-        """Drop one granule's worth: the bytes before the vector, and the rest from the end."""
-        skipped = self._misalignment(row)
-        for hop in (2, 1) if self.granule == 16 else (1,):
-            taken = (skipped & (4 * hop)) != 0
-            words = [ptx.select(taken, far, near) for near, far in zip(words, words[hop:], strict=False)]
-        if self.size == 4:
-            return words[:-1]
-        return [ptx.funnel_shift("r", low, high, skipped * 8) for low, high in itertools.pairwise(words)]
 
 
 def _clamp(value: Value, most: int) -> Value:

@@ -10,6 +10,7 @@ from cutekernels.ops._operands import Role
 from cutekernels.ops._plan import WARP, Tile, round_up
 
 GRANULE_BYTES = 16  # The unit of asynchronous copies and of realigned stores.
+LINE_BYTES = 128  # A copy takes up to a sixth longer unless its source and target lie alike in their lines.
 SCHEDULER_REGISTERS = 16384  # An SM has four schedulers, and a warp's registers all belong to one.
 BARRIER_BYTES = 16  # Two mbarriers, at the start of shared memory.
 
@@ -38,6 +39,8 @@ class Footprint:
     sums: int  # The most values that one reduction carries: 0, 1, 2, 4 or 8.
     aligned: bool
     operands: tuple[Operand, ...]  # Those present, in launch order.
+    line: int  # LINE_BYTES; or GRANULE_BYTES, where there is no room to stage rows as they lie.
+    skewed: bool  # Whether a row may start anywhere but at the start of a line.
     pool: int  # The blocks of a cluster whose rows are also summed together; or 0.
 
     def having(self, *roles: Role) -> list[Operand]:
@@ -64,19 +67,19 @@ class Footprint:
 
     @property
     def staging_offset(self) -> int:
-        return self.reducer_bytes + (self.as_one_row().reducer_bytes if self.pool else 0)
+        pooling = self.as_one_row().reducer_bytes if self.pool else 0
+        return round_up(self.reducer_bytes + pooling, self.line)
 
     def granule_bytes(self, operand: Operand) -> int:
         return min(self.tile.vector * operand.itemsize, GRANULE_BYTES)
 
     def strip_bytes(self, operand: Operand) -> int:
-        """The staged size of one strip. A misaligned one reaches into one more granule."""
         size = self.tile.strip_lanes * self.tile.steps * self.tile.vector * operand.itemsize
-        return size if self.aligned else size + self.granule_bytes(operand)
+        return round_up(size, self.line) + self.line if self.skewed else size
 
     def staged_bytes(self, operand: Operand) -> int:
         strips = self.tile.threads // self.tile.strip_lanes
-        return round_up(strips * self.strip_bytes(operand), GRANULE_BYTES)
+        return round_up(strips * self.strip_bytes(operand), self.line)
 
     @property
     def stage_bytes(self) -> int:
@@ -98,13 +101,16 @@ class RowPlan(Footprint):
     scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
     constants: dict[str, Any]  # The other options.
     key: Key = dataclasses.field(repr=False, compare=False)
+    backwards: bool  # Whether the first blocks take the last rows.
+    lookahead: int  # Bytes by which L2 is filled ahead of the rows at hand; or 0.
     tuned: bool = dataclasses.field(default=False, repr=False)
     batched: bool = False  # Whether its column sums have a leading dimension.
     copies: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     def __str__(self) -> str:
-        notes = [f"pool={self.pool}"] * bool(self.pool) + ["tuned"] * self.tuned + ["realigned"] * (not self.aligned)
-        return " ".join([str(self.tile), *notes, *(f"copies:{name}" for name in self.copies)])
+        notes = {f"pool={self.pool}": self.pool, "tuned": self.tuned, "realigned": not self.aligned}
+        copies = (f"copies:{name}" for name in self.copies)
+        return " ".join([str(self.tile), *filter(notes.get, notes), *copies])
 
     @property
     def min_blocks(self) -> int:

@@ -55,10 +55,11 @@ class RowProgram:
             min_blocks_per_mp=self.min_blocks,
             # Left to choose the carveout for several blocks, the compiler would ask a GPU.
             preferred_smem_carveout=carveout if self.min_blocks > 1 else None,
+            # A dependent launch: its blocks start early and wait, which hides the gap between kernels.
+            use_pdl=True,
             stream=stream,
         )
         if self.sums_columns:
-            # A dependent launch: its blocks start early and wait, which hides the gap between the kernels.
             second = SecondStage(self.plans[0])
             sums = sum(len(share.memory.partials) for share in shares)
             self.column_sums(fixed, addresses).launch(
@@ -71,6 +72,7 @@ class RowProgram:
 
     @cute.kernel(preprocess=False)
     def rows(self, fixed: Any, addresses: Any) -> None:
+        cute.arch.griddepcontrol_wait()
         if self.sums_columns:
             cute.arch.griddepcontrol_launch_dependents()
         block = cute.arch.block_idx()[0]
@@ -79,7 +81,7 @@ class RowProgram:
             roles = self.kernel.operands.roles
             operands = [present.get(name) for name, role in roles.items() if role is not Role.MASK]
             with ptx.when(len(self.plans) == 1 or Uint32(block) < Uint32(blocks)):
-                place = blocks - 1 - block if self.kernel.backwards else block
+                place = blocks - 1 - block if plan.backwards else block
                 self.kernel.body(Rows(Thread(plan, self.arch, place), memory), options, *operands)
             block -= blocks
 

@@ -48,6 +48,17 @@ def when(condition: Value) -> Iterator[None]:
         scf.YieldOp([])
 
 
+def either(
+    condition: Value, chosen: Callable[[], Words], otherwise: Callable[[], Words], count: int
+) -> Words:
+    """`count` words from one of two branches, of which only that one runs."""
+    branch = scf.IfOp(Boolean(condition).ir_value(), [Uint32.mlir_type] * count, has_else=True)
+    for block, words in ((branch.then_block, chosen), (branch.else_block, otherwise)):
+        with ir.InsertionPoint(block):
+            scf.YieldOp([word.ir_value() for word in words()])
+    return [Uint32(result) for result in branch.results]
+
+
 def loop(start: Value, stop: Value, step: Value = 1) -> Iterator[Value]:
     """A loop run at run time, whose body is traced once."""
     repeat = scf.ForOp(*(Int32(bound).ir_value() for bound in (start, stop, step)))
@@ -111,6 +122,11 @@ def copy_async(shared: Value, source: Value, size: int, valid: Value, predicate:
         asm(text, shared, source, Int32(valid))
     else:
         asm(f"@$3 {text}", shared, source, Int32(valid), predicate)
+
+
+def prefetch(address: Value, size: Value) -> None:
+    """Start bringing whole granules into L2."""
+    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, Int32(size))
 
 
 def post_to_block(block: Value, address: Value, values: Sequence[Value], barrier: Value) -> None:

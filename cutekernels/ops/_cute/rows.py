@@ -10,13 +10,14 @@ from cutlass import Int32, Int64, Uint32
 from cutekernels.ops._cute import ptx
 from cutekernels.ops._cute.column_sum import Partial
 from cutekernels.ops._cute.fragment import Fragment
-from cutekernels.ops._cute.loads import Staging, load_aligned, load_numbers, load_parameter
+from cutekernels.ops._cute.loads import Staging, load_aligned, load_numbers, load_parameter, prefetch_block
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._cute.ptx import Value, Words
 from cutekernels.ops._cute.reduce import Reducer
 from cutekernels.ops._cute.row import Place, Row
 from cutekernels.ops._cute.thread import Thread
 from cutekernels.ops._operands import PER_ROW, Role
+from cutekernels.ops._plan import ceil_div
 
 
 class Memory(NamedTuple):
@@ -77,13 +78,29 @@ class Rows:
         if thread.tile.cluster > 1 and thread.tile.parts == 1 and self._labels:
             at = at._replace(live=at.present)  # A short-lived cluster cannot afford to wait for its label.
         if not thread.tile.stages:
-            return {
+            words = {
                 op: load_aligned(thread, op, at.addresses[op], at.live)
                 for op in thread.plan.having(Role.READ)
             }
+            self._look_ahead()
+            return words
         staging = _Stagings(thread)
         staging.fetch(0, at)
+        self._look_ahead()
         return staging.read(0, at)
+
+    def _look_ahead(self) -> None:
+        """Start a later block's share on its way to L2, so that memory stays busy while this block sums."""
+        thread, plan = self.thread, self.thread.plan
+        if not plan.lookahead:
+            return
+        inputs = plan.having(Role.READ)
+        further = ceil_div(plan.lookahead, plan.tile.rows * plan.width * sum(op.itemsize for op in inputs))
+        with ptx.when(thread.index % plan.tile.lanes == 0):
+            at = self._locate(0, ahead=True, further=-further if plan.backwards else further)
+            with ptx.when(at.live):
+                for operand in inputs:
+                    prefetch_block(thread, operand, at.addresses[operand])
 
     def _prefetched(self) -> Iterator[Row]:
         staging, stages = _Stagings(self.thread), self.thread.tile.stages
@@ -105,12 +122,13 @@ class Rows:
         last_tile = Int32((self.memory.rows - 1) // self.thread.tile.rows)
         yield from ptx.loop(0, (last_tile - self._cluster) // self.memory.clusters + 1)
 
-    def _locate(self, turn: Value, ahead: bool = False) -> Place:
+    def _locate(self, turn: Value, ahead: bool = False, further: int = 0) -> Place:
+        """`ahead` allows for a row that does not exist, such as that of the cluster `further` on."""
         thread, memory, plan = self.thread, self.memory, self.thread.plan
-        index = (Int64(turn) * Int64(memory.clusters) + Int64(self._cluster)) * plan.tile.rows + Int64(
-            thread.row
-        )
-        live = present = index < memory.rows if ahead or plan.tile.rows > 1 else True
+        cluster = Int64(turn) * Int64(memory.clusters) + Int64(self._cluster) + further
+        index = cluster * plan.tile.rows + Int64(thread.row)
+        present = index < memory.rows if ahead or plan.tile.rows > 1 else True
+        live = present = index >= 0 if further < 0 else present
         index += Int64(self._batch) * memory.rows
         for mask in plan.having(Role.MASK):
             if plan.ranked:

@@ -1,6 +1,6 @@
 """From registers to global memory. Nothing outside the row is written."""
 
-import itertools
+import functools
 from collections.abc import Sequence
 
 import cutlass.cute as cute
@@ -10,6 +10,7 @@ from cutlass import Int32, Int64, Uint32
 from cutekernels.ops._cute import blackwell, ptx
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._cute.ptx import Value, Words
+from cutekernels.ops._cute.realign import Shift, shifted
 from cutekernels.ops._cute.thread import Thread
 
 
@@ -54,16 +55,9 @@ def _store_realigned(
     vector_bytes = thread.tile.vector * size
     ragged = {0} | {end - end % step_bytes + end % vector_bytes for end in ends}
 
-    previous = thread.lane_after(-1)
-    passed = [
-        [Uint32(cute.arch.shuffle_sync(word, previous)) for word in vector[-granule // 4 :]]
-        for vector in vectors
-    ]
-    for step, vector in enumerate(vectors):
-        before = [
-            ptx.select(thread.lane == 0, *pair) for pair in zip(passed[step - 1], passed[step], strict=True)
-        ]
-        words = _delay(before + vector, misalignment, granule, size)
+    delayed = shifted(thread, operand, misalignment, functools.partial(_delayed, thread, vectors, granule))
+    for step in range(thread.tile.steps):
+        words = delayed[step * vector_bytes // 4 :]
         for start in range(0, vector_bytes, granule):
             offset, piece = step * step_bytes + start, words[start // 4 : (start + granule) // 4]
             wrapped = ptx.select(thread.lane == 0, misalignment, 0) if offset == 0 else Int32(0)
@@ -77,11 +71,17 @@ def _store_realigned(
                         ptx.store(f"st.global.b{8 * size}", first + Int64(at), [element], at < left)
 
 
-def _delay(words: Words, delay: Value, granule: int, size: int) -> Words:
-    """Drop one granule's worth: `delay` bytes from the end, and the rest from the start."""
-    for hop in (2, 1) if granule == 16 else (1,):
-        taken = (delay & (4 * hop)) != 0
-        words = [ptx.select(taken, near, far) for near, far in zip(words, words[hop:], strict=False)]
-    if size == 4:
-        return words[1:]
-    return [ptx.funnel_shift("l", low, high, delay * 8) for low, high in itertools.pairwise(words)]
+def _delayed(thread: Thread, vectors: list[Words], granule: int, shift: Shift) -> Words:
+    """Each vector, begun with the end of the one before it in the ring."""
+    previous, unused = thread.lane_after(-1), [Uint32(0)] * (granule // 4 - shift.reach)
+    passed = [
+        [Uint32(cute.arch.shuffle_sync(word, previous)) for word in vector[len(vector) - shift.reach :]]
+        for vector in vectors
+    ]
+    words = []
+    for step, vector in enumerate(vectors):
+        before = [
+            ptx.select(thread.lane == 0, *pair) for pair in zip(passed[step - 1], passed[step], strict=True)
+        ]
+        words += shift.delay(unused + before + vector)
+    return words

@@ -7,14 +7,14 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
 from cutekernels.dispatch.arch import Arch
-from cutekernels.ops._cute.plan import RowPlan
+from cutekernels.ops._cute.plan import LINE_BYTES, RowPlan
 from cutekernels.ops._cute.ptx import Value
 from cutekernels.ops._plan import round_up
 
 
 def shared_memory() -> Value:
     """The address of the block's shared memory."""
-    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=16).toint())
+    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=LINE_BYTES).toint())
 
 
 class Thread:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import ELEMENTWISE_BY_ROW, HOLDING, SCANNING
+from cutekernels.ops._tilings import ELEMENTWISE_BY_ROW, HOLDING, SCANNING
 from cutekernels.ops.cross_entropy.operands import BACKWARD, FORWARD, NO_PREDICTION, RowOptions
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import (
+from cutekernels.ops._tilings import (
     ELEMENTWISE,
     ELEMENTWISE_BY_ROW,
     HOLDING_PAIRS,

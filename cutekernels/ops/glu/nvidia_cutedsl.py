@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import ELEMENTWISE
+from cutekernels.ops._tilings import ELEMENTWISE
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GELU_CUBIC, GELU_LINEAR, GluOptions
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import ACCUMULATING, ACCUMULATING_TWICE, STREAMING, STREAMING_TWICE
+from cutekernels.ops._tilings import ACCUMULATING, ACCUMULATING_TWICE, STREAMING, STREAMING_TWICE
 from cutekernels.ops.norm.operands import (
     LAYER_BACKWARD,
     LAYER_FORWARD,
@@ -40,7 +40,7 @@ def rms_gradient(
     return (dnormed + normed * (overlap * rstd * (-1 / row.width))) * rstd
 
 
-@row_kernel(RMS_FORWARD, STREAMING, sums=1)
+@row_kernel(RMS_FORWARD, STREAMING, sums=1, backwards=True)
 def rms_forward(
     rows: "Rows",
     options: RmsOptions,
@@ -85,7 +85,7 @@ def rms_backward(
 # A large mean is rounded at a coarse place. `drift`, the mean of what is left, recovers the rest of it.
 
 
-@row_kernel(LAYER_FORWARD, STREAMING_TWICE, sums=2)
+@row_kernel(LAYER_FORWARD, STREAMING_TWICE, sums=2, backwards=True)
 def layer_forward(
     rows: "Rows", options: LayerOptions, X: Operand, W: Operand | None, B: Operand | None, Y: Operand
 ) -> None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import ACCUMULATING_HEADS, HEADS
+from cutekernels.ops._tilings import ACCUMULATING_HEADS, HEADS
 from cutekernels.ops.norm.nvidia_cutedsl import rms_gradient, rms_normed
 from cutekernels.ops.rope import operands
 from cutekernels.ops.rope.operands import QkNormOptions, RopeOptions, for_q_and_k

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import ELEMENTWISE_BY_ROW
+from cutekernels.ops._tilings import ELEMENTWISE_BY_ROW
 from cutekernels.ops.scaling.operands import SCALE, ScaleOptions
 
 if TYPE_CHECKING:

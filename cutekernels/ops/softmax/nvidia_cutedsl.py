@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._plan import REREADING_ONE_INPUT, REREADING_PAIRS
+from cutekernels.ops._tilings import REREADING_ONE_INPUT, REREADING_PAIRS
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, SoftmaxOptions, along_dim
 
 if TYPE_CHECKING:

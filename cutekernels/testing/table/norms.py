@@ -180,7 +180,12 @@ def _group_norm_cases() -> Iterator[Case]:
         yield case((2, 32, 64, 64), 2, dtype=dtype)
         yield case((3, 10, 75, 75), 2, dtype=dtype)
         yield case((3, 96, 14, 14), 2, dtype=dtype)
-    yield case((2, 20, 64, 64), 2, dtype=float32, mean=1000.0, spread=0.1)
+    for shape in (
+        (2, 20, 64, 64),
+        (3, 6, 7, 7),
+    ):  # The second's groups are too small for a block of their own.
+        yield case(shape, 2, dtype=float32, mean=1000.0, spread=0.1)
+        yield case(shape, 2, dtypes={"weight": None, "bias": None})
     for view in (*VIEWS, "expanded"):
         yield case((3, 32, 8, 8), 8, views={"x": "channels-last", "dy": view})
     for view in VIEWS:

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from cutekernels.ops._cute.backend import row_kernel
 from cutekernels.ops._cute.plan import Operand
 from cutekernels.ops._operands import COLUMN_SUM, READ, ROW_RESULT, TABLE, WRITE, operands
-from cutekernels.ops._plan import ACCUMULATING, ELEMENTWISE, POOLING, REREADING, STREAMING
+from cutekernels.ops._tilings import (
+    ACCUMULATING,
+    ACCUMULATING_TWICE,
+    ACCUMULATING_WITH_TABLES,
+    ELEMENTWISE,
+    POOLING,
+    POOLING_PAIRS,
+    REREADING,
+    STREAMING,
+)
 
 if TYPE_CHECKING:
     from cutekernels.ops._cute.fragment import Fragment
@@ -63,7 +72,7 @@ def group_forward(
     operands(
         x=READ, centre=TABLE, rstd=TABLE, weight=TABLE, dy=READ, dx=WRITE, lift=ROW_RESULT, overlap=ROW_RESULT
     ),
-    POOLING,
+    POOLING_PAIRS,
     sums=2,
 )
 def group_backward(
@@ -79,10 +88,11 @@ def group_backward(
     OVERLAP: Operand | None,
 ) -> None:
     for row in rows:
-        normed, dy, weight = _normed(row, X, CENTRE, RSTD), row.load(DY), row.load(W) if W else 1.0
-        lift, overlap, rstd = dy.thread_sum(), (dy * normed).thread_sum(), row.load(RSTD)
+        centred, dy = row.load(X) - row.load(CENTRE), row.load(DY)
+        rstd, weight = row.load(RSTD), row.load(W) if W else 1.0
+        lift, overlap = dy.thread_sum(), ((dy * centred).thread_sum() * rstd).settled()
         shift, slope = row.pool_mean(lift * weight, overlap * weight)
-        row.store(DX, ((dy * weight).settled() - (normed * slope + shift)) * rstd)
+        row.store(DX, ((dy * weight).settled() - (centred * (slope * rstd) + shift)) * rstd)
         if LIFT and OVERLAP:
             for output, total in zip((LIFT, OVERLAP), row.sum(lift, overlap), strict=True):
                 row.record(output, total)
@@ -113,7 +123,7 @@ def column_totals(rows: "Rows", scalars: Scalars, X: Operand, TOTAL: Operand) ->
         row.accumulate(TOTAL, row.load(X))
 
 
-@row_kernel(operands(x=READ, total=TABLE, drift=COLUMN_SUM, squares=COLUMN_SUM), ACCUMULATING)
+@row_kernel(operands(x=READ, total=TABLE, drift=COLUMN_SUM, squares=COLUMN_SUM), ACCUMULATING_WITH_TABLES)
 def column_moments(
     rows: "Rows", scalars: Scalars, X: Operand, TOTAL: Operand, DRIFT: Operand, SQUARES: Operand
 ) -> None:
@@ -149,7 +159,8 @@ def row_overlaps(
 
 
 @row_kernel(
-    operands(x=READ, centre=TABLE, rstd=TABLE, dy=READ, lift=COLUMN_SUM, overlap=COLUMN_SUM), ACCUMULATING
+    operands(x=READ, centre=TABLE, rstd=TABLE, dy=READ, lift=COLUMN_SUM, overlap=COLUMN_SUM),
+    ACCUMULATING_WITH_TABLES,
 )
 def column_overlaps(
     rows: "Rows",
@@ -205,7 +216,7 @@ def group_slopes(
             row.store(output, mean * -scalars.share)
 
 
-@row_kernel(operands(lift=READ, overlap=READ, dweight=COLUMN_SUM, dbias=COLUMN_SUM), ACCUMULATING)
+@row_kernel(operands(lift=READ, overlap=READ, dweight=COLUMN_SUM, dbias=COLUMN_SUM), ACCUMULATING_TWICE)
 def sum_samples(
     rows: "Rows", scalars: Scalars, LIFT: Operand, OVERLAP: Operand, DW: Operand | None, DB: Operand | None
 ) -> None:
