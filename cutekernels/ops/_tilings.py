@@ -132,10 +132,10 @@ def _scanning(width: int, itemsize: int, arch: Arch, elements: int = 32, share: 
 
 
 def _elementwise(width: int, itemsize: int, arch: Arch, by_row: bool = False) -> list[Tile]:
-    if by_row and _needs_long_strips(width, itemsize):
-        elements = 48
+    if by_row:
+        elements = 48 if _needs_long_strips(width, itemsize) else 32
     else:
-        elements = 32 if by_row or _is_ragged(width, itemsize) else vector_for(width, itemsize, arch)
+        elements = 64 // itemsize if _is_ragged(width, itemsize) else vector_for(width, itemsize, arch)
     parts = ceil_div(width, 128 * elements) or 1
     return [make_tile(width, itemsize, arch, elements, threads=128, parts=parts)]
 
@@ -167,19 +167,21 @@ def _row_time(tile: Tile, ragged: bool) -> float:
     return warps * (tile.steps * tile.vector + 12 * ragged) / rows_in_gpc
 
 
-def _accumulating(width: int, itemsize: int, arch: Arch, twice: bool = False, most: int = 40) -> list[Tile]:
-    """Each budget is the most that does not spill. A kernel that sums `twice` holds two column sums."""
+def _accumulating(
+    width: int, itemsize: int, arch: Arch, twice: bool = False, tables: bool = False
+) -> list[Tile]:
+    """Each budget is the most that does not spill. A kernel may sum columns `twice`, and load `tables`."""
     ragged, narrow = _is_ragged(width, itemsize), width <= 16 * WARP
     # Realigning takes registers, and more of them on Blackwell. So do the addresses of a warp's several rows.
     realigns_in_24 = {9: not (twice and narrow), 10: not (twice or narrow)}.get(arch.major, False)
     budgets = {}
-    if itemsize == 2 and not ragged and not (twice and narrow):
+    if itemsize == 2 and not ragged and not (twice and narrow) and not tables:
         budgets[16] = 512
     if itemsize == 2 and (not ragged or realigns_in_24):
         budgets[24] = 384
     budgets[32] = 256
-    if itemsize == 2 and arch.major == 9:
-        budgets[most] = 256
+    if itemsize == 2 and arch.major == 9 and not tables:
+        budgets[40] = 256
     return _persistent(width, itemsize, arch, budgets)
 
 
@@ -210,7 +212,7 @@ ELEMENTWISE_BY_ROW = Tiling(functools.partial(_elementwise, by_row=True))
 # For kernels that sum columns: a persistent grid, which prefetches its next rows.
 ACCUMULATING = STREAMING._replace(tiles=_accumulating)
 ACCUMULATING_TWICE = STREAMING._replace(tiles=functools.partial(_accumulating, twice=True))
-ACCUMULATING_WITH_TABLES = STREAMING._replace(tiles=functools.partial(_accumulating, twice=True, most=32))
+ACCUMULATING_WITH_TABLES = STREAMING._replace(tiles=functools.partial(_accumulating, twice=True, tables=True))
 # For kernels that move values between columns, which they can do within a warp.
 HEADS = Tiling(_heads, lambda arch: 16 * WARP, "warp")
 ACCUMULATING_HEADS = HEADS._replace(tiles=_accumulating_heads)
