@@ -104,9 +104,12 @@ def check_build(plans, name):
     packed = re.findall(r"\b(add|sub|mul|fma)(\S*)\.f32x2\b", code.ptx)
     assert {modifiers for _, modifiers in packed} <= {".rn"}
     assert not re.search(r"\bF(FMA|MUL|ADD)2\.", opcodes)
-    # The assembler rightly drops the arithmetic of a step that no thread has columns in.
-    if plan.tile.strips > 1 or plan.tile.columns - plan.width < plan.tile.lanes * plan.tile.vector:
-        assert opcodes.count("FADD2") >= packed.count(("add", ".rn")), plan
+    # The assembler may drop a step that no thread has columns in, and its multiply-adds then go too.
+    empty_step = (
+        plan.tile.strips == 1 and plan.tile.columns - plan.width >= plan.tile.lanes * plan.tile.vector
+    )
+    dropped = empty_step and opcodes.count("FFMA2") < packed.count(("fma", ".rn"))
+    assert dropped or opcodes.count("FADD2") >= packed.count(("add", ".rn")), plan
 
     row_bytes = plan.width * max(each.itemsize for each in plan.having(Role.READ))
     if not any(each.aligned for each in plans):  # Parameters and tables have their own checks.
