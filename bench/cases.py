@@ -1,13 +1,16 @@
-"""The shapes that are raced, all in bf16."""
+"""The shapes that are raced."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 import torch
 
 from cutekernels.testing.cases import Case, Shape
-from cutekernels.testing.table import OPS
+from cutekernels.testing.table import LOSSES, OPS
 from cutekernels.testing.typical import typical_case
+
+FP16_LOSS_SCALE = 2.0**13  # As in training. Without one, a mean's gradient is below what fp16 can hold.
 
 
 class Race(NamedTuple):
@@ -21,7 +24,9 @@ class Race(NamedTuple):
 
     @property
     def case(self) -> Case:
-        return typical_case(next(op for op in OPS if op.name == self.op), self.shape, self.dtype)
+        case = typical_case(next(op for op in OPS if op.name == self.op), self.shape, self.dtype)
+        scaled = self.dtype == torch.float16 and case.op in LOSSES
+        return dataclasses.replace(case, loss_scale=FP16_LOSS_SCALE) if scaled else case
 
     @property
     def elements(self) -> int:

@@ -10,7 +10,7 @@ import torch
 
 from bench import chart, sweep
 from bench.__main__ import main
-from bench.cases import RACES
+from bench.cases import RACES, Race
 from bench.checks import check_results
 from bench.contenders import ops_of
 from bench.step import __main__ as step_command
@@ -146,6 +146,17 @@ def test_the_sweep_is_seeded_wide_and_large():
     assert sum(width % 2 for width in widths) >= len(races) // 4
     assert {race.case.dtype for race in races} == {torch.bfloat16, torch.float16, torch.float32}
     assert all(race.elements * race.dtype.itemsize >= 128 * 2**20 for race in races)
+
+
+@pytest.mark.parametrize("op", ["cross_entropy", "kl_div", "jsd"])
+def test_a_long_mean_in_fp16_keeps_its_gradient(op):
+    case = Race(op, (100_000, 65), 3, dtype=torch.float16).case
+    arguments = {name: value for name, value in case.arguments("cpu").items() if value is not None}
+    outputs = named_outputs(case, case.op.function(**arguments))
+    upstream = case.upstream(outputs, "cpu")
+    results = outputs | differentiate(outputs, arguments, upstream)
+    assert results["dinput"].count_nonzero() > 0.99 * results["dinput"].numel()
+    check_results(case, arguments, list(upstream.values()), results)
 
 
 def test_a_report_of_the_sweep_in_format_1_opens(tmp_path, capsys):
