@@ -33,6 +33,16 @@ def test_the_documented_figures_are_those_of_the_stored_report(capsys):
     assert cells(capsys.readouterr().out) == cells(figures)
 
 
+def test_the_documented_count_is_that_of_the_stored_sweep(capsys):
+    assert sweep.main(["--show", str(DOCS / "h200-sweep.json")]) == 0
+    [count] = re.findall(r"\d+ of \d+ cases are within .* the floor", capsys.readouterr().out)
+    assert count in (DOCS / "speed.md").read_text()
+
+
+def test_the_stored_reports_are_of_one_source():
+    assert len({json.loads(path.read_text())["source"] for path in DOCS.glob("h200*.json")}) == 1
+
+
 def test_format_1_still_opens(tmp_path, capsys):
     times = {"cutekernels": 110.0, "eager": 200.0, "quack": "RuntimeError: no", "liger-triton": None}
     race = {"op": "rms_norm", "shape": [4, 8], "passes": 5, "floor": 100.0, "times": times}
