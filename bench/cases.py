@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from cutekernels.cli.arguments import OPS_BY_NAME
 from cutekernels.testing.cases import Case, Shape
-from cutekernels.testing.table import LOSSES, OPS
 from cutekernels.testing.typical import typical_case
 
 FP16_LOSS_SCALE = 2.0**13  # As in training. Without one, a mean's gradient is below what fp16 can hold.
@@ -24,8 +24,8 @@ class Race(NamedTuple):
 
     @property
     def case(self) -> Case:
-        case = typical_case(next(op for op in OPS if op.name == self.op), self.shape, self.dtype)
-        scaled = self.dtype == torch.float16 and case.op in LOSSES
+        case = typical_case(OPS_BY_NAME[self.op], self.shape, self.dtype)
+        scaled = self.dtype == torch.float16 and case.op.unreduced != {}  # A mean by default.
         return dataclasses.replace(case, loss_scale=FP16_LOSS_SCALE) if scaled else case
 
     @property
