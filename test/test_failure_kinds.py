@@ -5,6 +5,8 @@ ops/test_cache.py and cutedsl/test_gpu_context.py hold the other kinds.
 """
 
 import dataclasses
+import inspect
+import itertools
 import threading
 
 import pytest
@@ -15,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in, trainable
-from cutekernels.testing.table import OPS
+from cutekernels.testing.table import LOSSES, OPS
+from cutekernels.testing.table.common import DTYPES
+from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY
 from cutekernels.testing.views import VIEWS
 
 
@@ -161,6 +165,43 @@ def test_a_first_call_from_a_new_thread(case, target, fresh_routes):
     thread.start()
     thread.join()
     assert_same_results(found, forward(case, arguments))
+
+
+def without_lessons():
+    """Each way to ask for a loss, in each dtype, with all its labels ignored or with none."""
+    for op, dtype, batch in itertools.product(LOSSES, DTYPES, (3, 0)):
+        keywords = inspect.signature(op.function).parameters
+        choices = {
+            "reduction": ("mean", "sum", "none"),
+            "chunk_size": (None, 4),
+            "lse_square_scale": (0.0, 0.1),
+        }
+        choices = {name: values for name, values in choices.items() if name in keywords}
+        for values in itertools.product(*choices.values()) if op.labels and op.differentiable else ():
+            yield op.case(
+                batch, 264, dtype=dtype, ignored=1.0, options=dict(zip(choices, values, strict=True))
+            )
+
+
+@pytest.mark.native_speed
+@pytest.mark.parametrize("case", list(without_lessons()), ids=str)
+def test_nothing_to_learn_from_gives_zero_gradients(case, target):
+    for upstream in (1.0, 65536.0, torch.inf):  # The last is that of a caller who divides by a count of 0.
+        arguments = case.arguments(target.device)
+        outputs = forward(case, arguments)
+        gradients = {name: torch.full_like(output, upstream) for name, output in outputs.items()}
+        for name, result in (outputs | differentiate(outputs, arguments, gradients)).items():
+            assert not result.any(), name
+
+
+@pytest.mark.parametrize(
+    ("op", "name"), [(CROSS_ENTROPY, "weight"), (FUSED_LINEAR_CROSS_ENTROPY, "ce_weight")], ids=str
+)
+def test_a_mean_over_targets_of_no_weight_is_zero(op, name, target):
+    arguments = op.case(3, 264, dtype=torch.float16).arguments(target.device)
+    loss = op.function(**arguments, **{name: torch.zeros(264, device=target.device)})
+    results = {"loss": loss} | differentiate({"loss": loss}, arguments, {"loss": torch.ones_like(loss)})
+    assert not any(result.any() for result in results.values())
 
 
 BAD_CALLS = [

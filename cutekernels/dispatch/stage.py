@@ -107,7 +107,7 @@ class ProductStage:
 
     op: str
     phase: str
-    multiply: Callable[..., None]  # Takes the plan, the two factors and then any other tensors.
+    multiply: Callable[..., None]  # Takes the plan, the architecture, the two factors and any other tensors.
 
     def route(self, request: Request, plan: Product, tensors: Sequence[Any]) -> Route:
         factors, dry = tensors[:2], rehearsal.get() if tensors[0].is_meta else None
@@ -125,4 +125,4 @@ class ProductStage:
         )
         if dry:
             return _RehearsedRoute(request, plan, call, Counter(), dry.calls.append)
-        return Route(request, plan, call, counter_for(call), functools.partial(self.multiply, plan))
+        return Route(request, plan, call, counter_for(call), functools.partial(self.multiply, plan, arch))

@@ -60,3 +60,8 @@ def count_live(labels: Tensor, ignore_index: int, out: Tensor) -> Tensor:
 
 def add_up(losses: Tensor, total: Tensor) -> Tensor:
     return torch.sum(losses.view(-1), 0, out=total)
+
+
+def as_divisor(count: Any) -> Any:
+    """A number or a tensor, with infinity for 0: a mean over nothing is 0, and so are its gradients."""
+    return torch.where(count == 0, torch.inf, count) if isinstance(count, Tensor) else count or torch.inf

@@ -36,9 +36,9 @@ def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.contiguous().to(dtype)
 
 
-def weighted(probability: Tensor, values: Tensor) -> Tensor:
-    """The product, which is zero at a probability of zero whatever the value."""
-    return torch.where(probability == 0, 0.0, probability * values)
+def weighted(weight: Tensor, values: Tensor) -> Tensor:
+    """The product, which is zero at a weight of zero whatever the value."""
+    return torch.where(weight == 0, 0.0, weight * values)
 
 
 def sum_rows(tensor: Tensor) -> Tensor:

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.records import Product
+from cutekernels.ops.linear_loss.products import _multiply
 from cutekernels.testing.accuracy import assert_same_results
 from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
 from cutekernels.testing.table.loss_ops import (
@@ -43,7 +46,8 @@ def products(calls):
         ({"frozen": ("weight", "bias")}, "input_grad", ""),
         ({"frozen": ("input",)}, "weight_grad", ""),
         ({"frozen": ("input", "weight", "bias")}, "", ""),
-        ({"options": {"chunk_size": 512}}, "input_grad", "logits weight_grad"),
+        ({"options": {"chunk_size": 512}}, "", "logits input_grad weight_grad"),
+        ({"options": {"chunk_size": 512}, "dtype": torch.float32}, "input_grad weight_grad", ""),
         ({"options": {"chunk_size": 512}, "frozen": ("weight",)}, "input_grad", ""),
         ({"options": {"reduction": "none"}}, "", "logits input_grad weight_grad"),
         ({"options": {"reduction": "none"}, "frozen": ("weight",)}, "", "logits input_grad"),
@@ -139,3 +143,46 @@ def test_skip_ignored_leaves_tokens_out_of_the_products(target):
         check_accuracy(case, *target)
     live = int((case.arguments(target.device)["target"] != -100).sum())
     assert {call.shapes[0][0] for call in calls if call.op.endswith(".logits")} == {live}
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1024, 300])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        (FUSED_LINEAR_CROSS_ENTROPY, {}),
+        (FUSED_LINEAR_CROSS_ENTROPY, {"reduction": "none"}),
+        (FUSED_LINEAR_LOGPROB, {}),
+    ],
+    ids=str,
+)
+def test_16_bit_logits_are_formed_again_only_by_the_same_products(op, options, chunk_size):
+    calls = explained(op, options=options | {"chunk_size": chunk_size})
+    forward, backward = (
+        [call.shapes for call in calls if call.op.endswith(".logits") and call.phase == phase]
+        for phase in ("forward", "backward")
+    )
+    assert backward in ([], forward)
+
+
+def test_a_slice_of_classes_that_the_bias_masks(target):
+    case = FUSED_LINEAR_LOGPROB.case(20, 1271, dtype=torch.float32)
+    results = []
+    for chunk_size in (None, 4):
+        arguments = case.arguments(target.device) | {"chunk_size": chunk_size}
+        arguments["bias"].detach()[:300] = -torch.inf
+        arguments["target"].clamp_(min=300)
+        outputs = named_outputs(case, case.op.function(**arguments))
+        results.append(outputs | differentiate(outputs, arguments, case.upstream(outputs, target.device)))
+    torch.testing.assert_close(results[1], results[0])
+
+
+class OnAGpu(torch.Tensor):
+    is_cuda = True
+
+
+@pytest.mark.parametrize("arch", [Arch(7, 0), Arch(7, 5), None], ids=["V100", "T4", "AMD"])
+def test_cards_without_an_fp32_product_of_bf16_are_not_asked_for_one(arch):
+    """The CPU refuses `out_dtype` as they do."""
+    factor, out = torch.ones(8, 8, dtype=torch.bfloat16), torch.empty(8, 8).as_subclass(OnAGpu)
+    _multiply(Product(False), arch, factor, factor, None, out)
+    assert (out == 8).all()

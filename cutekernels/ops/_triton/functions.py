@@ -40,6 +40,6 @@ def exact_exp(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weighted(probability: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """The product, which is zero at a probability of zero whatever the value."""
-    return tl.where(probability == 0, 0.0, probability * values)
+def weighted(weight: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """The product, which is zero at a weight of zero whatever the value."""
+    return tl.where(weight == 0, 0.0, weight * values)

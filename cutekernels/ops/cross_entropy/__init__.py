@@ -33,7 +33,7 @@ from cutekernels.ops.cross_entropy.criterion import (
     with_metrics,
 )
 from cutekernels.ops.cross_entropy.ranks import ALONE, ranks_of
-from cutekernels.ops.cross_entropy.shards import measure_shard
+from cutekernels.ops.cross_entropy.slices import measure_shard
 
 
 def cross_entropy(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cutekernels.ops._checks import check_choice, check_flag, check_number, check_positive
 from cutekernels.ops._composite import Kernel
-from cutekernels.ops._losses import check_ignore_index, count_live, or_zero, per_row
+from cutekernels.ops._losses import as_divisor, check_ignore_index, count_live, or_zero, per_row
 from cutekernels.ops._tensors import Tensors
 from cutekernels.ops.cross_entropy import operands
 from cutekernels.ops.cross_entropy.operands import RowOptions
@@ -62,6 +62,7 @@ class Criterion(NamedTuple):
         if weight is not None:
             weights = weight.take(target.clamp(0, len(weight) - 1)).to(dtype)
             mass = self.ranks.add_over_tokens(weights.where(target != self.rows.ignore_index, 0.0).sum())
+            mass = as_divisor(mass)
         return {"mass": mass, "live_rows": live_rows}
 
 

@@ -1,6 +1,7 @@
 """Cross-entropy and `logprob`, fused with the linear layer before them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,10 +27,17 @@ from cutekernels.ops.cross_entropy.criterion import (
 )
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
 from cutekernels.ops.cross_entropy.ranks import ALONE, ranks_of
-from cutekernels.ops.cross_entropy.shards import measure_shard
+from cutekernels.ops.cross_entropy.slices import SlicedRows, measure_shard
 from cutekernels.ops.linear_loss.layer import Layer
 from cutekernels.ops.linear_loss.op import EARLY, LAYER, LinearLoss, Schedule, check_layer, context, unit_for
-from cutekernels.ops.linear_loss.schedules import Gradients, Sums, by_slices, by_tokens, slice_width
+from cutekernels.ops.linear_loss.schedules import (
+    Gradients,
+    Sums,
+    by_slices,
+    by_tokens,
+    slice_width,
+    slices_of,
+)
 
 _ENTROPY_SLOPE = 32  # No logit moves the entropy by more than log(classes) + 1.
 _LARGEST_LSE = 1024  # Far beyond what a z-loss lets a model reach.
@@ -138,7 +146,10 @@ class _LinearCrossEntropy(LinearLoss):
         check_constant("ce_weight", ce_weight)
         check = check_logprob if self.name.endswith("logprob") else check_cross_entropy
         criterion = check(*keywords)._replace(ranks=ranks)
-        return _Options(criterion, self.plan_schedule(inputs, criterion.reduction != "none", *settings[2:]))
+        schedule = self.plan_schedule(inputs, criterion.reduction != "none", *settings[2:])
+        if schedule.sliced and math.prod(x.shape[:-1]) > schedule.chunk_size:  # No pass sees whole rows.
+            schedule = schedule._replace(forms_x=False, forms_bias=False)
+        return _Options(criterion, schedule)
 
     def cuts(self, inputs: Tensors, options: _Options) -> list[Cut]:
         by_tokens = (Cut((dim, None, None, dim, None), dim) for dim in range(inputs[0].ndim - 1))
@@ -160,24 +171,11 @@ class _LinearCrossEntropy(LinearLoss):
         if criterion.reduction != "none":
             results["loss"] = t.loss.new_empty(t.target.shape)
         rows = {name: r.view(len(target), *r.shape[t.target.ndim :]) for name, r in results.items()}
-        # Whether the loss is differentiated plays no part in this choice, so it has the same bits either way.
-        kernel = BOTH if criterion.reduction != "none" and criterion.is_plain else FORWARD
-
-        def measure(tokens: slice, x: Tensor, logits: Tensor) -> None:
-            tensors = {name: each[tokens] for name, each in (rows | {"target": target}).items()} | divisors
-            tensors |= {"x": logits, "weight": t.ce_weight} | (
-                {"dloss": t.unit, "dx": logits} if early.wanted else {}
-            )
-            if criterion.ranks.class_groups:
-                launch: Callable[[], None] = functools.partial(
-                    measure_shard, run.stage("loss"), criterion, **tensors
-                )
-            else:
-                launch = run.stage("loss").ready(kernel, criterion.rows, **tensors)
-            layer.project(run.stage("logits"), x, logits)
-            launch()
-
-        by_tokens(run, layer, schedule.chunk_size, measure, early)
+        rows |= {"target": target}
+        if schedule.sliced and layer.tokens > schedule.chunk_size:
+            _measure_by_slices(run, options, layer, rows | divisors | {"weight": t.ce_weight})
+        else:
+            _measure_by_tokens(run, options, layer, rows, divisors | {"weight": t.ce_weight}, t.unit, early)
         if criterion.reduction != "none":
             criterion.ranks.add_over_tokens(add_up(results["loss"], t.loss))
 
@@ -211,6 +209,49 @@ class _LinearCrossEntropy(LinearLoss):
             )
 
         by_slices(run, layer, width, differentiate, factor, late)
+
+
+def _measure_by_tokens(
+    run: Pass,
+    options: _Options,
+    layer: Layer,
+    rows: dict[str, Tensor],
+    shared: dict[str, Any],
+    unit: Tensor | None,
+    early: Sums,
+) -> None:
+    """`rows` holds the kernel's operands that have a part for each token, and `shared` the others."""
+    criterion, loss = options.criterion, run.stage("loss")
+    # Whether the loss is differentiated plays no part in this choice, so it has the same bits either way.
+    kernel = BOTH if criterion.reduction != "none" and criterion.is_plain else FORWARD
+
+    def measure(tokens: slice, x: Tensor, logits: Tensor) -> None:
+        tensors = {name: each[tokens] for name, each in rows.items()} | shared | {"x": logits}
+        if early.wanted:
+            tensors |= {"dloss": unit, "dx": logits}
+        if criterion.ranks.class_groups:
+            launch: Callable[[], None] = functools.partial(measure_shard, loss, criterion, **tensors)
+        else:
+            launch = loss.ready(kernel, criterion.rows, **tensors)
+        layer.project(run.stage("logits"), x, logits)
+        launch()
+
+    by_tokens(run, layer, options.schedule.chunk_size, measure, early)
+
+
+def _measure_by_slices(run: Pass, options: _Options, layer: Layer, tensors: dict[str, Any]) -> None:
+    """With the very products that the backward pass will repeat.
+
+    A product of another shape may round a logit the other way. At a logit of 50, that moves a probability by
+    28% against the row's saved sum.
+    """
+    x, width = layer.inputs(), slice_width(layer, options.schedule.chunk_size)
+    rows = SlicedRows(run.stage("loss"), options.criterion, layer.classes, width, **tensors)
+    for classes, logits in slices_of(layer, width):
+        launch = rows.ready(classes, logits)
+        layer.project(run.stage("logits"), x, logits, classes)
+        launch()
+    rows.finish()
 
 
 def _upstream(

@@ -36,11 +36,14 @@ class Layer:
         self.bias = None if bias is None else self._ready(bias)
         self.tokens, self.classes = len(self._x), len(weight)
 
-    def inputs(self, tokens: slice = ALL) -> Tensor:
-        """An ignored token's gradient is zero, but zero times a NaN of its own would reach the weight's."""
+    def inputs(self, tokens: slice = ALL, room: Tensor | None = None) -> Tensor:
+        """An ignored token's gradient is zero, but zero times a NaN of its own would reach the weight's.
+
+        `room` is a tensor like the input, which the result may use.
+        """
         if self._ignored is None:
             return self._ready(self._x[tokens])
-        return self._ready(torch.where(self._ignored[tokens], self._zero, self._x[tokens]))
+        return self._ready(torch.where(self._ignored[tokens], self._zero, self._x[tokens], out=room))
 
     def project(self, run: Pass, x: Tensor, logits: Tensor, classes: slice | None = None) -> None:
         weight, bias = self.weight, self.bias

@@ -29,6 +29,7 @@ EARLY = ("early_x", "early_weight", "early_rest", "early_bias", "unit")
 class Schedule(NamedTuple):
     chunk_size: int
     dtype_name: str  # Of the products.
+    sliced: bool  # Whether a backward pass would form the logits again, by slices of the vocabulary.
     forms_x: bool  # Whether the forward pass forms this gradient.
     forms_weight: bool
     forms_bias: bool
@@ -61,8 +62,11 @@ def check_layer(x_name: str, x: Any, weight_name: str, weight: Any) -> None:
 
 
 def unit_for(bound: Tensor) -> Tensor:
-    """The power of two that takes gradients up to `bound` to the top of fp16's range."""
-    return (15 - bound.log2().ceil()).clamp(-100, 100).exp2()
+    """The power of two that takes gradients up to `bound` to the top of fp16's range.
+
+    It is 1 for a bound of 0 or of none at all, as in a mean over no rows.
+    """
+    return (15 - bound.log2().ceil()).nan_to_num(0.0, 0.0, 0.0).clamp(-100, 100).exp2()
 
 
 class LinearLoss(CompositeOp):
@@ -85,10 +89,16 @@ class LinearLoss(CompositeOp):
             self.default_chunk_size if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
         )
         dtype = torch.float64 if working_dtype(*inputs) == torch.float64 else autocast or inputs[0].dtype
+        # Slices save the fp32 sum of a 16-bit gradient, which is small for a vocabulary within one slice.
+        lean = (
+            chunk_size < SMALLEST_SUMMED_CHUNK
+            and dtype.itemsize == 2
+            and inputs[1].shape[0] > NARROWEST_SLICE
+        )
+        # The gradient mode plays no part in this choice, so the loss has the same bits either way.
+        sliced = not scalar or (lean and inputs[1].requires_grad)
         x, weight, bias = (scalar and trains and t is not None and t.requires_grad for t in inputs[:3])
-        # A vocabulary within one slice has a small sum, and slicing it would hold all its logits.
-        weight = weight and (chunk_size >= SMALLEST_SUMMED_CHUNK or inputs[1].shape[0] <= NARROWEST_SLICE)
-        return Schedule(chunk_size, dtype_name(dtype), x, weight, bias)
+        return Schedule(chunk_size, dtype_name(dtype), sliced, x, weight and not sliced, bias)
 
     def allocate_early(self, inputs: Tensors, schedule: Schedule) -> Tensors:
         x, weight, bias = inputs[:3]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Product
 from cutekernels.dispatch.stage import ProductStage
 from cutekernels.ops._composite import Pass
@@ -60,10 +61,13 @@ def _stage(op: str, phase: str) -> ProductStage:
     return ProductStage(op, phase, _multiply)
 
 
-def _multiply(plan: Product, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _multiply(
+    plan: Product, arch: Arch | None, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
     """`out` has the factors' dtype, or is fp32. Autocast leaves alone what is written to `out=`."""
     addend = out if plan.accumulates else bias
-    if not out.is_cuda:  # Only CUDA has a wider output, and most CPUs are far slower in 16 bits.
+    # Most CPUs are far slower in 16 bits.
+    if not out.is_cuda or (out.dtype != a.dtype and not has_fp32_output(arch, a.dtype)):
         wide = torch.promote_types(out.dtype, torch.float32)
         result = torch.mm(a.to(wide), b.to(wide), out=out.new_empty(out.shape, dtype=wide))
         out.copy_(result if addend is None else result.add_(addend))
@@ -75,3 +79,8 @@ def _multiply(plan: Product, a: Tensor, b: Tensor, bias: Tensor | None, out: Ten
         out.copy_(torch.addmm(bias, a, b))
     else:
         torch.addmm(addend, a, b, **wider, out=out)
+
+
+def has_fp32_output(arch: Arch | None, factors: torch.dtype) -> bool:
+    """Whether PyTorch takes `out_dtype`: only on NVIDIA's GPUs, and for bf16 not on a T4 or V100."""
+    return arch is not None and (factors != torch.bfloat16 or arch >= Arch(8, 0))

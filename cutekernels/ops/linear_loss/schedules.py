@@ -4,7 +4,7 @@ A scalar loss can form its gradients in the forward pass, by tokens, in three pr
 for the backward pass is formed by slices, from logits that are computed again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -75,6 +75,13 @@ def slice_width(layer: Layer, chunk_size: int) -> int:
     return min(max(width, NARROWEST_SLICE), WIDEST_SLICE, layer.classes)
 
 
+def slices_of(layer: Layer, width: int) -> Iterator[tuple[slice, Tensor]]:
+    """Each slice's classes, and room for all the tokens' logits in them."""
+    buffer = products.empty_logits(layer.weight, layer.tokens, width, layer.dtype)
+    for classes in spans(layer.classes, width):
+        yield classes, products.logits_in(buffer, layer.tokens, classes.stop - classes.start)
+
+
 def by_slices(
     run: Pass,
     layer: Layer,
@@ -84,10 +91,9 @@ def by_slices(
     gradients: Gradients,
 ) -> None:
     """`differentiate(classes, x, dlogits)` finds a slice's gradient, still to be multiplied by `factor`."""
-    x, buffer = layer.inputs(), products.empty_logits(layer.weight, layer.tokens, width, layer.dtype)
     dx = None if gradients.x is None else _widened(gradients.x, layer.dtype)
-    for classes in spans(layer.classes, width):
-        dlogits = products.logits_in(buffer, len(x), classes.stop - classes.start)
+    x = layer.inputs(room=None if dx is gradients.x else gradients.x)  # That is written last of all.
+    for classes, dlogits in slices_of(layer, width):
         differentiate(classes, x, dlogits)
         if dx is not None:
             products.input_gradient(run, dlogits, layer.weight[classes], dx, accumulates=classes.start > 0)

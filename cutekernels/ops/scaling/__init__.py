@@ -8,7 +8,10 @@ from cutekernels.ops.scaling.operands import SCALE, ScaleOptions
 
 
 def scale(run: Pass, source: Tensor, factor: Tensor | None, target: Tensor) -> None:
-    """PyTorch's product would take three times as long, and round the factor to 16 bits."""
+    """PyTorch's product would take three times as long, and round the factor to 16 bits.
+
+    A zero stays zero whatever the factor, so ignored tokens have no gradient even if the caller divides by 0.
+    """
     in_place = shares_memory(source, target) and source.dtype == target.dtype
     if factor is not None or not in_place:
         run.run(Kernel(__name__, SCALE), ScaleOptions(in_place), source=source, factor=factor, target=target)

@@ -14,4 +14,5 @@ if TYPE_CHECKING:
 @row_kernel(SCALE, ELEMENTWISE_BY_ROW)
 def scale(rows: "Rows", options: ScaleOptions, SOURCE: Operand, FACTOR: Operand, TARGET: Operand) -> None:
     for row in rows.unless(FACTOR, 1.0) if options.in_place else rows:
-        row.store(TARGET, row.load(SOURCE) * row.number(FACTOR))
+        source = row.load(SOURCE)
+        row.store(TARGET, source.equals(0.0).choose(0.0, source * row.number(FACTOR)))

@@ -155,6 +155,30 @@ def _fused_options() -> Iterator[Case]:
     )
 
 
+def _recomputed() -> Iterator[Case]:
+    """Logits of ±60, which the backward pass forms again."""
+    unreduced = {"reduction": "none"}
+    for dtype, chunk_size in itertools.product(DTYPES, (971, 100)):
+        case = partial(Case, shape=(1942, 833), path=NATIVE, dtype=dtype, spread=16.0, hidden=16)
+        for op, options in zip(
+            (FUSED_LINEAR_CROSS_ENTROPY, *FUSED_LINEAR), (unreduced, {}, {}, {}), strict=True
+        ):
+            yield case(
+                op,
+                options=options | {"chunk_size": chunk_size},
+                dtypes={"bias": None} if op.labels == "target" else {},
+            )
+    everything = {"label_smoothing": 0.1, "lse_square_scale": 0.01, "softcap": 3.0, "return_metrics": True}
+    case = partial(Case, shape=(300, 4500), path=NATIVE, ignored=0.3)  # More slices than are merged at once.
+    yield case(
+        FUSED_LINEAR_CROSS_ENTROPY,
+        dtype=float32,
+        shapes={"ce_weight": (4500,)},
+        options={"chunk_size": 8} | unreduced | everything,
+    )
+    yield case(FUSED_LINEAR_LOGPROB, dtype=float32, options={"chunk_size": 8, "temperature": 0.7})
+
+
 def cases() -> list[Case]:
     return [
         *(case for op in LOSSES for case in _every_loss(op)),
@@ -165,4 +189,5 @@ def cases() -> list[Case]:
         *_jsd(),
         *(case for op in FUSED_LINEAR for case in _fused(op)),
         *_fused_options(),
+        *_recomputed(),
     ]

@@ -5,6 +5,7 @@ from typing import Any
 import triton.language as tl
 
 from cutekernels.ops._triton.backend import Grid
+from cutekernels.ops._triton.functions import weighted
 from cutekernels.ops._triton.rows import load, locate_block, number, row_kernel, store
 
 
@@ -23,4 +24,4 @@ def _scale(
     if in_place:
         wanted &= times != 1
     values = load(source, row * UNIT * source_stride, columns, wanted)
-    store(target, row * UNIT * target_stride, columns, values * times, wanted)
+    store(target, row * UNIT * target_stride, columns, weighted(values, times), wanted)
