@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from bench import report
+from bench import report, stored
 from bench.cases import RACES
-from bench.contenders import CONTENDERS, OURS, installed
+from bench.contenders import CONTENDERS, OURS, installed, is_ours
 from bench.schedule import run_races
 
 MIN_REPEATS = 21
@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     if args.show:
-        results = report.open_or_exit(parser, args.show, "races")
+        results = stored.open_or_exit(parser, args.show, "races")
         results["races"] = [race for race in results["races"] if race["op"] in args.op]
         if not results["races"]:
             parser.error(f"--op: {args.show} has no race of {', '.join(args.op)}")
@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> int:
         results |= progress
         args.json.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps its figures.
     report.show(results)
-    return int(any(CONTENDERS[name].backend for name, _ in report.failures(results)))
+    return int(any(is_ours(name) for name, _ in report.failures(results)))
 
 
 if __name__ == "__main__":

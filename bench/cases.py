@@ -68,8 +68,11 @@ RACES = (
     *(Race("kl_div", (4096, classes), 4) for classes in (32000, 128256)),
     *(Race("jsd", (4096, classes), 5) for classes in (32000, 128256)),
     *_FUSED,
-    Race("fused_linear_logprob", (8192, 4096, 128256), 4, ("eager", "torch.compile")),
-    *(race._replace(shape=(65536, *race.shape[1:]), rivals=("torch.compile",)) for race in _FUSED),
+    Race("fused_linear_logprob", (8192, 4096, 128256), 4, ("eager", "torch.compile", "liger-sm90")),
+    *(
+        race._replace(shape=(65536, *race.shape[1:]), rivals=("torch.compile", "liger-sm90", "quack"))
+        for race in _FUSED
+    ),
 )
 
 # The cases of the chart and of the overall mean: those for which some peer has a kernel of its own.

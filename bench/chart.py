@@ -5,7 +5,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from bench import report
+from bench import report, stored
 from bench.cases import HEADLINE
 
 _STYLES = {"cutekernels": "#1a7f37", "best peer": "#8c959f"}
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("report", type=Path, help="the JSON of `python -m bench`")
     parser.add_argument("chart", type=Path, help="the SVG to write")
     args = parser.parse_args(argv)
-    results = report.open_or_exit(parser, args.report, "races")
+    results = stored.open_or_exit(parser, args.report, "races")
     try:
         draw(results, args.chart)
     except statistics.StatisticsError:

@@ -133,6 +133,7 @@ def _liger(impl: str) -> Ops:
 
 def _quack() -> Ops:
     from quack.cross_entropy import cross_entropy
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
     from quack.rmsnorm import rmsnorm
     from quack.softmax import softmax
 
@@ -142,6 +143,24 @@ def _quack() -> Ops:
         "softmax": softmax,
         "cross_entropy": lambda input, target: cross_entropy(input, target),
         "logprob": lambda logits, target: -cross_entropy(logits, target, reduction="none"),
+        "fused_linear_cross_entropy": lambda input, weight, target: chunked_linear_cross_entropy(
+            input, weight, target
+        ),
+    }
+
+
+def _liger_hopper() -> Ops:
+    """Its kernels with their own matrix products, which its dispatcher never chooses."""
+    from liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90 import (
+        LigerFusedLinearCrossEntropySM90Function as Loss,
+    )
+    from liger_kernel.ops.fused_linear_scaled_cross_entropy import (
+        LigerFusedLinearScaledCrossEntropyFunction as Losses,
+    )
+
+    return {
+        "fused_linear_cross_entropy": lambda input, weight, target: Loss.apply(input, weight, target).float(),
+        "fused_linear_logprob": lambda input, weight, target: -Losses.apply(input, weight, target).float(),
     }
 
 
@@ -164,9 +183,14 @@ CONTENDERS = {
     "torch.compile": Contender("triton", _compiled, effort=6),
     "liger-triton": Contender("liger_kernel", functools.partial(_liger, "nvidia-triton"), effort=1),
     "liger-cutedsl": Contender("liger_kernel", functools.partial(_liger, "nvidia-cutedsl"), effort=2),
+    "liger-sm90": Contender("liger_kernel", _liger_hopper, effort=1),
     "quack": Contender("quack", _quack, effort=2),
     "cut-cross-entropy": Contender("cut_cross_entropy", _cut_cross_entropy),
 }
+
+
+def is_ours(name: str) -> bool:
+    return name in CONTENDERS and CONTENDERS[name].backend is not None
 
 
 def installed() -> list[str]:

@@ -1,10 +1,8 @@
 """A run's results, as JSON and as tables."""
 
 import argparse
-import json
 import os
 import statistics
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +12,12 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import cutekernels
-from bench.contenders import CONTENDERS
-from cutekernels.cli.reports import installed_version
-from cutekernels.ops._source import SOURCE_HASH
+from bench.contenders import is_ours
+from bench.stored import FORMAT
+from cutekernels._source import SOURCE_HASH
+from cutekernels.cli import reports
 from cutekernels.testing.table import LAYER_OPS, LOSSES
 
-FORMAT = 1
 _PACKAGES = ("torch", "triton", "nvidia-cutlass-dsl", "liger-kernel", "quack-kernels", "cut-cross-entropy")
 _GROUPS = {
     "Layer ops": [op.name for op in LAYER_OPS],
@@ -31,21 +29,10 @@ Report = dict[str, Any]
 
 
 def describe_run(repeats: int) -> Report:
-    found = {name: version for name in _PACKAGES if (version := installed_version(name))}
+    found = {name: version for name in _PACKAGES if (version := reports.installed_version(name))}
     versions = {"cutekernels": cutekernels.__version__} | found
     card = torch.cuda.get_device_name()
     return {"format": FORMAT, "card": card, "versions": versions, "source": SOURCE_HASH, "repeats": repeats}
-
-
-def open_or_exit(parser: argparse.ArgumentParser, path: Path, section: str) -> Report:
-    """A report that has the section "races", "steps" or "sweep"."""
-    try:
-        report = json.loads(path.read_text())
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot show {path}: {error}")
-    if not isinstance(report, dict) or report.get("format") != FORMAT or section not in report:
-        parser.error(f"cannot show {path}: it is not a report of {section} in format {FORMAT}")
-    return report
 
 
 def check_destination(parser: argparse.ArgumentParser, path: Path) -> None:
@@ -54,7 +41,8 @@ def check_destination(parser: argparse.ArgumentParser, path: Path) -> None:
 
 
 def terminal() -> Console:
-    return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+    """The tables are Markdown, which a narrow terminal may wrap but must not cut."""
+    return reports.terminal(width=1000)
 
 
 def heading(report: Report) -> str:
@@ -83,18 +71,20 @@ def show(report: Report) -> None:
         console.print("Their extra peak memory in MiB, gradients included")
         console.print(_memory_table(fused))
     host = table("host µs per call", "forward", "forward plus backward", "the same on one thread")
-    for name, times in report["host"].items():
+    for name, times in report.get("host", {}).items():
         host.add_row(name, *(f"{time:.1f}" for time in times.values()))
     if host.row_count:
         console.print(host)
     for _, description in failures(report):
-        console.print(description, markup=False)
+        console.print(description)
 
 
 def ratios(race: dict[str, Any]) -> dict[str, float]:
     """Each finisher's time as a multiple of the floor, and the best peer's."""
-    found = {name: time / race["floor"] for name, time in race["times"].items() if isinstance(time, float)}
-    peers = [ratio for name, ratio in found.items() if not CONTENDERS[name].backend]
+    found = {
+        name: time / race["floor"] for name, time in race["times"].items() if isinstance(time, (int, float))
+    }
+    peers = [ratio for name, ratio in found.items() if not is_ours(name)]
     return found | ({"best peer": min(peers)} if peers else {})
 
 
@@ -120,13 +110,17 @@ def _memory_table(races: list[dict[str, Any]]) -> Table:
     rows = table("case", *names)
     for race in races:
         rows.add_row(
-            title(race), *(f"{race['memory'][n]:.0f}" if n in race["memory"] else "-" for n in names)
+            title(race), *(f"{race['memory'][n]:.0f}" if n in race.get("memory", ()) else "-" for n in names)
         )
     return rows
 
 
 def _entrants(races: list[dict[str, Any]]) -> list[str]:
-    return [name for name in races[0]["times"] if any(race["times"][name] is not None for race in races)]
+    return [
+        name
+        for name in dict.fromkeys(n for race in races for n in race["times"])
+        if any(race["times"].get(name) is not None for race in races)
+    ]
 
 
 def table(first: str, *others: str) -> Table:

@@ -16,6 +16,7 @@ from bench import entries
 from bench.cases import HOST_RACE, Race
 from bench.contenders import CONTENDERS
 from cutekernels.cli.reports import first_line
+from cutekernels.cli.workers import end_with_parent
 
 
 def run_races(
@@ -30,7 +31,7 @@ def run_races(
     with contextlib.ExitStack() as stack:
 
         def worker() -> ProcessPoolExecutor:
-            return stack.enter_context(ProcessPoolExecutor(1, mp_context=spawn))
+            return stack.enter_context(ProcessPoolExecutor(1, spawn, end_with_parent))
 
         # No two contenders share a process, so one that faults the GPU harms only itself.
         pools = {name: [worker() for _ in range(_workers_for(name, names, workers))] for name in names}

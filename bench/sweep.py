@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bench import entries, report
+from bench import entries, report, stored
 from bench.cases import RACES, Race
 from bench.contenders import OURS
 from bench.schedule import attempt
@@ -128,7 +128,7 @@ def show(results: report.Report) -> None:
     console.print(small)
     for each in (*results["sweep"], *results["small"]):
         if "error" in each:
-            console.print(f"{report.title(each)} in {each['dtype']} failed: {each['error']}", markup=False)
+            console.print(f"{report.title(each)} in {each['dtype']} failed: {each['error']}")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -139,7 +139,7 @@ def main(argv: list[str] | None = None) -> int:
     add_workers(parser)
     args = parser.parse_args(argv)
     if args.show:
-        show(report.open_or_exit(parser, args.show, "sweep"))
+        show(stored.open_or_exit(parser, args.show, "sweep"))
         return 0
     report.check_destination(parser, args.json)
     if (card := current_card()) is None:

@@ -1,15 +1,15 @@
 """Train a small Llama-style model on text, one character a token, and show which path each call took."""
 
 import argparse
-import codecs
-import contextlib
 import dataclasses
 import json
 import sys
 import time
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import charset_normalizer
 import torch
 import torch.nn.functional as F
 from rich.console import Console
@@ -88,26 +88,9 @@ class Model(nn.Module):
         return ck.fused_linear_cross_entropy(hidden, self.head.weight, targets)
 
 
-def read_text(path: Path, encoding: str | None, console: Console) -> str:
-    data = path.read_bytes()
-    if encoding is None and (encoding := unicode_encoding(data)) is None:
-        # Nothing needs guessing: Latin-1 keeps every byte, and the model learns the bytes.
-        console.print(f"{path} is not Unicode, so each byte is a token. Use --encoding to read characters.")
-        encoding = "latin-1"
-    return data.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def unicode_encoding(data: bytes) -> str | None:
-    """Text has no NUL characters, so zero bytes mean UTF-16 or UTF-32, whose byte order the spaces show."""
-    candidates = ["utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"] if 0 in data else ["utf-8"]
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        candidates = ["utf-32", "utf-16"]
-    scores = {}
-    for encoding in candidates:
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            scores[encoding] = text.count(" ") + text.count("\n") - text.count("\0")
-    return max(scores, key=scores.__getitem__, default=None)
+def read_text(path: Path, encoding: str | None) -> str:
+    text = path.read_text(encoding) if encoding else str(charset_normalizer.from_path(path).best() or "")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def train(text: str, steps: int, device: str, console: Console) -> list[float]:
@@ -155,7 +138,7 @@ def train(text: str, steps: int, device: str, console: Console) -> list[float]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
-    parser.add_argument("--encoding", help="of FILE; default: UTF-8, -16 or -32 if it is one, else bytes")
+    parser.add_argument("--encoding", help="of FILE; default: what charset_normalizer finds")
     parser.add_argument("--steps", type=int, default=300, help="default: %(default)s")
     parser.add_argument("--backend", default="nvidia-cutedsl", help="default: %(default)s")
     parser.add_argument("--strict", action="store_true", help="stop at the first fallback")
@@ -173,7 +156,7 @@ def main(argv: list[str] | None = None) -> int:
     except ValueError as error:
         parser.error(f"--backend: {error}")
     try:
-        text = read_text(args.text, args.encoding, console) if args.text else "\n".join(topics.values())
+        text = read_text(args.text, args.encoding) if args.text else "\n".join(topics.values())
     except OSError as error:
         parser.error(f"--text: cannot read {args.text}: {error.strerror}")
     except (LookupError, UnicodeError) as error:
@@ -184,7 +167,9 @@ def main(argv: list[str] | None = None) -> int:
         )
 
     try:
-        losses = train(text, args.steps, device, console)
+        # The closing table gives each reason once, where the warnings would give it for each op.
+        with warnings.catch_warnings(action="ignore", category=ck.FallbackWarning):
+            losses = train(text, args.steps, device, console)
     except ck.FallbackError as error:
         print(f"--strict: {error}", file=sys.stderr)
         return 1

@@ -43,11 +43,12 @@ def test_the_stored_reports_are_of_one_source():
     assert len({json.loads(path.read_text())["source"] for path in DOCS.glob("h200*.json")}) == 1
 
 
-def test_format_1_still_opens(tmp_path, capsys):
+@pytest.fixture
+def stored():
     times = {"cutekernels": 110.0, "eager": 200.0, "quack": "RuntimeError: no", "liger-triton": None}
     race = {"op": "rms_norm", "shape": [4, 8], "passes": 5, "floor": 100.0, "times": times}
     host = {"eager": {"forward": 1.0, "forward_backward": 2.0, "on_one_thread": 3.0}}
-    report = {
+    return {
         "format": 1,
         "card": "GPU",
         "versions": {},
@@ -56,11 +57,51 @@ def test_format_1_still_opens(tmp_path, capsys):
         "races": [race],
         "host": host,
     }
-    (tmp_path / "report.json").write_text(json.dumps(report))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_format_1_still_opens(encoding, stored, tmp_path, capsys):
+    (tmp_path / "report.json").write_text(json.dumps(stored), encoding)
     assert main(["--show", str(tmp_path / "report.json")]) == 0
     output = capsys.readouterr().out
     assert cells(output)[1][1:-1] == ["rms_norm 4×8", "100", "1.10", "2.00", "-", "2.00"]
     assert "quack failed rms_norm 4×8: RuntimeError: no" in output
+
+
+def test_names_stay_text_and_whole_numbers_are_times(stored, tmp_path, capsys):
+    stored["card"] = "[/red] :smile: GPU"
+    stored["races"][0]["times"] = {"cutekernels": 90, "[bold]peer": 120}
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    assert main(["--show", str(tmp_path / "report.json")]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith("[/red] :smile: GPU")
+    assert [row[3:-1] for row in cells(output)[:2]] == [
+        ["cutekernels", "[bold]peer", "best peer"],
+        ["0.90", "1.20", "1.20"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda report: report.pop("card"), "card is missing"),
+        (lambda report: report["races"][0].pop("floor"), "races[0].floor is missing"),
+        (lambda report: report["races"][0].update(floor=0), "races[0].floor must be a positive number"),
+        (lambda report: report["races"][0].update(times=[]), "races[0].times must be of type dict"),
+        (lambda report: report["races"].append(None), "races[1] must be of type dict"),
+    ],
+)
+def test_a_damaged_report_is_named(damage, message, stored, tmp_path, capsys):
+    damage(stored)
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    with pytest.raises(SystemExit, match="2"):
+        main(["--show", str(tmp_path / "report.json")])
+    assert message in capsys.readouterr().err
+
+
+def test_a_report_shows_where_the_output_is_ascii(python):
+    script = f"from bench.__main__ import main; main(['--show', {str(DOCS / 'h200.json')!r}])"
+    assert "geometric mean" in python(script, PYTHONIOENCODING="ascii")()
 
 
 @pytest.mark.parametrize("race", {race.op: race for race in RACES}.values(), ids=lambda race: race.op)

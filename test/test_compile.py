@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutekernels as ck
-from cutekernels.ops._source import SOURCE_HASH
+from cutekernels._source import SOURCE_HASH
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-from rich.console import Console
 
 import cutekernels as ck
 from examples import distill, grpo, train
@@ -17,47 +16,48 @@ def losses(tmp_path, *flags):
     return torch.tensor(json.loads((tmp_path / "losses.json").read_text()))
 
 
-@pytest.mark.filterwarnings("ignore::cutekernels.FallbackWarning")
-def test_without_a_gpu_it_learns_and_says_that_pytorch_ran(tmp_path, capsys, monkeypatch):
+@pytest.mark.filterwarnings("error::cutekernels.FallbackWarning")
+def test_without_a_gpu_it_learns_and_says_once_why_pytorch_ran(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "80")
     curve = losses(tmp_path, "--steps", "30")
     assert curve[-1] < 0.7 * curve[0]
     output = capsys.readouterr().out
     assert "tokens/s" in output
-    assert "torch    30      fallback (device): the tensors are not on an NVIDIA GPU" in output
+    assert ["rms_norm", "30", "30", "torch", "fallback", "[1]"] in map(str.split, output.splitlines())
+    assert output.count("fallback (device): the tensors are not on an NVIDIA GPU") == 1
     assert train.main(["--strict"]) == 1
     assert "refused (device)" in capsys.readouterr().err
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_it_is_native_and_follows_the_torch_backend(tmp_path):
+def test_on_a_gpu_it_is_native_and_follows_the_torch_backend(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     with ck.testing.expect_native() as calls:
         ours = losses(tmp_path, "--steps", "100", "--strict")
     ops = {"rms_norm", "fused_add_rms_norm", "qk_norm", "rope", "swiglu", "fused_linear_cross_entropy"}
     assert {call.op.partition(".")[0] for call in calls} == ops
+    assert ["rms_norm", "100", "100", "nvidia-cutedsl", "native"] in map(
+        str.split, capsys.readouterr().out.splitlines()
+    )
     reference = losses(tmp_path, "--steps", "100", "--backend", "torch")
     assert ours[-10:].mean() < 0.5 * ours[0]
     torch.testing.assert_close(ours, reference, rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text_in_any_encoding(tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
-    assert train.read_text(tmp_path / "text", None, Console()) == TEXT
+    assert train.read_text(tmp_path / "text", None) == TEXT
 
 
-def test_a_legacy_encoding_is_read_as_bytes_unless_it_is_named(tmp_path, capsys):
-    (tmp_path / "text").write_text("吾輩は猫である", "shift_jis")
-    assert (
-        train.read_text(tmp_path / "text", None, Console()).encode("latin-1")
-        == (tmp_path / "text").read_bytes()
-    )
-    assert "--encoding" in capsys.readouterr().out
-    assert train.read_text(tmp_path / "text", "shift_jis", Console()) == "吾輩は猫である"
+def test_a_named_encoding_is_obeyed(tmp_path):
+    (tmp_path / "text").write_text(TEXT, "cp1252")
+    assert train.read_text(tmp_path / "text", "cp1252") == TEXT
+    assert train.read_text(tmp_path / "text", "cp437") == TEXT.encode("cp1252").decode("cp437")
 
 
 @pytest.mark.parametrize(

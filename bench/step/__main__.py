@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from rich.progress import track
 
-from bench import report
+from bench import report, stored
 from bench.schedule import attempt
 from bench.step import training
 from bench.step.training import CONTENDERS, MODELS
+from cutekernels.cli.workers import end_with_parent
 
 _FIGURES = {
     "milliseconds": ("ms per step", ".1f"),
@@ -39,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
     args = parser.parse_args(argv)
     if args.show:
-        show(report.open_or_exit(parser, args.show, "steps"))
+        show(stored.open_or_exit(parser, args.show, "steps"))
         return 0
 
     installed = [name for name, each in CONTENDERS.items() if importlib.util.find_spec(each.module)]
@@ -69,10 +70,10 @@ def _run(pairs: Sequence[tuple[str, str]], steps: int) -> Iterator[dict[str, Any
 
         def process() -> ProcessPoolExecutor:
             spawn = multiprocessing.get_context("spawn")
-            return stack.enter_context(ProcessPoolExecutor(1, spawn, training.load_libraries))
+            return stack.enter_context(ProcessPoolExecutor(1, spawn, end_with_parent))
 
         warming, timing = ([process() for _ in pairs] for _ in range(2))
-        started = [each.submit(int) for each in timing]
+        started = [each.submit(training.load_libraries) for each in timing]
         for each, (model, name) in zip(warming, pairs, strict=True):
             started.append(each.submit(attempt, training.warm_up, name, model))
         wait(started)
@@ -98,7 +99,7 @@ def show(results: report.Report) -> None:
     console.print(table)
     for entry in results["steps"]:
         if "error" in entry:
-            console.print(f"{entry['contender']} failed {entry['model']}: {entry['error']}", markup=False)
+            console.print(f"{entry['contender']} failed {entry['model']}: {entry['error']}")
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ import json
 import sys
 from collections.abc import Sequence
 
+import cutekernels
 from cutekernels.cli import check, compile, doctor, explain, tune
 from cutekernels.cli.arguments import Parser, UsageError
-from cutekernels.cli.reports import CommandError, Outcome, heading, terminal
+from cutekernels.cli.reports import CommandError, Outcome, heading, show
+from cutekernels.dispatch.choice import read_environment
 
 # Each has `declare(parser)` and `run(args) -> Outcome`, and its docstring is its help.
 COMMANDS = {"doctor": doctor, "check": check, "explain": explain, "compile": compile, "tune": tune}
@@ -15,6 +17,7 @@ COMMANDS = {"doctor": doctor, "check": check, "explain": explain, "compile": com
 def main(argv: Sequence[str] | None = None) -> int:
     """0 for a pass, 1 for a failure, and 2 for a mistake in the arguments."""
     parser = Parser(prog="cutekernels", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {cutekernels.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar=f"{{{','.join(COMMANDS)}}}")
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
@@ -22,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print a JSON report instead")
     try:
         args = parser.parse_args(argv)
+        if args.command != "doctor" and (problems := read_environment()[1]):
+            raise UsageError(problems[0])
         outcome = COMMANDS[args.command].run(args)
     except UsageError as error:
         print(f"cutekernels: {error}", file=sys.stderr)
@@ -36,8 +41,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         verdict = {"passed": outcome.passed, "verdict": outcome.verdict}
         print(json.dumps(heading(args.command) | verdict | outcome.facts, indent=1))
     else:
-        console = terminal()
-        for part in outcome.parts:
-            console.print(part, soft_wrap=isinstance(part, str))
-        console.print(outcome.verdict, style="green" if outcome.passed else "red", soft_wrap=True)
+        show(outcome)
     return int(not outcome.passed)

@@ -10,6 +10,7 @@ import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.choice import CHAIN, check_backend
 from cutekernels.dispatch.records import dtype_name
 from cutekernels.testing.cases import Case, Shape
 from cutekernels.testing.table import OPS
@@ -22,6 +23,7 @@ _DTYPES = {
     torch.float16: ("fp16", "float16", "f16", "half"),
     torch.float32: ("fp32", "float32", "f32", "float"),
 }
+_THOUSANDS = r"(?<!\d)\d{{1,3}}({}\d{{3}})+(?!\d)"  # Takes the separator.
 
 
 class UsageError(Exception):
@@ -55,6 +57,7 @@ def add_call(parser: argparse.ArgumentParser, required: bool = False) -> None:
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     parser.add_argument(
         "--op",
+        type=op,
         choices=OPS_BY_NAME,
         metavar="OP",
         required=required,
@@ -110,10 +113,29 @@ def _problem(recipe: Recipe) -> str | None:
     return None
 
 
+def op(text: str) -> str:
+    return text.lower().replace("-", "_")
+
+
+def backend(text: str) -> str:
+    try:
+        return check_backend(text, "it", CHAIN)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("it ")) from None
+
+
 def shape(text: str) -> Shape:
-    if not re.fullmatch(r"0*[1-9]\d{0,11}([x×,]0*[1-9]\d{0,11})*", plain := text.lower().replace(" ", "")):
+    """Sizes are parted by `x`, by commas or by spaces. Where that could mean thousands too, it is refused."""
+    plain = re.sub(r"\s*[x×*]\s*", "x", re.sub(r"\s*,\s*", ",", text.lower().strip(" ()[]")))
+    if re.search("[x,]", plain):  # Then spaces can only group thousands.
+        plain = re.sub(_THOUSANDS.format(r"\s"), lambda number: "".join(number[0].split()), plain)
+    is_grouped = re.fullmatch(_THOUSANDS.format(r"\s"), plain) or re.search(r"[,\s]0\d\d(?!\d)", plain)
+    if is_grouped or ("x" in plain and re.search(_THOUSANDS.format(","), plain)):
+        raise argparse.ArgumentTypeError(f"must have no thousands separators, as in 8192x4096; got {text!r}")
+    sizes = re.split(r"[x,]|\s+", plain)
+    if not all(re.fullmatch(r"0*[1-9]\d{0,11}", size) for size in sizes):
         raise argparse.ArgumentTypeError(f"must be positive sizes, as 4096x8192 or 4096,8192; got {text!r}")
-    return tuple(map(int, re.split("[x×,]", plain)))
+    return tuple(map(int, sizes))
 
 
 def dtype(text: str) -> torch.dtype:

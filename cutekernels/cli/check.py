@@ -1,32 +1,38 @@
-"""Run the ops on this card against Triton and float64, and show each cell's path and errors."""
+"""Run the ops on this card against Triton and float64, and show their paths and errors."""
 
 import argparse
 import collections
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from rich.table import Table
+from rich.text import Text
 
 from cutekernels.cli import arguments
 from cutekernels.cli.cells import Setting, Source, examine
-from cutekernels.cli.reports import CommandError, Outcome, current_card, device, table
+from cutekernels.cli.reports import CommandError, Outcome, current_card, device
 from cutekernels.cli.workers import Failure, run_all
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH
+from cutekernels.dispatch.tables import table
 from cutekernels.testing import twins
 from cutekernels.testing.builds import representatives
 from cutekernels.testing.table import CASES
 
 _WORKER_BYTES = 3 * 2**30  # Of GPU memory: a context, and the table's largest cell in float64.
+_KINDS = ("native", "fallback", "failed")
 _FIGURES = ("max_abs", "mean_abs", "max_rel")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.add_call(parser)
-    parser.add_argument("--backend", choices=CHAIN, default=CUTEDSL, help="default: %(default)s")
+    parser.add_argument(
+        "--backend", type=arguments.backend, default=CUTEDSL, help=f"{', '.join(CHAIN)}; default: %(default)s"
+    )
     parser.add_argument(
         "--check-grad", action=argparse.BooleanOptionalAction, default=True, help="default: with gradients"
     )
@@ -34,6 +40,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plans-for", type=arguments.arch, metavar="ARCH", help="run that architecture's plans on this card"
     )
+    parser.add_argument("-v", "--verbose", action="store_true", help="show each cell's path and errors too")
     arguments.add_workers(parser)
 
 
@@ -70,7 +77,7 @@ def run(args: argparse.Namespace) -> Outcome:
     cells = list(map(cell_of, sources, results))
 
     counts = collections.Counter(_kind(cell, args.backend) for cell in cells)
-    tally = {kind: counts[kind] for kind in ("native", "fallback", "failed")}
+    tally = {kind: counts[kind] for kind in _KINDS}
     verdict = (
         f"{args.backend} on {card.name if card else 'the CPU'}: {tally['native']} cells passed natively, "
         f"{tally['fallback']} passed by their declared fallback, and {tally['failed']} failed"
@@ -86,7 +93,9 @@ def run(args: argparse.Namespace) -> Outcome:
         "cells": cells,
     }
     problems = [f"FAILED {cell['case']}: {cell['problem']}" for cell in cells if cell["problem"]]
-    return Outcome(bool(tally["native"]) and not problems, verdict, facts, [_table(cells), *problems])
+    details = [part for cell in cells if args.verbose or args.shape for part in _details(cell)]
+    parts = [*details, _totals(cells, args.backend), "", *problems]
+    return Outcome(bool(tally["native"]) and not problems, verdict, facts, parts)
 
 
 def _require_backend(backend: str, arch: Arch | None, planned: Arch | None) -> None:
@@ -97,7 +106,7 @@ def _require_backend(backend: str, arch: Arch | None, planned: Arch | None) -> N
     elif refusal := backends.arch_refusal(backend, arch):
         problem = refusal.detail
     else:
-        problem = planned and twins.plans_problem(planned, arch)
+        problem = twins.plans_problem(planned, arch) if planned else None
     if problem:
         raise CommandError(f"nothing ran on {backend}: {problem}")
 
@@ -119,23 +128,24 @@ def _kind(cell: dict[str, Any], backend: str) -> str:
     return "native" if all(path["backend"] == backend for path in cell["paths"]) else "fallback"
 
 
-def _table(cells: list[dict[str, Any]]) -> Table:
-    rows = table("cell", "path", "output", "max abs", "mean abs", "max rel", "max abs to Triton")
+def _totals(cells: list[dict[str, Any]], backend: str) -> Table:
+    by_op = collections.defaultdict(list)
     for cell in cells:
-        paths = "\n".join(dict.fromkeys(map(_describe, cell["paths"])))
-        figures = [
-            [
-                name,
-                *(_figure(each["float64"], kind) for kind in _FIGURES),
-                _figure(each.get("triton"), "max_abs"),
-            ]
-            for name, each in cell["errors"].items()
-        ]
-        columns = map("\n".join, zip(*figures, strict=True))
-        rows.add_row(
-            cell["case"].replace("-", " ", 3), paths, *columns, style="red" if cell["problem"] else None
-        )
-    return rows
+        by_op[cell["case"].partition("-")[0]].append(_kind(cell, backend))
+    return table(
+        ("op", *_KINDS), ((op, *(str(kinds.count(k)) for k in _KINDS)) for op, kinds in by_op.items())
+    )
+
+
+def _details(cell: dict[str, Any]) -> Iterator[Any]:
+    yield Text(cell["case"].replace("-", " ", 3), style="red" if cell["problem"] else "bold")
+    yield Text("; ".join(dict.fromkeys(map(_describe, cell["paths"]))))
+    figures = [
+        (name, *(_figure(each["float64"], kind) for kind in _FIGURES), _figure(each.get("triton"), "max_abs"))
+        for name, each in cell["errors"].items()
+    ]
+    yield table(("output", "max abs", "mean abs", "max rel", "max abs to Triton"), figures)
+    yield ""
 
 
 def _describe(path: dict[str, Any]) -> str:

@@ -11,17 +11,23 @@ from typing import Any, NamedTuple
 import torch
 
 from cutekernels import ops
-from cutekernels.cli.reports import Outcome, current_card, table, versions
+from cutekernels.cli.arguments import OPS_BY_NAME
+from cutekernels.cli.reports import Outcome, current_card, device, first_line, versions
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
-from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH, TRITON, current
+from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH, TRITON, read_environment
 from cutekernels.dispatch.compilers import import_problem
 from cutekernels.dispatch.records import dtype_name
+from cutekernels.dispatch.tables import table
 from cutekernels.ops._checks import FLOATS
 from cutekernels.ops._cute import cache, tuning
 from cutekernels.ops._cute.backend import KERNELS
 from cutekernels.ops._cute.legality import fault
+from cutekernels.testing import parity
+from cutekernels.testing.builds import launches
+from cutekernels.testing.table import RMS_NORM
 
+_LEAST_DRIVER, _ITS_CUDA = "575.51.03", (12, 9)  # What CuTe DSL needs.
 _INSTALL = {
     CUTEDSL: "pip install --upgrade 'nvidia-cutlass-dsl[cu13]>=4.7.1,<4.10' apache-tvm-ffi cuda-python",
     TRITON: "pip install --upgrade torch, which brings the Triton that it needs",
@@ -40,32 +46,63 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Outcome:
     card, found = current_card(), versions()
     arch = card.arch if card else None
-    unusable = {backend: _why_not(backend, arch) for backend in CHAIN}
+    faults = {backend: _fault(backend, arch, found["driver-cuda"]) for backend in _INSTALL}
+    unusable = {backend: _why_not(backend, arch) or (faults.get(backend) or [None])[0] for backend in CHAIN}
     entries, stored = cache.entry_sizes(), tuning.read(tuning.path())
-    problems = [*_gpu_problems(arch, found), *_backend_problems(arch), *_tuning_problems(stored)]
+    request, mistakes = read_environment()
+    problems = [Problem(mistake, "correct that variable, or unset it") for mistake in mistakes]
+    problems += [*_gpu_problems(arch, found), *_backend_problems(arch)]
+    problems += [Problem(f"{name}: {each.problem}", each.fix) for name, each in faults.items() if each]
+    problems += _tuning_problems(stored)
     if problem := cache.write_problem():
         problems.append(Problem(problem, "set CUTEKERNELS_CACHE_DIR to a writable folder"))
+    if request.strict and (why := unusable[request.chain[0]]):
+        problem = f"CUTEKERNELS_STRICT forbids a fallback, and {request.chain[0]} is not usable: {why}"
+        problems.append(
+            Problem(problem, "unset CUTEKERNELS_STRICT, or set CUTEKERNELS_BACKEND to a usable one")
+        )
     tuned = sum(owner == card for owner, _ in stored.tiles)
 
-    lines = table("", "")
-    lines.show_header = False
-    lines.add_row("card", f"{card.name} ({card.arch})" if card else "PyTorch sees no NVIDIA GPU")
-    for name, version in found.items():
-        lines.add_row(name, version or "none")
-    for backend, why in unusable.items():
-        lines.add_row(f"backend {backend}", f"not usable: {why}" if why else "usable")
-    lines.add_row("cache", f"{cache.directory()}: {len(entries)} kernels, {sum(entries) / 2**20:.1f} MiB")
-    lines.add_row("tuning", f"{tuning.path()}: {len(stored.tiles)} plans, {tuned} of them for this card")
+    lines = [
+        ("card", f"{card.name} ({card.arch})" if card else "PyTorch sees no NVIDIA GPU"),
+        *((name, version or "none") for name, version in found.items()),
+        *((f"backend {name}", f"not usable: {why}" if why else "usable") for name, why in unusable.items()),
+        ("cache", f"{cache.directory()}: {len(entries)} kernels, {sum(entries) / 2**20:.1f} MiB"),
+        ("tuning", f"{tuning.path()}: {len(stored.tiles)} plans, {tuned} of them for this card"),
+    ]
     facts: dict[str, Any] = {
         "backends": {backend: {"usable": not why, "detail": why} for backend, why in unusable.items()},
         "cache": {"folder": str(cache.directory()), "kernels": len(entries), "bytes": sum(entries)},
         "tuning": {"file": str(tuning.path()), "plans": len(stored.tiles), "for_this_card": tuned},
         "problems": [problem._asdict() for problem in problems],
     }
-    chosen = next(backend for backend in current.request.chain if not unusable[backend])
-    verdict = f"Problems: {len(problems) or 'none'}. Calls will run on {chosen}."
+    # A compiler that fails is no reason for a fallback: its error is raised.
+    chosen = next(backend for backend in request.chain if not _why_not(backend, arch))
+    raises = mistakes or faults.get(chosen) or (request.strict and chosen != request.chain[0])
+    fate = "raise an error" if raises else f"run on {chosen}"
+    verdict = f"Problems: {len(problems) or 'none'}. Calls will {fate}."
     advice = [f"\n{each.problem}\n  Fix: {each.fix}" for each in problems]
-    return Outcome(not problems, verdict, facts, [lines, *advice, ""])
+    return Outcome(not problems, verdict, facts, [table((), lines), *advice, ""])
+
+
+def _fault(backend: str, arch: Arch | None, driver: str | None) -> Problem | None:
+    """What stops a backend that the dispatcher would choose from building, loading and running a kernel."""
+    if arch is None or _why_not(backend, arch):
+        return None
+    if backend == CUTEDSL and driver and tuple(map(int, driver.split("."))) < _ITS_CUDA:
+        return Problem(
+            f"the driver runs only CUDA {driver}", f"upgrade the driver to {_LEAST_DRIVER} or later"
+        )
+    case = RMS_NORM.case(2, 64, frozen=("x", "weight"))
+    try:
+        if backend == CUTEDSL:  # The cache could hide a compiler that no longer works.
+            from cutekernels.ops._cute import jit
+
+            jit.link(jit.object_code(launches(case, str(arch))[0], arch))
+        parity.check_accuracy(case, backend, device())
+    except Exception as error:  # A broken install can raise anything.
+        return Problem(f"a small kernel failed: {first_line(error, most=200)}", _INSTALL[backend])
+    return None
 
 
 def _why_not(backend: str, arch: Arch | None) -> str | None:
@@ -116,7 +153,21 @@ def _tuning_problems(stored: tuning.Stored) -> Iterator[Problem]:
     for (card, key), tile in stored.tiles.items():
         if key.kernel not in KERNELS or key.dtype not in dtypes:
             broken: str | None = "there is no such kernel"
+        elif key.op not in _users_of(key.kernel):
+            broken = "no op of that name runs that kernel"
         else:
             broken = fault(KERNELS[key.kernel], key.width, dtypes[key.dtype], card.arch, tile)
         if broken:
             yield Problem(tuning.describe_illegal(card, key, broken), "remove it, or tune that op again")
+
+
+def _users_of(kernel: str) -> set[str]:
+    """The names that calls of a kernel's family are recorded under."""
+    family = kernel.partition(".")[0]
+    fused = {
+        "cross_entropy": ["fused_linear_cross_entropy.loss", "fused_linear_logprob.loss"],
+        "divergence": ["fused_linear_jsd.loss"],
+        "scaling": [f"{name}.scale" for name, op in OPS_BY_NAME.items() if op.is_fused_linear],
+    }
+    own = (name for name, op in OPS_BY_NAME.items() if op.function.__module__.split(".")[2] == family)
+    return {*own, *fused.get(family, ())}

@@ -1,24 +1,23 @@
 """What a command hands back, and how it is shown."""
 
 import importlib.metadata
+import io
 import platform
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from rich import box
 from rich.console import Console
 from rich.progress import track
-from rich.table import Column, Table
 from rich.text import Text
 
 import cutekernels
+from cutekernels._source import SOURCE_HASH
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.ops._cute import tuning
-from cutekernels.ops._source import SOURCE_HASH
 
 FORMAT = 1
 _PACKAGES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings")
@@ -95,13 +94,18 @@ def first_line(error: BaseException, most: int | None = None) -> str:
     return f"{type(error).__name__}: {message[:most]}"
 
 
-def terminal() -> Console:
-    return Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 200)
+def terminal(width: int | None = None) -> Console:
+    """A character that the output's encoding lacks is printed as its escape."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return Console(highlight=False, markup=False, emoji=False, width=width)
 
 
-def table(*titles: str) -> Table:
-    columns = (Column(title, overflow="fold") for title in titles)
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def show(outcome: Outcome) -> None:
+    console = terminal()
+    for part in outcome.parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+    console.print(outcome.verdict, style="green" if outcome.passed else "red", soft_wrap=True)
 
 
 def progress(items: Iterable[_T], description: str, total: int) -> Iterable[_T]:

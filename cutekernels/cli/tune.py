@@ -19,11 +19,11 @@ from cutekernels.cli.reports import (
     first_line,
     progress,
     require_cutedsl,
-    table,
 )
 from cutekernels.cli.workers import compile_all
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
+from cutekernels.dispatch.tables import table
 from cutekernels.ops._cute import cache, tuning
 from cutekernels.ops._cute.backend import KERNELS
 from cutekernels.ops._cute.legality import candidates
@@ -65,19 +65,29 @@ def run(args: argparse.Namespace) -> Outcome:
     if problem := tuning.write_problem() or cache.write_problem():
         raise CommandError(f"nothing was tuned: {problem}")
 
-    contests = _contests([recipe.case for recipe in recipes], card.arch, args.candidates)
+    from cutekernels.ops._cute.occupancy import on_card
+
+    arch = on_card(card.arch, torch.device(device()))
+    contests = _contests([recipe.case for recipe in recipes], arch, args.candidates)
     if not contests:
         raise CommandError(f"nothing was tuned: {CUTEDSL} takes none of these shapes")
     contests = _compiled(contests, card.arch, args.workers)
     results = [_decide(contest, card) for contest in progress(contests, "timing", len(contests))]
 
-    rows = table("op", "kernel", "width", "dtype", "built-in µs", "tuned µs", "plan")
-    for each in results:
-        times = (f"{each[name]:.1f}" if each[name] else "-" for name in ("built_in", "best"))
-        rows.add_row(*(str(each[name]) for name in Key._fields), *times, each["problem"] or each["plan"])
-    kept = sum(not each["problem"] for each in results)
+    rows = table(("kernel", "built-in", "tuned", "plan"), map(_row, results))
+    problems = ["FAILED {op} ({kernel}): {problem}".format(**each) for each in results if each["problem"]]
+    kept = len(results) - len(problems)
     verdict = f"{kept} of {len(results)} plans for {card.name} were verified and stored in {tuning.path()}"
-    return Outcome(kept == len(results), verdict, {"file": str(tuning.path()), "plans": results}, [rows])
+    return Outcome(not problems, verdict, {"file": str(tuning.path()), "plans": results}, [rows, *problems])
+
+
+def _row(result: dict[str, Any]) -> tuple[str, ...]:
+    times = (f"{result[name]:.1f} us" if result[name] else "-" for name in ("built_in", "best"))
+    return (
+        "{op}\n{kernel}\n{width} x {dtype}".format(**result),
+        *times,
+        "not stored" if result["problem"] else result["plan"],
+    )
 
 
 def _contests(cases: list[Case], arch: Arch, most: int) -> list[_Contest]:

@@ -1,10 +1,15 @@
 """Spreads jobs over processes, because the compilers use one core each."""
 
+import contextlib
 import functools
 import multiprocessing
+import os
 import queue
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from multiprocessing.connection import Connection
+from multiprocessing.context import SpawnProcess
 from typing import Any, NamedTuple
 
 import torch
@@ -40,13 +45,13 @@ def run_all(
     if workers <= 1:  # This process is that one.
         return [noted(job, _attempt(function, job)) for job in progress(jobs, description, len(jobs))]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-    for worker in (crew := [_Worker() for _ in range(workers)]):
+    for worker in (crew := [_Worker(function) for _ in range(workers)]):
         idle.put(worker)
 
     def hand_over(job: Any) -> Any:
         worker = idle.get()
         try:
-            return noted(job, worker.run(function, job))
+            return noted(job, worker.run(job))
         finally:
             idle.put(worker)
 
@@ -67,6 +72,17 @@ def compile_all(launches: Sequence[Launch], arch: Arch, workers: int) -> list[Fa
     return run_all(functools.partial(_compile, arch), launches, workers, "compiling")
 
 
+def end_with_parent() -> None:
+    """For a worker to call first. Nothing else ends it if its parent is terminated or killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _compile(arch: Arch, launch: Launch) -> None:
     import_problem(CUTEDSL)  # The quick way to import it.
     from cutekernels.ops._cute import jit
@@ -81,29 +97,51 @@ def _attempt(function: Callable[[Any], Any], job: Any) -> Any:
         return Failure(first_line(error))
 
 
+def _serve(function: Callable[[Any], Any], jobs: Connection) -> None:
+    end_with_parent()
+    torch.set_num_threads(1)
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            jobs.send(_attempt(function, jobs.recv()))
+
+
 class _Worker:
     """A process of its own, which is replaced after a failure: a GPU fault would spoil all its later jobs."""
 
-    def __init__(self) -> None:
-        self._pool: ProcessPoolExecutor | None = None
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function, self._is_busy = function, False
+        self._running: tuple[SpawnProcess, Connection] | None = None
 
-    def run(self, function: Callable[[Any], Any], job: Any) -> Any:
-        spawn = multiprocessing.get_context("spawn")
-        self._pool = self._pool or ProcessPoolExecutor(1, spawn, torch.set_num_threads, (1,))
+    def run(self, job: Any) -> Any:
+        _, pipe = self._running = self._running or self._start()
+        self._is_busy = True
         try:
-            result = self._pool.submit(_attempt, function, job).result(PATIENCE_SECONDS)
-        except TimeoutError:
-            result = Failure(f"no result in {PATIENCE_SECONDS} s, so a kernel may have hung")
-        except BrokenExecutor:
+            pipe.send(job)
+            hung = Failure(f"no result in {PATIENCE_SECONDS} s, so a kernel may have hung")
+            result = pipe.recv() if pipe.poll(PATIENCE_SECONDS) else hung
+        except (EOFError, OSError):
             result = Failure("its process died")
         if isinstance(result, Failure):
-            self.stop(at_once=True)
+            self.stop()
+        self._is_busy = False
         return result
 
-    def stop(self, at_once: bool = False) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            if at_once or pool._pending_work_items:
-                for process in pool._processes.values():
-                    process.kill()
-            pool.shutdown()
+    def stop(self) -> None:
+        """An idle process ends by itself, which lets a sanitizer around it write its report."""
+        running, self._running = self._running, None
+        if running is not None:
+            process, pipe = running
+            if self._is_busy:
+                process.kill()
+            else:
+                pipe.close()
+            process.join()
+
+    def _start(self) -> tuple[SpawnProcess, Connection]:
+        pipe, far_end = multiprocessing.Pipe()
+        with far_end:
+            process = multiprocessing.get_context("spawn").Process(
+                target=_serve, args=(self._function, far_end)
+            )
+            process.start()
+        return process, pipe

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cutekernels.dispatch import signal
 from cutekernels.dispatch.records import Call, Reason
-from cutekernels.dispatch.tables import Tabular
+from cutekernels.dispatch.tables import Footnotes, Tabular
 
 _MEANINGS = {
     Reason.DEVICE: "the tensors are not on an NVIDIA GPU",
@@ -48,7 +48,7 @@ def counter_for(call: Call) -> Counter:
 class Summary(Tabular, Mapping[Path, int]):
     """The number of calls for each `(op, phase, backend, reason)`. A native call's reason is None."""
 
-    columns = ("op", "phase", "ran on", "calls", "path")
+    columns = ("op", "forward", "backward", "path")
 
     def __init__(self, counts: Mapping[Path, int]) -> None:
         self._counts, self._caveats = dict(counts), dict(_caveats)
@@ -62,11 +62,18 @@ class Summary(Tabular, Mapping[Path, int]):
     def __len__(self) -> int:
         return len(self._counts)
 
-    def _cells(self) -> Iterator[tuple[str, ...]]:
-        for path in sorted(self, key=lambda path: (path.op, path.phase != "forward")):
-            direct = "matrix product" if path.op in _products else f"native{self._caveats.get(path, '')}"
-            how = f"fallback ({path.reason}): {_MEANINGS[path.reason]}" if path.reason else direct
-            yield path.op, path.phase, path.backend, f"{self[path]:,}", how
+    def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
+        ways = dict.fromkeys((path.op, path.backend, path.reason) for path in self)
+        for op, backend, reason in sorted(ways, key=lambda way: way[0]):
+            paths = [Path(op, phase, backend, reason) for phase in ("forward", "backward")]
+            if reason:
+                note = notes.mark(f"fallback ({reason}): {_MEANINGS[reason]}")
+                how = f"{backend.removeprefix('nvidia-')} fallback {note}"
+            elif caveat := max(self._caveats.get(path, "") for path in paths):
+                how = f"{backend} {notes.mark(f'native{caveat}')}"
+            else:
+                how = f"{backend} {'matrix product' if op in _products else 'native'}"
+            yield op, *(f"{self[path]:,}" if path in self else "-" for path in paths), how
 
 
 def summary() -> Summary:

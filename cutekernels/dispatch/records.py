@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 
 import torch
 
-from cutekernels.dispatch.tables import Tabular
+from cutekernels.dispatch.tables import Footnotes, Tabular
 
 JSON_FORMAT = 1
 
@@ -93,7 +93,7 @@ class Call:
 class Trace(Tabular, Sequence[Call]):
     """Calls, in the order in which they were made."""
 
-    columns = ("op", "phase", "input", "backend", "path")
+    columns = ("op", "phase", "input", "path")
 
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self._calls = list(calls)
@@ -108,12 +108,14 @@ class Trace(Tabular, Sequence[Call]):
     def __len__(self) -> int:
         return len(self._calls)
 
-    def _cells(self) -> Iterator[tuple[str, ...]]:
+    def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
         for call in self:
-            first = f"{'×'.join(map(str, call.shapes[0]))} {dtype_name(call.dtypes[0])}"
+            dtype = dtype_name(call.dtypes[0]).replace("bfloat", "bf").replace("float", "fp")
+            kind = "product" if call.is_product else "fallback" if call.fallbacks else "native"
             native = f"native{call.caveat}: {call.plan}" if call.plan else "native"
-            path = str(call.plan) if call.is_product else "\n".join(map(str, call.fallbacks)) or native
-            yield call.op, call.phase, first, call.backend, path
+            path = str(call.plan) if call.is_product else "; ".join(map(str, call.fallbacks)) or native
+            shape = "x".join(map(str, call.shapes[0]))
+            yield call.op, call.phase, f"{shape} {dtype}", f"{kind} {notes.mark(f'{call.backend}, {path}')}"
 
     def to_json(self) -> str:
         """The calls as a JSON document, in the format of docs/backends.md."""

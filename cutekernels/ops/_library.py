@@ -12,10 +12,10 @@ from torch import Tensor
 from torch._C import _is_torch_function_mode_enabled
 from torch.autograd import profiler
 
+from cutekernels._source import SOURCE_HASH
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.stage import Route, Stage
 from cutekernels.ops._routes import describe, remember, routes
-from cutekernels.ops._source import SOURCE_HASH
 from cutekernels.ops._tensors import Tensors, is_differentiated
 
 if TYPE_CHECKING:

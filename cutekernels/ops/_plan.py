@@ -67,10 +67,10 @@ def vector_for(width: int, itemsize: int, arch: Arch) -> int:
 def make_tile(
     width: int, itemsize: int, arch: Arch, elements: int, *, threads: int, cluster: int = 1, parts: int = 1
 ) -> Tile:
-    """Each thread holds at most `elements`, and narrow rows are packed into blocks of up to `threads`."""
+    """Each thread holds one vector or at most `elements`. Narrow rows share blocks of up to `threads`."""
     vector = vector_for(width, itemsize, arch)
     vectors = ceil_div(max(width, 1), vector * cluster * parts)
-    lanes = ceil_div(vectors, elements // vector)
+    lanes = ceil_div(vectors, max(elements // vector, 1))
     if lanes > WARP:
         lanes = round_up(lanes, WARP)
     else:  # Enough lanes that one step covers a 128-byte line.

@@ -12,7 +12,7 @@ def expect_native(backend: str = CUTEDSL, *, phase: str | None = None) -> Abstra
 
     `phase`, "forward" or "backward", confines this to the calls of that phase.
     """
-    check_backend(backend, "backend", CHAIN)
+    backend = check_backend(backend, "backend", CHAIN)
     return _expect(lambda call: call.backend == backend and not call.fallbacks, f"native on {backend}", phase)
 
 
@@ -22,7 +22,7 @@ def expect_fallback(
     """Assert that calls are made, and that each falls back for `reason` and runs on `to`."""
     if reason not in tuple(Reason):
         raise ValueError(f"reason must be one of {', '.join(repr(str(r)) for r in Reason)}; got {reason!r}")
-    check_backend(to, "to", CHAIN)
+    to = check_backend(to, "to", CHAIN)
     wanted = f"a fallback to {to} ({reason})"
     return _expect(lambda call: call.backend == to and call.reason == reason, wanted, phase)
 

@@ -1,4 +1,5 @@
 import json
+import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ def command(capsys):
     """Run a command line in this process."""
 
     def run(line, status=0):
-        assert cli.main(line.split()) == status, capsys.readouterr()
+        assert cli.main(shlex.split(line)) == status, capsys.readouterr()
         out, err = capsys.readouterr()
         return json.loads(out) if "--json" in line else SimpleNamespace(out=out, err=err)
 

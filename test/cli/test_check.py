@@ -1,9 +1,11 @@
 """`cutekernels check`."""
 
+import signal
+
 import pytest
 
+from cutekernels._source import SOURCE_HASH
 from cutekernels.cli import workers
-from cutekernels.ops._source import SOURCE_HASH
 from cutekernels.testing.table import CASES
 
 ONE_CELL = "check --op fused_add_rms_norm --shape 33x1024 --check-grad"
@@ -56,6 +58,14 @@ def test_it_shares_the_suites_cells_and_their_declared_fallbacks(command, card):
     assert (report["counts"]["fallback"], report["counts"]["failed"]) == (1, 0)
 
 
+def test_it_prints_totals_by_op_and_cells_only_on_request(command, card):
+    line = "check --op geglu swiglu --dtype fp16 --workers 1"
+    brief = command(line).out.splitlines()
+    assert [row.split()[0] for row in brief if row.strip("- ")][:3] == ["op", "swiglu", "geglu"]
+    assert len(brief) == 6
+    assert "max abs" in command(f"{line} --verbose").out
+
+
 def test_it_fails_where_nothing_can_run_on_the_backend(command, no_gpu):
     assert "nothing ran on nvidia-cutedsl" in command("check", status=1).out
     assert not command("check --backend nvidia-triton --json", status=1)["passed"]
@@ -94,3 +104,13 @@ def test_a_job_that_kills_its_process_or_hangs_fails_alone(monkeypatch):
     jobs = ["__import__('os')._exit(1)", "__import__('time').sleep(600)", "1", "2", "3", "4"]
     died, hung, *others = workers.run_all(eval, jobs, 2, "failing")
     assert ("died" in died.problem, "hung" in hung.problem, others) == (True, True, [1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_workers_end_with_their_parent(name, python):
+    script = f"""
+        from cutekernels.cli import workers
+        job = "import os, signal, time; os.kill(os.getppid(), signal.{name}); time.sleep(900)"
+        workers.run_all(exec, [job, *["import time; time.sleep(900)"] * 5], 2, "waiting")
+    """
+    python(script)(status=-signal.Signals[name])  # It waits for all who hold the output's pipe.

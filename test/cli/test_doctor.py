@@ -61,3 +61,28 @@ def test_each_problem_comes_with_its_fix(command, pretend_card, monkeypatch, tmp
 def test_a_gpu_that_pytorch_does_not_see(driver, built, fix):
     [problem] = doctor._gpu_problems(None, {"driver-cuda": driver, "torch-cuda": built})
     assert fix in problem.fix
+
+
+def test_strict_with_no_gpu_is_a_problem(command, no_gpu, monkeypatch):
+    monkeypatch.setenv("CUTEKERNELS_STRICT", "true")
+    report = command("doctor --json", status=1)
+    assert "Calls will raise" in report["verdict"]
+    assert "unset CUTEKERNELS_STRICT" in report["problems"][-1]["fix"]
+
+
+def test_an_old_driver_is_a_problem(command, card, monkeypatch):
+    monkeypatch.setattr(reports, "_driver_cuda", lambda: "12.8")
+    report = command("doctor --json", status=1)
+    assert not report["backends"]["nvidia-cutedsl"]["usable"]
+    assert "575.51.03" in report["problems"][0]["fix"]
+
+
+@pytest.mark.parametrize("step", ["object_code", "link"])
+def test_usable_means_that_a_kernel_was_built_and_loaded(step, command, card, monkeypatch):
+    from cutekernels.ops._cute import jit
+
+    command("doctor")  # A cached kernel must not hide the fault.
+    monkeypatch.setattr(jit, step, lambda *args: 1 / 0)
+    report = command("doctor --json", status=1)
+    assert "ZeroDivisionError" in report["backends"]["nvidia-cutedsl"]["detail"]
+    assert "Calls will raise" in report["verdict"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels.cli import tune
+from cutekernels.cli import doctor, tune
 from cutekernels.cli.reports import device
 from cutekernels.ops._cute import tuning
 from cutekernels.ops._cute.backend import KERNELS
@@ -87,6 +87,7 @@ def test_every_op_can_be_tuned(op, command, pretend_card, tuning_file, monkeypat
     plans = command(f"tune --op {op.name} --shape 2x4x8x64 --candidates 2 --json")["plans"]
     assert {each["op"].partition(".")[0] for each in plans} == {op.name}
     assert len(tuning.read(tuning_file).tiles) == len(plans)
+    assert not list(doctor._tuning_problems(tuning.read(tuning_file)))
 
 
 def test_tuning_again_keeps_all_other_entries(command, card, rigged, tuning_file):
@@ -130,6 +131,7 @@ def test_format_1_serves_only_its_op_width_dtype_and_card(card, tuning_file):
         ({"tile": TILE | {"steps": "1"}}, "steps must be of type int"),
         ({"tile": None}, "expected an object"),
         ({"width": 1024.0}, "width must be of type int"),
+        ({"width": -5}, "width must be from 1 to"),
         ({"arch": "new"}, "arch must look like"),
     ],
 )
@@ -146,7 +148,26 @@ def test_a_bad_entry_is_reported_and_not_used(command, card, tuning_file, change
     assert tuning_file.read_bytes() == before
 
 
-@pytest.mark.parametrize("contents", [b"", b"\xff{", b"[]", b'{"format": 1}', b'{"format": 2, "plans": []}'])
+@pytest.mark.parametrize("op", ["sofmax", "softmax", "rms_norm.loss"])
+def test_doctor_finds_an_entry_that_no_call_can_use(op, command, card, tuning_file):
+    write(tuning_file, entry(card, op=op))
+    assert "no op of that name runs that kernel" in command("doctor", status=1).out
+
+
+def test_a_huge_file_is_refused_unread(command, card, tuning_file):
+    with tuning_file.open("wb") as file:
+        file.truncate(9 * 2**30)
+    assert "larger than 32 MiB" in command("doctor", status=1).out
+
+
+NESTED = [b'{"format": 1, "plans": %b}' % (b"[" * depth + b"]" * depth) for depth in (40, 2000)]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [b"", b"\xff{", b"[]", b'{"format": 1}', b'{"format": 2, "plans": []}', *NESTED],
+    ids=lambda contents: f"{contents[:26]}{len(contents)}",
+)
 def test_an_unreadable_file_is_reported_and_never_replaced(command, card, tuning_file, contents):
     tuning_file.write_bytes(contents)
     with pytest.warns(RuntimeWarning, match="built-in plans"):

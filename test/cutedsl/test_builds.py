@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.backends import arch_refusal
 from cutekernels.ops._cute.backend import KERNELS
 from cutekernels.ops._operands import Role
 from cutekernels.testing.builds import launches, representatives
@@ -35,6 +36,7 @@ from cutekernels.testing.table.loss_ops import (
 
 pytestmark = pytest.mark.compiler
 
+READ = ("sm_90", "sm_100", "sm_103", "sm_120")  # Their machine code is read.
 case = functools.partial(Case, path=NATIVE)
 # Plans at the widths of real models, where registers are tightest.
 LARGE_PLANS = [
@@ -135,6 +137,29 @@ def test_every_class_of_plan(name, op):
 def test_every_kernel_on_hopper():
     for launch in {launch[0].key.kernel: launch for _, launch in reversed(classes("sm_90"))}.values():
         check_build(launch, "sm_90")
+
+
+def test_every_other_architecture_that_the_dispatcher_accepts():
+    import cutlass
+
+    from cutekernels.ops._cute.jit import compile_plans
+
+    known = {Arch.parse(name) for name in cutlass.Arch.__members__}
+    others = [arch for arch in known if not arch_refusal("nvidia-cutedsl", arch) and str(arch) not in READ]
+    assert others
+    for arch in others:
+        found = [
+            *launches(SOFTMAX.case(32, 32000), str(arch)),
+            *launches(RMS_NORM.case(32, 24000), str(arch)),
+        ]
+        # The assembler refuses a launch that asks for more threads or blocks than an SM has.
+        ever = [launch for _, launch in classes(str(arch))]
+        found += [
+            max(ever, key=lambda launch: launch[0].min_blocks * launch[0].tile.threads ** power)
+            for power in (0, 1)
+        ]
+        for launch in found:
+            compile_plans(launch, arch)
 
 
 @pytest.mark.parametrize("case", LARGE_PLANS, ids=str)

@@ -106,6 +106,40 @@ def test_first_calls_on_autograds_thread_and_during_capture(python):
     python(script)()
 
 
+@pytest.mark.gpu
+def test_threads_that_make_a_first_call_together(python):
+    script = """
+        import faulthandler, threading, torch, cutekernels as ck
+        from concurrent.futures import ThreadPoolExecutor
+
+        def normalise(x):
+            together.wait()
+            return ck.rms_norm(x, eps=0.0)
+
+        faulthandler.dump_traceback_later(120, exit=True)
+        ck.set_backend("nvidia-cutedsl", strict=True)
+        together = threading.Barrier(4)
+        with ThreadPoolExecutor(4) as threads:
+            for width in range(64, 128, 8):
+                x = torch.ones(4, width, device="cuda")
+                for y in threads.map(normalise, [x] * 4):
+                    torch.testing.assert_close(y, x)
+    """
+    python(script)()
+
+
+@pytest.mark.gpu
+def test_the_cards_limits_are_asked_for():
+    from cutekernels.ops._cute.occupancy import limits_of, resident_clusters
+
+    limits, card = limits_of(0), torch.cuda.get_device_properties(0)
+    assert limits.threads == card.max_threads_per_multi_processor
+    assert limits.shared_kib * 1024 == card.shared_memory_per_multiprocessor
+    assert resident_clusters(0, limits.cluster, 1, card.shared_memory_per_block_optin) >= 1
+    if card.multi_processor_count >= 128 and card.major in (9, 10):
+        assert limits.cluster == 16
+
+
 @pytest.mark.two_gpus
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_tensors_on_a_device_that_is_not_current(case, gpu_target):

@@ -1,4 +1,6 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -46,8 +48,48 @@ def test_the_environment_sets_the_starting_value(python):
     python(script, CUTEKERNELS_BACKEND="nvidia-triton", CUTEKERNELS_STRICT="1")()
 
 
+@pytest.mark.parametrize(
+    ("value", "strict"), [("true", True), (" Yes", True), ("ON", True), ("False", False), ("", False)]
+)
+def test_ways_to_write_the_variables(value, strict, monkeypatch):
+    monkeypatch.setenv("CUTEKERNELS_STRICT", value)
+    monkeypatch.setenv("CUTEKERNELS_BACKEND", "CuteDSL")
+    assert choice.read_environment() == (("nvidia-cutedsl", strict), [])
+
+
 @pytest.mark.parametrize("variable", ["CUTEKERNELS_BACKEND", "CUTEKERNELS_STRICT"])
-def test_a_bad_environment_value_is_named(variable, monkeypatch):
-    monkeypatch.setenv(variable, "yes")
+def test_a_bad_variable_is_named_by_the_first_call(variable, monkeypatch):
+    monkeypatch.setenv(variable, "maybe")
+    monkeypatch.setattr(choice.current, "__dict__", vars(choice._Choice()))
     with pytest.raises(ValueError, match=f"^{variable} must be"):
-        choice._request_from_environment()
+        ck.rms_norm(torch.ones(2, 8))
+
+
+@pytest.mark.parametrize("name", ["triton", "Triton", "NVIDIA-Triton", "nvidia_triton"])
+def test_ways_to_write_a_backend(name):
+    ck.set_backend(name)
+    assert ck.get_backend() == "nvidia-triton"
+
+
+@pytest.mark.parametrize("first_out", [0, 1])
+def test_blocks_of_several_threads_may_end_in_any_order(first_out):
+    names, blocks = ["torch", "nvidia-triton"], [ExitStack(), ExitStack()]
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        threads = [one, other]
+        for thread, block, name in zip(threads, blocks, names, strict=True):
+            thread.submit(block.enter_context, ck.use_backend(name)).result()
+        threads[first_out].submit(blocks[first_out].close).result()
+        assert ck.get_backend() == names[1 - first_out]
+        threads[1 - first_out].submit(blocks[1 - first_out].close).result()
+    assert ck.get_backend() == "auto"
+
+
+def test_a_block_inside_a_compiled_function():
+    @torch.compile(fullgraph=True, backend="eager")
+    def normalise(x):
+        with ck.use_backend("torch"):
+            return ck.rms_norm(x)
+
+    with ck.testing.expect_native("torch"):
+        normalise(torch.ones(2, 8))
+    assert ck.get_backend() == "auto"

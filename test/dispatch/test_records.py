@@ -96,3 +96,21 @@ def test_records_and_counts_say_when_a_plan_is_another_architectures(pretend_gpu
         ck.rms_norm(x)
     assert (calls[0].planned_for, calls[0].plan.tile.vector) == (None, 8)
     assert "sm_100" not in str(ck.summary())
+
+
+@pytest.mark.compiler
+def test_tables_fit_80_columns_in_ascii_and_give_each_reason_once(pretend_gpu, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    pretend_gpu("sm_100")
+    weight = torch.ones(264, 8, dtype=torch.bfloat16, requires_grad=True)
+    with ck.trace() as calls:
+        ck.fused_linear_cross_entropy(X, weight, torch.tensor([1, 2])).backward()
+        ck.rms_norm(X.double()).sum().backward()
+        ck.softmax(X.double())
+    for text in (str(calls), str(ck.summary())):
+        assert text.isascii()
+        assert max(map(len, text.splitlines())) <= 80
+        rows = [line for line in text.splitlines() if line.startswith("fused_linear_cross_entropy.")]
+        assert all("native" in row or "product" in row for row in rows)
+        assert "fused_linear_cross_entropy.weight_grad" in {row.split()[0] for row in rows}
+        assert text.count("nvidia-cutedsl refused (dtype)") + text.count("fallback (dtype)") == 1

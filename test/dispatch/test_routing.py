@@ -153,5 +153,7 @@ def test_explain_checks_its_arguments():
 
 
 def test_ways_to_write_an_architecture():
-    assert {Arch.parse(text) for text in ("sm_100", "sm100a", "SM_100a", "10.0")} == {Arch(10, 0)}
-    assert str(Arch.parse("9.0")) == "sm_90"
+    assert {
+        Arch.parse(text) for text in ("sm_100", "sm100a", "SM_100a", "10.0", "100", "B200", "NVIDIA GB200")
+    } == {Arch(10, 0)}
+    assert {str(Arch.parse(text)) for text in ("9.0", "90", "90a", "h100")} == {"sm_90"}

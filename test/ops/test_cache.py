@@ -2,6 +2,11 @@
 
 import dataclasses
 import errno
+import os
+import platform
+import re
+import shutil
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -9,9 +14,9 @@ import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels._source import hash_sources
 from cutekernels.dispatch.arch import Arch
 from cutekernels.ops._cute import cache
-from cutekernels.ops._source import hash_sources
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +108,11 @@ def test_the_key_holds_all_that_shapes_the_code(jit, monkeypatch):
     ]
     assert jit.cache_key([plan_for(4001)], arch) == keys[0]
     keys.append(jit.cache_key([dataclasses.replace(plan, constants={"round_first": True})], arch))
-    for owner, name in [(jit, "SOURCE_HASH"), (jit.cutlass, "__version__"), (jit.cutlass, "CUDA_VERSION")]:
+    for owner, name in [
+        (jit._source, "SOURCE_HASH"),
+        (jit.cutlass, "__version__"),
+        (jit.cutlass, "CUDA_VERSION"),
+    ]:
         monkeypatch.setattr(owner, name, "other")
         keys.append(jit.cache_key([plan], arch))
     assert len(set(keys)) == len(keys)
@@ -147,3 +156,42 @@ def test_new_row_counts_and_cached_kernels_compile_nothing(jit, monkeypatch, fre
     monkeypatch.setattr(jit, "_loaded", {})
     for rows in (2, 16, 17, 5000):
         step(rows)
+
+
+@pytest.mark.compiler
+def test_code_that_was_edited_after_the_import_is_not_stored(python, folder, tmp_path):
+    shutil.copytree(Path(ck.__file__).parent, tmp_path / "cutekernels")
+    script = f"""
+        import sys; sys.path.insert(0, {str(tmp_path)!r})
+        import pathlib, torch, cutekernels as ck
+        from cutekernels.dispatch.arch import Arch
+        kernel = pathlib.Path({str(tmp_path)!r}, "cutekernels/ops/norm/nvidia_cutedsl.py")
+        original = kernel.read_text()
+        kernel.write_text(original.replace(".rsqrt()", ".sqrt()"))
+        [call] = ck.explain(ck.rms_norm, torch.empty(4, 64, device="meta"), arch="sm_100")
+        kernel.write_text(original)
+        from cutekernels.ops._cute import jit
+        jit.load([call.plan], Arch(10, 0))
+    """
+    assert "nvidia_cutedsl.py has changed since it was imported" in python(script)()
+    assert not folder.exists()
+
+
+@pytest.mark.compiler
+def test_a_python_without_memfd_create(jit, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert callable(jit.load([plan_for(4)], Arch(10, 0)))
+
+
+@pytest.mark.compiler
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86 code with objdump"
+)
+def test_host_code_needs_no_extension_of_the_cpu_that_built_it(jit, tmp_path):
+    (tmp_path / "kernel.o").write_bytes(jit.fetch([plan_for(4)], Arch(10, 0)))
+    listing = subprocess.check_output(
+        ["objdump", "-d", "--no-show-raw-insn", tmp_path / "kernel.o"], text=True
+    )
+    opcodes = set(re.findall(r"^ *\w+:\t(\w+)", listing, re.MULTILINE))
+    assert "call" in opcodes
+    assert not {opcode for opcode in opcodes if opcode.startswith(("v", "k"))}  # AVX and AVX-512.

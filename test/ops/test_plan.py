@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels.dispatch.arch import Arch
-from cutekernels.testing.builds import launches, launches_in
+from cutekernels.dispatch.arch import Arch, Limits
+from cutekernels.ops import _tilings
+from cutekernels.testing.builds import explained, launches, launches_in
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import CASES, GROUP_NORM, OPS, RMS_NORM
 from cutekernels.testing.table.common import DTYPES
@@ -131,6 +132,30 @@ def test_group_norm_reads_once_where_a_cluster_holds_a_group(shape, groups, arch
         }
         plan = found["group_norm.group_backward"]
         assert (plan.pool, plan.pool * plan.tile.rows) == (blocks, shape[1] // groups)
+
+
+@pytest.mark.parametrize("cluster", [8, 4, 1])
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, monkeypatch):
+    from cutekernels.ops._cute import occupancy
+
+    monkeypatch.setattr(occupancy, "arch_of", lambda device: Arch(9, 0))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(occupancy, "limits_of", lambda device: Limits(cluster, 228, 2048, 32))
+    for width in (4096, 32000, 65536, 128256, 262144):
+        calls = explained(op.case(3, width), "sm_90")
+        assert all(plan.cluster <= cluster for launch in launches_in(calls) for plan in launch)
+        assert {call.reason for call in calls} <= {None, "shape"}
+        if width == 4096 or (cluster == 8 and not documented_limits()[op.name, "sm_90"][0]):
+            assert not any(call.fallbacks for call in calls)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_tiling_has_a_tile_for_every_row(arch):
+    for tiling in (each for each in vars(_tilings).values() if isinstance(each, _tilings.Tiling)):
+        for width, itemsize in itertools.product((1, 100, 4096, 50257, 2**17, 2**18, 2**20), (2, 4)):
+            if not tiling.max_width or width <= tiling.max_width(Arch.parse(arch)):
+                assert tiling.tiles(width, itemsize, Arch.parse(arch))[0].columns >= width
 
 
 def test_sm_103_has_the_plans_of_sm_100():

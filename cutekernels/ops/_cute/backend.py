@@ -40,7 +40,9 @@ class RowKernel:
         KERNELS[self.name] = self
 
     def plan(self, signature: Signature, arch: Arch) -> RowPlan | Refusal:
-        width, roles = width_of(signature), self.operands.roles
+        from cutekernels.ops._cute.occupancy import on_card
+
+        width, roles, arch = width_of(signature), self.operands.roles, on_card(arch, signature.device)
         if self.tiling.max_width and width > (limit := self.tiling.max_width(arch)):
             detail = (
                 f"row of {width} elements exceeds the {limit} that a {self.tiling.holder} holds on {arch}"
@@ -53,6 +55,8 @@ class RowKernel:
             key, signature.device, arch, functools.partial(fault, self, width, widest, arch)
         )
         tile = tuned or self.built_in_tile(width, widest, arch)
+        if tile is None:
+            return Refusal(Reason.SHAPE, f"this card has no room for a plan for rows of {width} elements")
         pool = 0
         if self.tiling.pools:
             rows = next(iter(signature.tensors.values())).shape[-2]
@@ -88,8 +92,9 @@ class RowKernel:
         )
         return _staged(plan, arch)
 
-    def built_in_tile(self, width: int, dtype: torch.dtype, arch: Arch) -> Tile:
-        return next(t for t in self.tiling.tiles(width, dtype.itemsize, arch) if self.fits(t, dtype, arch))
+    def built_in_tile(self, width: int, dtype: torch.dtype, arch: Arch) -> Tile | None:
+        tiles = self.tiling.tiles(width, dtype.itemsize, arch)
+        return next((t for t in tiles if t.cluster <= arch.max_cluster and self.fits(t, dtype, arch)), None)
 
     def build(self, plan: RowPlan, signature: Signature) -> Launcher:
         return self.build_together([(plan, signature)])
@@ -124,7 +129,10 @@ class RowKernel:
         pool = arch.max_cluster * self.tiling.pools
         staged = dataclasses.replace(tile, stages=1)
         worst = Footprint(staged, self.sums, False, operands, line=GRANULE_BYTES, skewed=True, pool=pool)
-        return worst.shared_bytes <= arch.shared_bytes_each(max(tile.resident, 1))
+        blocks = max(tile.resident, 1)
+        return blocks <= arch.max_blocks(tile.threads) and worst.shared_bytes <= arch.shared_bytes_each(
+            blocks
+        )
 
     def _looks_ahead(self, tile: Tile, row_bytes: int, aligned: bool) -> bool:
         """A block loads nothing while it sums a row that it holds, or realigns one and awaits its numbers."""

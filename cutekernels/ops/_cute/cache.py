@@ -5,6 +5,7 @@ rename, so processes need no lock: at worst several build the same entry, and th
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -13,9 +14,9 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-_DIGEST_BYTES = 32
+from cutekernels import _source
 
-_unwritable: set[str] = set()
+_DIGEST_BYTES = 32
 
 
 def directory() -> Path:
@@ -34,10 +35,17 @@ def find(key: str) -> bytes | None:
 
 
 def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The entry for `key`, built and stored if it is missing or damaged."""
+    """The entry for `key`, built and stored if it is missing or damaged.
+
+    A key stands for the source as it was at import, but kernel modules are read when they are first needed.
+    So once the source has changed on disk, no entry is read or written.
+    """
+    if not _source_is_as_imported():
+        return build()
     if (contents := find(key)) is None:
         contents = build()
-        _store(_path(key), _digest(key, contents) + contents)
+        if _source_is_as_imported():
+            _store(_path(key), _digest(key, contents) + contents)
     return contents
 
 
@@ -77,15 +85,22 @@ def _digest(key: str, contents: bytes) -> bytes:
     return hashlib.sha256(key.encode() + contents).digest()
 
 
+def _source_is_as_imported() -> bool:
+    if changed := _source.changed_file():
+        _warn_once(f"does not use its kernel cache, because {changed} has changed since it was imported")
+    return not changed
+
+
 def _store(path: Path, entry: bytes) -> None:
     try:
         write_atomically(path, entry)
     except OSError as error:
-        if (folder := str(path.parent)) not in _unwritable:
-            _unwritable.add(folder)
-            warnings.warn(
-                f"cutekernels cannot write its kernel cache in {folder} ({error.strerror}), so each process "
-                "will compile again. Set CUTEKERNELS_CACHE_DIR to a writable folder.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        _warn_once(
+            f"cannot write its kernel cache in {path.parent} ({error.strerror}), so each process will "
+            "compile again. Set CUTEKERNELS_CACHE_DIR to a writable folder"
+        )
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"cutekernels {problem}.", RuntimeWarning, stacklevel=1)

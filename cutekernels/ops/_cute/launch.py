@@ -1,7 +1,7 @@
 """The host side of a row kernel: its grid, its scratch memory and its arguments."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import tvm_ffi
@@ -11,7 +11,7 @@ from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-def
 from cutekernels.dispatch.arch import arch_of
 from cutekernels.dispatch.signature import Launcher, Signature
 from cutekernels.ops._cute import jit
-from cutekernels.ops._cute.occupancy import resident_clusters
+from cutekernels.ops._cute.occupancy import on_card, resident_clusters
 from cutekernels.ops._cute.plan import RowPlan
 from cutekernels.ops._layout import Layout, rank_rows
 from cutekernels.ops._operands import STRIDED, Role
@@ -35,7 +35,7 @@ def launcher(shares: Sequence[Share]) -> Launcher:
     device = shares[0].signature.device
     index, arch = device.index, arch_of(device)
     assert arch is not None
-    kernel = jit.load([share.plan for share in shares], arch)
+    loaded = jit.load([share.plan for share in shares], arch)
 
     values: list[float] = []
     partials, all_rows = 0, sum(share.layout.rows for share in shares)
@@ -45,7 +45,8 @@ def launcher(shares: Sequence[Share]) -> Launcher:
         if plan.batched:
             clusters = min(ceil_div(clusters, _BATCH_TURNS), _MAX_BATCH_CLUSTERS)
         elif plan.tile.resident:
-            resident = resident_clusters(index, arch, plan.tile.cluster, plan.tile.resident)
+            room = on_card(arch, device).shared_bytes_each(plan.tile.resident)
+            resident = resident_clusters(index, plan.tile.cluster, plan.tile.resident, room)
             clusters = min(clusters, max(resident * rows // all_rows, 1))
         values += [clusters, layout.batches, rows, 4 * partials, *layout.sizes]
         values += [stride * op.itemsize for op in plan.having(*STRIDED) for stride in layout.strides[op.name]]
@@ -53,6 +54,16 @@ def launcher(shares: Sequence[Share]) -> Launcher:
         partials += len(plan.having(Role.COLUMN_SUM)) * layout.batches * clusters * plan.tile.columns
     fixed = tvm_ffi.convert(tuple(values))
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    kernel: Callable[..., None]
+
+    def launch_first(*arguments: Any) -> None:
+        nonlocal kernel
+        with jit.first_launch:
+            loaded(*arguments)
+        kernel = loaded
+
+    kernel = launch_first
 
     def launch(*tensors: Tensor | None) -> None:
         if current_device() != index:

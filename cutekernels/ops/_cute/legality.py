@@ -63,12 +63,14 @@ def _broken_rules(
     if not tile.resident and kernel.operands.named(Role.COLUMN_SUM):
         yield "this kernel needs resident blocks"
     if not kernel.fits(tile, dtype, arch):
-        yield f"it exceeds the shared memory of {arch}"
+        yield f"its blocks or their shared memory exceed an SM of {arch}"
 
 
 def candidates(kernel: "RowKernel", width: int, dtype: torch.dtype, arch: Arch) -> list[Tile]:
     """Legal tiles: the built-in one first, and then the others by how little they differ from it."""
     usual, found = kernel.built_in_tile(width, dtype, arch), []
+    if usual is None:
+        return []
     clusters = (max(usual.cluster // 2, 1), usual.cluster, 2 * usual.cluster) if kernel.sums else (1,)
     for elements, threads, cluster in itertools.product((8, 16, 24, 32, 48, 64), (128, 256), clusters):
         for parts in {1, ceil_div(width, cluster * threads * elements) or 1}:

@@ -1,58 +1,94 @@
-"""How large a persistent grid can be with all of its blocks running at once."""
+"""What a card has room for. An H20 or a MIG slice has less than its architecture's largest card."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 
-from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.arch import PORTABLE_CLUSTER, Arch, Limits, arch_of
 
 _EMPTY_KERNEL = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n\0"
+_LARGE_CLUSTER = 2 * PORTABLE_CLUSTER
+
+
+def on_card(arch: Arch, device: torch.device) -> Arch:
+    """With the limits of this device, if it is of that architecture."""
+    if arch != arch_of(device):
+        return arch
+    return arch.within(limits_of(torch.cuda.current_device() if device.index is None else device.index))
 
 
 @functools.cache
-def resident_clusters(device: int, arch: Arch, cluster: int, blocks_per_sm: int) -> int:
+def limits_of(device: int) -> Limits:
+    shared_bytes = _attribute(device, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
+    with _probe(device, _LARGE_CLUSTER, shared_bytes // 2) as (kernel, launch):  # A block on each SM.
+        cluster = _call(driver.cuOccupancyMaxPotentialClusterSize, kernel, launch)
+    return Limits(
+        1 << max(cluster.bit_length() - 1, 0),  # The built-in tiles count on a power of two.
+        shared_bytes // 1024,
+        _attribute(device, "MAX_THREADS_PER_MULTIPROCESSOR"),
+        _attribute(device, "MAX_BLOCKS_PER_MULTIPROCESSOR"),
+    )
+
+
+@functools.cache
+def resident_clusters(device: int, cluster: int, blocks_per_sm: int, shared_bytes: int) -> int:
+    """How many clusters run at once, if `shared_bytes` lets just `blocks_per_sm` blocks fit on an SM."""
     if cluster == 1:
         return torch.cuda.get_device_properties(device).multi_processor_count * blocks_per_sm
-    # A cluster must fit in one GPC, and only the driver knows their sizes. It is asked about an empty
-    # kernel, with so much shared memory that just `blocks_per_sm` blocks fit on an SM.
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = 32, 1, 1
-    shared_bytes = arch.shared_bytes_each(blocks_per_sm)
-    config.sharedMemBytes = shared_bytes
-    shape = driver.CUlaunchAttribute()
-    shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster, 1, 1
-    config.attrs, config.numAttrs = [shape], 1
-
-    # Autograd's thread may have no context yet.
-    _call(driver.cuCtxPushCurrent, _call(driver.cuDevicePrimaryCtxRetain, device))
-    try:
-        probe, attribute = _probe(device), driver.CUfunction_attribute
-        _call(
-            driver.cuFuncSetAttribute,
-            probe,
-            attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            shared_bytes,
-        )
-        _call(
-            driver.cuFuncSetAttribute, probe, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
-        )
-        clusters = _call(driver.cuOccupancyMaxActiveClusters, probe, config)
-    finally:
-        _call(driver.cuCtxPopCurrent)
-        _call(driver.cuDevicePrimaryCtxRelease, device)
+    with _probe(device, cluster, shared_bytes) as (kernel, launch):
+        clusters = _call(driver.cuOccupancyMaxActiveClusters, kernel, launch)
     if not clusters:
         raise RuntimeError(f"cuda:{device} has no room for a cluster of {cluster} blocks")
     return clusters
 
 
+@contextlib.contextmanager
+def _probe(device: int, cluster: int, shared_bytes: int) -> Iterator[tuple[Any, Any]]:
+    """An empty kernel and a launch of it. A cluster must fit in one GPC, whose size only the driver knows."""
+    shape = driver.CUlaunchAttribute()
+    shape.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = cluster, 1, 1
+    launch = driver.CUlaunchConfig()
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = cluster, 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = 32, 1, 1
+    launch.sharedMemBytes, launch.attrs, launch.numAttrs = shared_bytes, [shape], 1
+
+    # Autograd's thread may have no context yet.
+    _call(driver.cuCtxPushCurrent, _primary_context(device))
+    try:
+        yield _empty_kernel(device), launch
+    finally:
+        _call(driver.cuCtxPopCurrent)
+
+
 @functools.cache
-def _probe(device: int) -> Any:
-    """The empty kernel, in the current context. It stays loaded: unloading would wait for the GPU."""
-    return _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, _EMPTY_KERNEL), b"probe")
+def _primary_context(device: int) -> Any:
+    """PyTorch's own, which lasts as long as the process."""
+    return _call(driver.cuDevicePrimaryCtxRetain, device)
+
+
+@functools.cache
+def _empty_kernel(device: int) -> Any:
+    """In the current context. It stays loaded: unloading would wait for the GPU."""
+    kernel = _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, _EMPTY_KERNEL), b"probe")
+    for name, value in (
+        ("MAX_DYNAMIC_SHARED_SIZE_BYTES", _attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")),
+        ("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1),
+    ):
+        _call(
+            driver.cuFuncSetAttribute, kernel, driver.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"], value
+        )
+    return kernel
+
+
+def _attribute(device: int, name: str) -> int:
+    return _call(
+        driver.cuDeviceGetAttribute, driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device
+    )
 
 
 def _call(function: Any, *args: Any) -> Any:

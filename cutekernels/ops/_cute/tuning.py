@@ -12,12 +12,14 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 
+from cutekernels._json import read_json
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.ops._cute import cache
 from cutekernels.ops._plan import Tile
 from cutekernels.ops._routes import routes
 
 FORMAT = 1
+MAX_WIDTH = 2**31 - 1
 
 
 class Key(NamedTuple):
@@ -59,7 +61,7 @@ def path() -> Path:
 
 def card_of(device: torch.device) -> Card | None:
     arch = arch_of(device)
-    return arch and Card(torch.cuda.get_device_name(device), arch)
+    return Card(torch.cuda.get_device_name(device), arch) if arch else None
 
 
 def tile_for(key: Key, device: torch.device, arch: Arch, fault: Callable[[Tile], str | None]) -> Tile | None:
@@ -148,7 +150,7 @@ def _loaded(file: Path) -> dict[tuple[Card, Key], Tile]:
 
 def _entries(file: Path) -> list[Any]:
     try:
-        document = json.loads(file.read_bytes())
+        document = read_json(file)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, ValueError) as error:
@@ -172,6 +174,8 @@ def _report(problem: str) -> None:
 
 def _place(entry: Any) -> tuple[Card, Key]:
     key = Key(**_checked(entry, Key))
+    if not 1 <= key.width <= MAX_WIDTH:
+        raise ValueError(f"width must be from 1 to {MAX_WIDTH:,}; got {key.width}")
     if not isinstance(entry.get("card"), str):
         raise ValueError(f"card must be of type str; got {entry.get('card')!r}")
     return Card(entry["card"], Arch.parse(entry.get("arch"))), key
