@@ -17,8 +17,10 @@ from torch.nn import Module
 
 from cutekernels.integrations import probes
 from cutekernels.integrations.classes import Change, UnsafeError, require_original
+from cutekernels.integrations.forwards import layers
 from cutekernels.integrations.head import adopt, may_defer
 from cutekernels.integrations.lazy import unread_projection
+from cutekernels.ops._losses import as_divisor
 from cutekernels.ops.cross_entropy import cross_entropy
 from cutekernels.ops.linear_loss import fused_linear_cross_entropy
 
@@ -36,13 +38,8 @@ def install(model: Any, options: dict[str, Any]) -> None:
     """For a model that has its patched class. A forward on the instance, such as TRL's, is chained."""
     vars(model)[OPTIONS] = options
     adopt(model.lm_head)
-    if "forward" not in vars(model):
-        return
-    inner: Any = model.forward
-    if getattr(inner, "__self__", None) is not model:
-        vars(model)["forward"] = functools.update_wrapper(functools.partial(_run, model, inner), inner)
-    else:  # Accelerate can only unwrap a method.
-        vars(model)["forward"] = types.MethodType(_around(inner.__func__), model)
+    if "forward" in vars(model):
+        vars(model)["forward"] = _linked(model, model.forward)
 
 
 def uninstall(model: Any) -> None:
@@ -50,10 +47,28 @@ def uninstall(model: Any) -> None:
     if vars(model).pop(OPTIONS, None) is None:
         return
     outer: Any = vars(model).get("forward")
-    if isinstance(outer, functools.partial) and outer.func is _run:
-        model.forward = outer.args[1]
-    elif getattr(outer, "__code__", None) is _around(_run).__code__:
-        model.forward = types.MethodType(outer.__wrapped__, model)
+    if _is_link(outer):
+        is_method = isinstance(outer, types.MethodType)
+        vars(model)["forward"] = types.MethodType(outer.__wrapped__, model) if is_method else outer.args[1]
+
+
+def _linked(model: Any, inner: Any) -> Any:
+    if getattr(inner, "__self__", None) is model:  # Accelerate can only unwrap a method.
+        return types.MethodType(_around(inner.__func__), model)
+    return functools.update_wrapper(functools.partial(_run, model, inner), inner)
+
+
+def _chain(model: Any, forward: Any) -> Any:
+    """A wrapper that was made before `patch`, and is only now bound again, would go round the patch."""
+    wrapped = list(layers(forward))
+    goes_round = inspect.unwrap(type(model).forward) in wrapped and not any(map(_is_link, wrapped))
+    return _linked(model, forward) if goes_round else forward
+
+
+def _is_link(forward: Any) -> bool:
+    return (
+        getattr(forward, "func", None) is _run or getattr(forward, "__code__", None) is _around(_run).__code__
+    )
 
 
 def _around(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -125,14 +140,18 @@ def _loss(
         return _divided(cross_entropy(logits, **keywords), num_items_in_batch)
     projection, keywords["softcap"] = unread
     keywords |= {"chunk_size": options["chunk_size"], "skip_ignored": options["skip_ignored"]}
-    criterion = functools.partial(fused_linear_cross_entropy, **keywords)
-    loss = _divided(projection.call_head(criterion), num_items_in_batch)
-    projection.watch(loss)
-    return loss
+
+    def criterion(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        loss = fused_linear_cross_entropy(hidden, weight, bias=bias, **keywords)
+        return _divided(loss, num_items_in_batch)
+
+    return projection.fuse(criterion)
 
 
 def _divided(loss: Tensor, count: Any) -> Tensor:
-    return loss if count is None else loss / (count.to(loss.device) if isinstance(count, Tensor) else count)
+    if count is None:
+        return loss
+    return loss / as_divisor(count.to(loss.device) if isinstance(count, Tensor) else count)
 
 
 def _model_attributes(stock: Any) -> dict[str, Any]:
@@ -161,4 +180,5 @@ MODEL = Change(
     "fused_linear_cross_entropy",
     _model_attributes,
     lambda stock: require_original(stock, "transformers"),
+    _chain,
 )

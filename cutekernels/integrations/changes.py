@@ -9,8 +9,9 @@ from torch.nn import Module
 
 from cutekernels import nn
 from cutekernels.integrations import causal_lm, fusions, probes
-from cutekernels.integrations.classes import Change, UnsafeError, hides_forward, require_original
+from cutekernels.integrations.classes import Change, UnsafeError, require_original, while_patched
 from cutekernels.integrations.families import FAMILIES, GEMMA_NORM, LLAMA_NORM, NormStyle, place_of
+from cutekernels.integrations.forwards import hides_forward
 from cutekernels.integrations.head import HEAD
 from cutekernels.integrations.rewriting import Rewrite, rewritten, rewritten_source
 
@@ -70,7 +71,7 @@ def _torch_norm(name: str, ours: Any) -> Change:
         if stock.forward is not ours.__base__.forward:
             raise UnsafeError(f"it overrides the forward of torch.nn.{ours.__name__}")
 
-    return Change(name, "norm", name, lambda stock: {"forward": ours.forward}, prove)
+    return Change(name, "norm", name, lambda stock: {"forward": while_patched(stock, ours.forward)}, prove)
 
 
 def _family_norm(name: str, style: NormStyle) -> Change:
@@ -81,7 +82,10 @@ def _family_norm(name: str, style: NormStyle) -> Change:
         require_original(stock, "transformers")
         probes.probe_norm(stock, style)
 
-    return Change(name, "norm", "rms_norm", lambda stock: {"forward": forward, fusions.STYLE: style}, prove)
+    def attributes(stock: Any) -> dict[str, Any]:
+        return {"forward": while_patched(stock, forward), fusions.STYLE: style}
+
+    return Change(name, "norm", "rms_norm", attributes, prove)
 
 
 def _rewriting(name: str, part: str, effect: str, rewrites: list[Rewrite]) -> Change:
@@ -92,7 +96,10 @@ def _rewriting(name: str, part: str, effect: str, rewrites: list[Rewrite]) -> Ch
         if part == "rope":
             probes.probe_rotation(inspect.unwrap(stock.forward).__globals__["apply_rotary_pos_emb"])
 
-    return Change(name, part, effect, lambda stock: {"forward": rewritten(stock.forward, rewrites)}, prove)
+    def attributes(stock: Any) -> dict[str, Any]:
+        return {"forward": while_patched(stock, rewritten(stock.forward, rewrites))}
+
+    return Change(name, part, effect, attributes, prove)
 
 
 _TORCH_NORMS = {
@@ -109,10 +116,17 @@ _BY_ROLE = {
     "Attention": _rewriting("attention", "rope", "rope, in one pass with any QK-norm", _ROTATION),
     "DecoderLayer": _rewriting("layer", "norm", "fused_add_rms_norm after attention", _RESIDUAL_NORM),
 }
-_ALL = (*_TORCH_NORMS.values(), *_FAMILY_NORMS.values(), *_BY_ROLE.values(), causal_lm.MODEL, HEAD)
+# An MLP's activation keeps its forward. Being patched only keeps a Hub kernel from being bound to it.
+ACTIVATION = Change("activation", "mlp", "", lambda stock: {}, lambda stock: None)
+_ALL = (
+    *_TORCH_NORMS.values(),
+    *_FAMILY_NORMS.values(),
+    *_BY_ROLE.values(),
+    ACTIVATION,
+    causal_lm.MODEL,
+    HEAD,
+)
 CHANGES = {change.name: change for change in _ALL}
-
-UNKNOWN_FAMILY = f"it is of no known family ({', '.join(FAMILIES)})"
 
 
 def change_for(stock: type) -> Change | None:
@@ -129,14 +143,29 @@ def change_for(stock: type) -> Change | None:
     return _FAMILY_NORMS[family.norm] if role == "RMSNorm" else _BY_ROLE.get(role)
 
 
+def name_of(module: Module) -> str:
+    """That of its class; or for TorchScript, of the class that it was compiled from."""
+    return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
+
+
+def why_unknown(module: Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled by TorchScript"
+    return f"it is of no known family ({', '.join(FAMILIES)})"
+
+
+def activation_of(mlp: Module) -> Any:
+    return getattr(mlp, "act_fn", None) or getattr(mlp, "activation_fn", None)
+
+
 def part_resembled(module: Module) -> str | None:
     """For a module with no change, the part that a user would expect to be patched."""
     kind, children = type(module), module._modules
-    if kind.__name__.endswith(("RMSNorm", "LayerNorm", "GroupNorm")) and kind.__module__ != nn.__name__:
+    if name_of(module).endswith(("RMSNorm", "LayerNorm", "GroupNorm")) and kind.__module__ != nn.__name__:
         return "norm"
     if "gate_proj" in children or "gate_up_proj" in children:
         return "mlp"
-    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    code = getattr(inspect.unwrap(inspect.getattr_static(kind, "forward")), "__code__", None)
     if code is not None and "apply_rotary_pos_emb" in code.co_names:
         return "rope"
     return "loss" if "lm_head" in children and hasattr(kind, "loss_function") else None
@@ -149,7 +178,7 @@ def check_instance(module: Module, stock: type, change: Change) -> None:
     elif hides_forward(module):
         raise UnsafeError("its forward was replaced on the instance")
     elif change.part == "mlp":
-        activation = getattr(module, "act_fn", None) or getattr(module, "activation_fn", None)
+        activation = activation_of(module)
         if fusions.gate_for(activation) is None:
             raise UnsafeError(
                 f"its activation, {type(activation).__name__}, is neither SiLU nor the tanh GELU"

@@ -6,13 +6,15 @@ it also survives `torch.save`.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.nn import Module
 
+from cutekernels.integrations.forwards import hides_forward, innermost_slot, is_hub_kernel, is_own, layers
+
 _MARK = "_cutekernels_change"
+_HUB_KERNEL = "_cutekernels_hub_kernel"  # Where a Hub kernel waits while its module is patched.
 
 
 class UnsafeError(Exception):
@@ -26,19 +28,43 @@ class Change:
     effect: str
     attributes: Callable[[Any], dict[str, Any]]  # Of the subclass, from the stock class.
     prove: Callable[[Any], object]  # Raises UnsafeError unless the stock class does what the change assumes.
+    # What to bind on a patched instance when another library binds this forward there.
+    chain: Callable[[Any, Any], Any] = lambda module, forward: forward
 
 
 @functools.cache
-def patched_class(stock: type, change: Change) -> Any:
+def patched_class(stock: Any, change: Change) -> Any:
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
         from cutekernels.integrations import revive
 
         return revive, (stock, change.name), module.__getstate__()
 
+    def set_attribute(module: Module, name: str, value: Any) -> None:
+        if name == "forward":
+            _bind(module, value)
+        else:
+            stock.__setattr__(module, name, value)
+
+    def kernel_condition(module: Module) -> bool:
+        """`kernels` asks this before it chooses anew, and it may then choose none."""
+        vars(module).pop(_HUB_KERNEL, None)
+        return getattr(stock, "kernel_condition", lambda module: True)(module)
+
     # Saved configurations and FSDP's wrapping policies go by the class's name.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    attributes = change.attributes(stock) | names | {_MARK: change, "__reduce_ex__": reduce}
-    return type(stock)(stock.__name__, (stock,), attributes)
+    methods = {"__reduce_ex__": reduce, "__setattr__": set_attribute, "kernel_condition": kernel_condition}
+    return type(stock)(stock.__name__, (stock,), change.attributes(stock) | names | methods | {_MARK: change})
+
+
+def while_patched(stock: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """A forward that turns into the stock one after `unpatch`, since a wrapper may have kept hold of it."""
+
+    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+        return (ours if hasattr(type(self), _MARK) else stock.forward)(self, *args, **kwargs)
+
+    # torch.compile counts recompilations for each code object.
+    forward.__code__ = forward.__code__.replace(co_name=f"{stock.__name__}_forward")
+    return functools.update_wrapper(forward, stock.forward)
 
 
 def stock_class(kind: type) -> Any:
@@ -51,49 +77,39 @@ def stock_class(kind: type) -> Any:
 
 
 def become(module: Module, kind: Any) -> None:
-    follows = _has_device_hook(module)
+    """A Hub kernel gives way to a patched class, and returns with a stock one."""
+    attributes, slot, is_hidden = vars(module), innermost_slot(module), hides_forward(module)
+    kernel = hub_kernel_of(module)
+    attributes.pop(_HUB_KERNEL, None)
     module.__class__ = kind
-    if follows:
-        vars(module)["_old_forward"] = kind.forward.__get__(module)
+    if is_hidden:
+        return
+    attributes.pop(slot, None)
+    if kernel is not None:
+        attributes[_HUB_KERNEL if hasattr(kind, _MARK) else slot] = kernel
+    if slot != "forward":
+        attributes.setdefault(slot, kind.forward.__get__(module))
 
 
-def hides_forward(module: Module) -> bool:
-    """Whether a forward on the instance keeps calls from reaching that of a new class."""
-    return "forward" in vars(module) and not _has_device_hook(module)
+def hub_kernel_of(module: Module) -> Any:
+    """The Hub kernel that the module runs, or would run if it were not patched."""
+    return next(filter(is_hub_kernel, map(vars(module).get, (innermost_slot(module), _HUB_KERNEL))), None)
 
 
-def _has_device_hook(module: Module) -> bool:
-    """Accelerate's device hooks call the class's forward through `_old_forward`."""
-    return getattr(vars(module).get("_old_forward"), "__func__", None) is type(module).forward
-
-
-def hooks_of(module: Module) -> list[Any]:
-    """Whatever expects to see the module called."""
-    hooks: list[Any] = [module.forward] if "forward" in module.__dict__ else []
-    for each in (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-        torch.nn.modules.module._global_forward_pre_hooks,
-        torch.nn.modules.module._global_forward_hooks,
-        torch.nn.modules.module._global_backward_pre_hooks,
-        torch.nn.modules.module._global_backward_hooks,
-    ):
-        if each:
-            hooks += each.values()
-    return hooks
+def _bind(module: Any, forward: Any) -> None:
+    """`module.forward = forward`, so that the patch stays in force."""
+    attributes = vars(module)
+    if is_hub_kernel(forward):
+        attributes[_HUB_KERNEL] = forward
+    elif is_own(module, forward):
+        attributes.pop("forward", None)
+    else:
+        attributes["forward"] = getattr(module, _MARK).chain(module, forward)
 
 
 def require_original(stock: Any, library: str, *friends: str) -> None:
     """The class's forward, with all that wraps it, is the library's own."""
-    for function in _layers(stock.forward):
+    for function in layers(stock.forward):
         home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
         if home.partition(".")[0] not in (library, *friends):
             raise UnsafeError(f"its forward comes from {home}, not from {library}")
-
-
-def _layers(function: Any) -> Iterator[Any]:
-    while function is not None:
-        yield function
-        function = getattr(function, "__wrapped__", None)

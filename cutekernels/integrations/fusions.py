@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from cutekernels.integrations.classes import hooks_of
 from cutekernels.integrations.families import NormStyle
+from cutekernels.integrations.forwards import hooks_of
 from cutekernels.ops._tensors import autocast_dtype
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.norm import fused_add_rms_norm, rms_norm

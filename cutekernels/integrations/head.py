@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cutekernels.integrations.classes import Change, become, hooks_of, patched_class, stock_class
-from cutekernels.integrations.lazy import LazyLogits, Projection
+from cutekernels.integrations.classes import Change, become, patched_class, stock_class
+from cutekernels.integrations.forwards import hooks_of
+from cutekernels.integrations.lazy import LazyLogits
+from cutekernels.integrations.projection import Projection
 
 DEFERS = "_cutekernels_defers"  # While this attribute is true, the head returns LazyLogits.
 
@@ -44,7 +46,7 @@ def may_defer(head: Any) -> bool:
 def _project(self: Any, input: Tensor, criterion: Callable[..., Tensor] | None = None) -> Tensor:
     if criterion is None:
         return F.linear(input, self.weight, self.bias)
-    return criterion(input, self.weight, bias=self.bias)
+    return criterion(input, self.weight, self.bias)
 
 
 def _call(self: Any, input: Tensor) -> Any:

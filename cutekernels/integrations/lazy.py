@@ -1,6 +1,5 @@
 """Logits that are computed only if someone reads them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,76 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from cutekernels.integrations.classes import hooks_of
-from cutekernels.ops._sharded import is_sharded
+from cutekernels.integrations.projection import Projection
 
 Step = tuple[Any, ...]  # A method's name and its arguments.
-
-
-@dataclasses.dataclass(slots=True)
-class _Progress:
-    differentiated: bool = False
-
-    def __call__(self, gradient: Tensor) -> None:
-        self.differentiated = True
-
-
-class Projection:
-    """A call of the head that has been put off."""
-
-    def __init__(self, head: Any, hidden: Tensor) -> None:
-        self.head, self.hidden = head, hidden
-        self.device_type = "cpu" if hidden.is_meta else hidden.device.type
-        self.autocasts = torch.is_autocast_enabled(self.device_type)
-        self.dtype = torch.get_autocast_dtype(self.device_type) if self.autocasts else hidden.dtype
-        self.loss: Tensor | None = None
-        self.value: Tensor | None = None
-        self._progress: _Progress | None = None
-
-    def call_head(self, *criterion: Callable[..., Tensor]) -> Tensor:
-        """With its hooks: under FSDP2 the head has its weight only during a call of its own."""
-        return torch.nn.Module.__call__(self.head, self.hidden, *criterion)
-
-    def watch(self, loss: Tensor) -> None:
-        """After this loss's backward pass it is too late to compute."""
-        self.loss = loss
-        if torch.compiler.is_compiling():  # A graph cannot hold a hook that sets a flag.
-            self.loss = loss.clone()  # The caller may scale the loss in place, which changes its node.
-        elif loss.requires_grad:
-            self._progress = _Progress()
-            loss.register_hook(self._progress)
-
-    def compute(self) -> Tensor:
-        if self.value is None:
-            if self._is_late():
-                raise RuntimeError(
-                    "outputs.logits was first read after the backward pass, when the weights may have moved. "
-                    'Read it before, or pass logits="always" to cutekernels.patch.'
-                )
-            if is_sharded(self.head.weight) and not hooks_of(self.head):
-                raise RuntimeError(
-                    "outputs.logits was first read after FSDP had sharded the head's weight again. "
-                    'Apply fully_shard to the head too, or pass logits="always" to cutekernels.patch.'
-                )
-            # A first reader under no_grad must not cost the second its gradient.
-            trains = torch.is_grad_enabled() or (self.loss is not None and self.loss.requires_grad)
-            autocast = torch.autocast(
-                self.device_type, self.dtype if self.autocasts else None, self.autocasts
-            )
-            with torch.set_grad_enabled(trains), autocast:
-                self.value = self.call_head()
-        return self.value
-
-    def _is_late(self) -> bool:
-        if self._progress is not None:
-            return self._progress.differentiated
-        if self.loss is None or torch.compiler.is_compiling():
-            return False
-        try:  # A backward pass frees what the compiled graph saved.
-            getattr(self.loss.grad_fn, "saved_tensors", None)
-        except RuntimeError:
-            return True
-        return False
 
 
 class LazyLogits:
@@ -90,6 +22,13 @@ class LazyLogits:
     def __init__(self, projection: Projection, steps: tuple[Step, ...] = ()) -> None:
         self._projection, self._steps = projection, steps
         self._value: Tensor | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`Function.apply` asks whether each argument is a tensor, just before it turns gradients off."""
+        if "_projection" in vars(self):  # torch.compile also asks objects that it has not initialised.
+            self._projection.note_caller()
+        return LazyLogits
 
     @property
     def shape(self) -> torch.Size:
@@ -152,10 +91,12 @@ class LazyLogits:
         return getattr(self._tensor(), name)
 
     def _tensor(self) -> Tensor:
+        self._projection.check_reader()
         if self._value is None:
-            value = self._projection.compute()
-            for name, *args in self._steps:
-                value = getattr(value, name)(*args)
+            with self._projection.modes_of_the_forward_pass():
+                value = self._projection.compute()
+                for name, *args in self._steps:
+                    value = getattr(value, name)(*args)
             self._value = value
         return self._value
 

@@ -12,6 +12,7 @@ from cutekernels.integrations.classes import (
     Change,
     UnsafeError,
     become,
+    hub_kernel_of,
     patched_class,
     stock_class,
 )
@@ -90,16 +91,18 @@ def _survey(model: Module, parts: set[str], fuses: bool) -> tuple[list[tuple[Mod
         part = change.part if change else changes.part_resembled(module)
         if part is None or part not in parts:
             continue
-        entry = part, name, stock.__name__
+        entry = part, name, changes.name_of(module)
         try:
             if change is None:
-                raise UnsafeError(changes.UNKNOWN_FAMILY)
+                raise UnsafeError(changes.why_unknown(module))
             prove(change, stock)
             changes.check_instance(module, stock, change)
         except UnsafeError as error:
             skipped.append(Skipped(*entry, str(error)))
             continue
         swaps.append((module, change))
+        if change.part == "mlp":
+            swaps.append((changes.activation_of(module), changes.ACTIVATION))
         effect = change.effect
         if change is causal_lm.MODEL:
             problem = head_problem(module.lm_head) if fuses else None
@@ -108,4 +111,17 @@ def _survey(model: Module, parts: set[str], fuses: bool) -> tuple[list[tuple[Mod
             if problem or not fuses:
                 effect = "cross_entropy on the full logits"
         applied.append(Applied(*entry, effect))
-    return swaps, PatchReport(tuple(applied), tuple(skipped))
+    return swaps, PatchReport(tuple(applied), tuple(skipped), _notes(model, swaps))
+
+
+def _notes(model: Module, swaps: list[tuple[Module, Change]]) -> tuple[str, ...]:
+    # transformers binds Hub kernels when the model is next put in training or evaluation mode on a GPU.
+    awaited = any(vars(module).get("_use_kernels") for module in model.modules())
+    displaced = (
+        type(module).__name__
+        for module, _ in swaps
+        if hub_kernel_of(module) or (awaited and hasattr(module, "kernel_layer_name"))
+    )
+    if not (names := ", ".join(dict.fromkeys(displaced))):
+        return ()
+    return (f"Until unpatch, cutekernels runs in place of any Hub kernel for {names}.",)

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cutekernels.dispatch.tables import Tabular
+from cutekernels.dispatch.tables import Footnotes, Tabular
 
 
 class Applied(NamedTuple):
@@ -31,12 +31,15 @@ class PatchReport(Tabular):
 
     applied: tuple[Applied, ...]
     skipped: tuple[Skipped, ...]
+    notes: tuple[str, ...] = ()  # On the model as a whole.
 
     columns = ("part", "class", "modules", "outcome")
     nothing = "nothing to patch"
 
-    def _cells(self) -> Iterator[tuple[str, ...]]:
+    def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
         lines = [(each.part, each.kind, f"patched: {each.effect}") for each in self.applied]
-        lines += [(each.part, each.kind, f"skipped: {each.reason}") for each in self.skipped]
+        lines += [(each.part, each.kind, f"skipped {notes.mark(each.reason)}") for each in self.skipped]
         for (part, kind, outcome), count in collections.Counter(lines).items():
             yield part, kind, str(count), outcome
+        for note in self.notes:
+            notes.add(note)

@@ -1,14 +1,13 @@
 """The loss and the logits of a patched language model."""
 
-import copy
 import functools
-import types
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import cutekernels as ck
 
@@ -181,22 +180,104 @@ def test_a_resized_vocabulary_stays_fused(twins, batch, assert_alike):
     assert FUSED in assert_alike(*models, batch())
 
 
-def halving(forward, model, **inputs):
-    outputs = forward(model, **inputs)
-    outputs.loss = outputs.loss / 2
-    return outputs
+@pytest.mark.parametrize("count", [0, torch.tensor(0)], ids=["number", "tensor"])
+@pytest.mark.parametrize("patch", [{}, {"logits": "always"}, {"chunk_size": 7}], ids=str)
+def test_a_step_with_no_labels_has_zero_gradients(patch, count, twins, batch):
+    _, model = twins(patch=patch)
+    inputs = batch()
+    loss = model(inputs["input_ids"], labels=inputs["labels"].fill_(-100), num_items_in_batch=count).loss
+    loss.backward()
+    assert loss == 0
+    assert not any(parameter.grad.any() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("bind", [types.MethodType, functools.partial])
-def test_a_forward_on_the_instance_is_chained(bind, tiny, batch, assert_alike):
-    stock, model = tiny(), tiny()
-    for each in (stock, model):
-        each.forward = bind(functools.partial(halving, type(each).forward), each)
-    before = model.forward
-    ck.patch(model)
-    ck.patch(model)
-    assert FUSED in assert_alike(stock, model, batch())
-    assert FUSED in assert_alike(stock, copy.deepcopy(model), batch())
-    ck.unpatch(model)
-    assert model.forward == before
-    assert not assert_alike(stock, model, batch())
+def z_loss(logits):
+    return logits.logsumexp(-1).square().mean()
+
+
+def checkpointed(logits):
+    return checkpoint(z_loss, logits, use_reentrant=False)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_first_reader_without_gradients_costs_the_second_nothing(mode, family, twins, batch, assert_alike):
+    def objective(outputs):
+        logits = outputs.logits.float()
+        with mode():
+            logits.argmax(-1)
+        return outputs.loss + z_loss(logits)
+
+    assert FUSED in assert_alike(*twins(family), batch(), objective)
+
+
+def test_a_first_reader_in_a_checkpoint(twins, batch, assert_alike):
+    assert FUSED in assert_alike(*twins("gemma2"), batch(), lambda out: out.loss + checkpointed(out.logits))
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, logits: 2 * logits.float())
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+reentrant = functools.partial(checkpoint, torch.square, use_reentrant=True)
+
+
+@pytest.mark.parametrize("read_before", [False, True])
+@pytest.mark.parametrize("through", [Doubled.apply, reentrant], ids=["own", "reentrant"])
+def test_a_function_never_drops_the_gradient_in_silence(through, read_before, twins, batch, assert_alike):
+    stock, model = twins()
+    logits = model(**batch()).logits
+    if read_before:
+        logits.sum()
+    with pytest.raises(RuntimeError, match='logits="always"'):
+        through(logits)
+    assert_alike(stock, model, batch(), lambda outputs: outputs.loss + through(outputs.logits[...]).mean())
+
+
+def test_a_compiled_checkpoint_keeps_the_gradient(twins, batch):
+    def objective(model):
+        outputs = model(**inputs, use_cache=False)
+        return outputs.loss + reentrant(outputs.logits).mean()
+
+    (stock, model), inputs = twins(num_hidden_layers=1), batch()
+    objective(stock).backward()
+    torch.compile(objective, backend="aot_eager")(model).backward()
+    torch.testing.assert_close(model.lm_head.weight.grad, stock.lm_head.weight.grad)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_function_may_read_the_logits_where_no_gradient_is_wanted(mode, twins, batch):
+    wanted, found = (model(**batch()).logits for model in twins())
+    with mode():
+        torch.testing.assert_close(Doubled.apply(found), 2 * wanted)
+
+
+def step_on_another_batch(model, inputs):
+    model(**inputs).loss.backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()  # It leaves the weights' versions alone.
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        step_on_another_batch,
+        lambda model, inputs: model.lm_head.weight.data.mul_(2),
+        lambda model, inputs: model.lm_head.weight.detach()[5, 7].add_(1),
+    ],
+)
+def test_logits_must_be_first_read_before_the_weight_changes(change, twins, batch):
+    _, model = twins()
+    logits = model(**batch()).logits
+    change(model, batch(1))
+    with pytest.raises(RuntimeError, match='logits="always"'):
+        logits.sum()
+
+
+def test_logits_come_from_the_weight_that_the_forward_pass_saw(twins, batch):
+    results = []
+    for model in twins():
+        weight = (2 * model.lm_head.weight).detach().requires_grad_()
+        logits = torch.func.functional_call(model, {"lm_head.weight": weight}, kwargs=batch()).logits
+        results.append((logits[...], torch.autograd.grad(z_loss(logits), weight)))
+    torch.testing.assert_close(results[1], results[0])

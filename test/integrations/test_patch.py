@@ -231,7 +231,7 @@ def test_torch_norms_in_any_model(assert_alike, model_target):
 
 def with_instance_forward(model, monkeypatch):
     mlp = model.model.layers[0].mlp
-    mlp.forward = types.MethodType(type(mlp).forward, mlp)
+    mlp.forward = types.MethodType(lambda self, x: 2 * type(self).forward(self, x), mlp)
 
 
 def with_subclassed_norm(model, monkeypatch):
@@ -303,13 +303,13 @@ def test_what_is_not_proved_safe_is_left_alone(alter, parts, reason, tiny, batch
 def test_the_report_of_an_unknown_family(tiny):
     report = ck.patch(tiny("granite"))
     assert not report.applied
-    lines = [line.split()[:5] for line in str(report).splitlines()[2:] if "skipped" in line]
-    assert lines == [
-        ["loss", "GraniteForCausalLM", "1", "skipped:", "it"],
-        ["rope", "GraniteAttention", "2", "skipped:", "it"],
-        ["mlp", "GraniteMLP", "2", "skipped:", "it"],
-        ["norm", "GraniteRMSNorm", "5", "skipped:", "it"],
+    assert [line.split() for line in str(report).splitlines()[2:6]] == [
+        ["loss", "GraniteForCausalLM", "1", "skipped", "[1]"],
+        ["rope", "GraniteAttention", "2", "skipped", "[1]"],
+        ["mlp", "GraniteMLP", "2", "skipped", "[1]"],
+        ["norm", "GraniteRMSNorm", "5", "skipped", "[1]"],
     ]
+    assert str(report).count("no known family") == 1
     assert str(ck.patch(torch.nn.Linear(2, 2))) == "nothing to patch"
 
 
@@ -328,3 +328,22 @@ def test_bad_arguments_are_named_and_change_nothing(name, value, error):
     with pytest.raises(error, match=f"^{name} must"):
         ck.patch(**{"model": model, name: value})
     assert type(model) is torch.nn.LayerNorm
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning", "ignore:`torch.jit:FutureWarning")
+@pytest.mark.parametrize(
+    "compile_", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(8))]
+)
+def test_torchscript_modules_are_left_alone(compile_, assert_alike):
+    stock = torch.nn.Sequential(
+        torch.nn.LayerNorm(8),
+        compile_(torch.nn.GELU()),
+        compile_(torch.nn.LayerNorm(8, elementwise_affine=False)),
+    )
+    model = copy.deepcopy(stock)
+    report = ck.patch(model)
+    assert [entry.module for entry in report.applied] == ["0"]
+    assert list(map(str, report.skipped)) == ["norm of 2 (LayerNorm): it is compiled by TorchScript"]
+    assert assert_alike(stock, model, {"input": torch.randn(3, 8)}, lambda y: y[:, 0].sum()) == {"layer_norm"}
+    ck.unpatch(model)
+    assert type(model[0]) is torch.nn.LayerNorm

@@ -64,7 +64,7 @@ def compare_runs(make_model, make_trainer, moment, tolerance=1e-4):
 def test_trainer_with_gradient_accumulation(extra, moment, tiny, rows, settings, monkeypatch):
     from transformers import Trainer, TrainingArguments
 
-    from cutekernels.integrations.lazy import Projection
+    from cutekernels.integrations.projection import Projection
 
     monkeypatch.setattr(Projection, "compute", lambda self: pytest.fail("the full logits were built"))
 

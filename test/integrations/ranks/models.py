@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -75,3 +75,17 @@ def test_logits_of_a_head_that_is_sharded_again(shard, twins, batch):
     assert "fused_linear_cross_entropy" in assert_trains_alike(stock, model, batch)
     with pytest.raises(RuntimeError, match='logits="always"'):
         model(**batch()).logits.sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_an_output_dtype_does_not_round_the_loss(dtype, shard, twins):
+    """The sum over these tokens is beyond the range of fp16."""
+    (stock, model), mesh = twins(num_hidden_layers=1), init_device_mesh("cpu", (2,))
+    fully_shard(model.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=dtype))
+    fully_shard(model, mesh=mesh)
+    tokens = torch.randint(256, (200, 64), generator=torch.Generator().manual_seed(0))
+    wanted, found = (each(tokens, labels=tokens, num_items_in_batch=200 * 63).loss for each in (stock, model))
+    torch.testing.assert_close(found, wanted)
+    torch.autograd.backward([wanted, found])
+    for one, other in zip(stock.parameters(), model.parameters(), strict=True):
+        assert (other.grad.full_tensor() - one.grad).norm() <= 1e-4 * one.grad.norm()
