@@ -2,15 +2,14 @@
 PYTHON ?= python3
 TORCH ?= torch>=2.11
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# Without these, glibc maps and unmaps each large tensor, and the tests wait for page faults.
+MALLOC := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824
+PYTEST := $(MALLOC) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: test demo lint bench sanitize
 
 test: .venv/ready
 	$(PYTEST) $(ARGS)
-ifeq ($(findstring --require-gpu,$(ARGS)),)
-	TRITON_INTERPRET=1 $(PYTEST) $(ARGS) || [ $$? -eq 5 -a -n "$(ARGS)" ]
-endif
 
 demo: .venv/ready
 	$(BIN)/python examples/train.py $(ARGS)

@@ -2,27 +2,24 @@
 
 import argparse
 import collections
-import itertools
-import multiprocessing
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 from bench import report
 from bench.cases import RACES
+from cutekernels.core.operands import Role
+from cutekernels.core.sizes import round_up
 from cutekernels.dispatch.arch import Arch
-from cutekernels.ops._cute.plan import SCHEDULER_REGISTERS, RowPlan
-from cutekernels.ops._operands import Role
-from cutekernels.ops._plan import WARP, round_up
+from cutekernels.engines.cute.row.plan import SCHEDULER_REGISTERS, RowPlan
+from cutekernels.engines.cute.row.tile import WARP
 from cutekernels.testing.builds import launches
-from cutekernels.testing.machine_code import Instruction, MachineCode, machine_code
+from cutekernels.testing.machine_code import Function, Instruction, MachineCode, machine_codes
 
-# An SM's share of the bandwidth in each clock, and what it can do in that time.
+# The bytes for each SM in each clock, and what it can do in that time.
 BYTES_PER_CLOCK = {"sm_90": 4.8e12 / 132 / 1.98e9, "sm_100": 8e12 / 148 / 1.965e9}
 PER_CLOCK = 128, 128, 16  # Instructions issued, fp32 operations and special functions.
-SM_THREADS, SM_BLOCKS = 2048, 32
 
 
 class Estimate(NamedTuple):
@@ -32,9 +29,19 @@ class Estimate(NamedTuple):
     in_flight: int  # Bytes of loads that an SM's resident threads can have under way.
 
 
-def estimate(plan: RowPlan, name: str) -> Estimate:
-    arch, tile = Arch.parse(name), plan.tile
-    code = machine_code([plan], arch)
+def estimates(plans: Sequence[RowPlan], name: str) -> list[Estimate]:
+    arch = Arch.parse(name)
+    codes = machine_codes([(plan,) for plan in plans], arch)
+    return [_estimate(plan, row_function(code), arch) for plan, code in zip(plans, codes, strict=True)]
+
+
+def row_function(code: MachineCode) -> Function:
+    [function] = (each for each in code.functions if "column_sums" not in each.name)
+    return function
+
+
+def _estimate(plan: RowPlan, code: Function, arch: Arch) -> Estimate:
+    tile = plan.tile
     counts = executed(code.instructions, plan)
     moved = plan.width * sum(operand.itemsize for operand in plan.having(Role.READ, Role.WRITE))
     per_byte = tile.lanes * tile.cluster * plan.spread / moved
@@ -76,9 +83,9 @@ def executed(instructions: Sequence[Instruction], plan: RowPlan) -> collections.
     return counts
 
 
-def _blocks_on_an_sm(plan: RowPlan, code: MachineCode, arch: Arch) -> int:
+def _blocks_on_an_sm(plan: RowPlan, code: Function, arch: Arch) -> int:
     warps = 4 * (SCHEDULER_REGISTERS // (WARP * round_up(code.registers, 8)))
-    most = min(min(warps * WARP, SM_THREADS) // plan.tile.threads, SM_BLOCKS)
+    most = min(warps * WARP // plan.tile.threads, arch.max_blocks(plan.tile.threads))
     return max(count for count in range(1, most + 1) if plan.shared_bytes <= arch.shared_bytes_each(count))
 
 
@@ -87,6 +94,7 @@ def kernels(ops: Sequence[str], arch: str) -> Iterator[tuple[str, RowPlan]]:
     seen = set()
     for race in (race for race in RACES if race.op in ops):
         for plan, *_ in launches(race.case, arch):
+            assert isinstance(plan, RowPlan), f"no estimate is written for a {type(plan).__name__}"
             if plan.width >= 128 and repr(plan) not in seen:
                 seen.add(repr(plan))
                 yield f"{race.op} {plan.width}: {plan.key.kernel.partition('.')[2]}", plan
@@ -100,11 +108,9 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     titles, plans = zip(*kernels(args.op, args.arch), strict=True)
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        estimates = list(pool.map(estimate, plans, itertools.repeat(args.arch)))
     table = report.table("for each byte of", "instructions", "fp32", "special", "KiB in flight on an SM")
     table.add_row("the budget", *(f"{each / BYTES_PER_CLOCK[args.arch]:.2f}" for each in PER_CLOCK), "")
-    for title, (*counts, in_flight) in zip(titles, estimates, strict=True):
+    for title, (*counts, in_flight) in zip(titles, estimates(plans, args.arch), strict=True):
         table.add_row(title, *(f"{count:.2f}" for count in counts), str(in_flight // 1024))
     report.terminal().print(table)
     return 0

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 import cutekernels as ck
+from cutekernels._compat import tree_leaves
 from cutekernels.testing.table import OPS
 
 EPS = 1e-6
@@ -23,7 +23,7 @@ class Contender(NamedTuple):
     module: str  # It races only where this is installed.
     load: Callable[[], Ops]
     backend: str | None = None  # Of cutekernels; None for a peer.
-    effort: int = 0  # Its share of the workers beyond one each, by how long it takes to compile.
+    effort: int = 0  # Its claim on the workers beyond one each, by how long it takes to compile.
 
 
 def _cutekernels() -> Ops:

@@ -18,8 +18,8 @@ from bench.schedule import attempt
 from cutekernels.cli.arguments import add_workers
 from cutekernels.cli.reports import current_card, progress
 from cutekernels.cli.workers import compile_all
+from cutekernels.core.sizes import ceil_div
 from cutekernels.dispatch.records import dtype_name
-from cutekernels.ops._plan import ceil_div
 from cutekernels.testing.builds import explained, launches_in
 from cutekernels.testing.table.common import DTYPES
 from cutekernels.testing.timing import device_microseconds

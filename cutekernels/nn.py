@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import check_tensor
+from cutekernels.core.checks import check_tensor
 from cutekernels.ops.cross_entropy import cross_entropy
 from cutekernels.ops.divergence import jsd, kl_div
 from cutekernels.ops.group_norm import group_norm

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import cutekernels as ck
 
 HEAD = 32  # Channels in an attention head.
-REPORT_EVERY = 10  # Steps. Reading the loss waits for the GPU.
+REPORT_EVERY = 10  # KernelSequence. Reading the loss waits for the GPU.
 
 
 @dataclasses.dataclass(frozen=True)

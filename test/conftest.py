@@ -2,26 +2,28 @@
 
 import collections
 import functools
+import gc
+import multiprocessing
 import os
-import subprocess
-import sys
+import runpy
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import cutekernels as ck
-from cutekernels.dispatch import backends, stage
+from cutekernels.dispatch import backends, task
 from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.dispatch.routes import routes
 from cutekernels.dispatch.signature import Refusal
-from cutekernels.ops._routes import routes
-from cutekernels.testing import twins
+from cutekernels.testing import borrowed_plans
 
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+LEFT_OUT = pytest.StashKey[int]()
 BORROWED = "on the plans of another architecture (no result for that one)"
 
 settings.register_profile(
@@ -72,9 +74,12 @@ def gpu_target(request):
 
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
+    if request.node.get_closest_marker("interpreter"):  # Only for these does Triton take CPU tensors.
+        request.getfixturevalue("monkeypatch").setenv("TRITON_INTERPRET", "1")
+        request.getfixturevalue("fresh_routes")
     ck.reset_summary()
     planned = request.config.getoption("--plans-for") if request.node.get_closest_marker("gpu") else None
-    with ck.use_backend("auto"), twins.plans_for(planned), ck.trace() as calls:
+    with ck.use_backend("auto"), borrowed_plans.plans_for(planned), ck.trace() as calls:
         request.node.calls = calls
         yield
 
@@ -90,14 +95,14 @@ def fresh_routes():
 @pytest.fixture
 def pretend_gpu(monkeypatch, fresh_routes):
     """Route CPU tensors as if they were on the given GPU. The real plans are made, but PyTorch computes."""
-    find = stage.Stage._implementation
+    find = task.Task._implementation
 
     def stand_in(self, backend):
         return SimpleNamespace(plan=find(self, backend).plan, build=find(self, "torch").build)
 
     def pretend(arch):
-        monkeypatch.setattr(stage, "arch_of", lambda device: Arch.parse(arch))
-        monkeypatch.setattr(stage.Stage, "_implementation", stand_in)
+        monkeypatch.setattr(task, "arch_of", lambda device: Arch.parse(arch))
+        monkeypatch.setattr(task.Task, "_implementation", stand_in)
 
     return pretend
 
@@ -107,7 +112,7 @@ def plant(monkeypatch, fresh_routes):
     """Change one pass of one backend: refuse its calls, or tamper with its operands after the launch."""
 
     def plant(backend, phase, *, refuse=False, tamper=None):
-        find = stage.Stage._implementation
+        find = task.Task._implementation
 
         def implementation(self, name):
             real = find(self, name)
@@ -122,7 +127,7 @@ def plant(monkeypatch, fresh_routes):
             plan = (lambda *args: Refusal(ck.Reason.SHAPE, "planted")) if refuse else real.plan
             return SimpleNamespace(plan=plan, build=build) if (name, self.phase) == (backend, phase) else real
 
-        monkeypatch.setattr(stage.Stage, "_implementation", implementation)
+        monkeypatch.setattr(task.Task, "_implementation", implementation)
 
     return plant
 
@@ -146,24 +151,43 @@ def most_of_the_gpu(tmp_path_factory):
         torch.cuda.empty_cache()
 
 
+PRELUDE = """
+import os, sys
+os.environ.clear(), os.environ.update(environment), os.chdir(root), sys.path.insert(0, root)
+os.dup2(pipe.fileno(), 1), os.dup2(pipe.fileno(), 2)
+sys.stdout = sys.stderr = open(1, "w", 1, environment.get("PYTHONIOENCODING", "utf-8"), closefd=False)
+exec(script, {"__name__": "__main__"})
+"""
+
+
 @pytest.fixture
 def python():
-    """Start a script in a new process that can import this checkout. Returns a function that waits for it."""
+    """Start a script in a new process that can import this checkout. Returns a function that waits for it.
+
+    The process is forked from one that has imported PyTorch and nothing else, which saves seconds.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
 
     def start(script, **environment):
-        process = subprocess.Popen(
-            [sys.executable, "-c", textwrap.dedent(script)],
-            env=os.environ | environment,
-            cwd=Path(__file__).parent.parent,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+        output, pipe = context.Pipe(duplex=False)
+        given = {"script": textwrap.dedent(script), "environment": os.environ | environment, "pipe": pipe}
+        with pipe:
+            process = context.Process(
+                target=exec, args=(PRELUDE, given | {"root": str(Path(__file__).parent.parent)})
+            )
+            process.start()
 
         def finish(status=0):
-            output = process.communicate(timeout=600)[0]
-            assert process.returncode == status, output
-            return output
+            """It waits until the process's children have ended too."""
+            text = b""
+            while output.poll(300) and (more := os.read(output.fileno(), 2**16)):
+                text += more
+            has_ended = output.poll()
+            process.join(60 * has_ended)
+            process.kill()
+            assert (has_ended, process.exitcode) == (True, status), text.decode()
+            return text.decode()
 
         return finish
 
@@ -172,33 +196,58 @@ def python():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail any test that would skip")
+    parser.addoption("--interpret", action="store_true", help="run Triton in its interpreter, as with no GPU")
     parser.addoption("--plans-for", type=Arch.parse, help="run this architecture's plans in the GPU tests")
 
 
 def pytest_configure(config):
-    if config.getoption("--require-gpu") and INTERPRETING:
-        raise pytest.UsageError("--require-gpu runs Triton on the GPU: unset TRITON_INTERPRET")
+    asked = config.getoption("--interpret") or os.environ.pop("TRITON_INTERPRET", None) == "1"
+    if asked and config.getoption("--require-gpu"):
+        raise pytest.UsageError("--require-gpu runs Triton on the GPU, not in its interpreter")
+    config.option.interpret = asked or (bool(_gpu_problem()) and not config.getoption("--require-gpu"))
     if (planned := config.getoption("--plans-for")) and (
-        problem := _gpu_problem() or twins.plans_problem(planned, arch_of(torch.device("cuda")))
+        problem := _gpu_problem() or borrowed_plans.plans_problem(planned, arch_of(torch.device("cuda")))
     ):
         raise pytest.UsageError(f"--plans-for: {problem}")
     os.environ["CUTEKERNELS_TUNING_FILE"] = os.path.join(os.devnull, "none")  # Test the built-in plans.
+    gc.set_threshold(50_000)
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
+    if config.option.interpret:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):  # Triton reads this as it is imported.
+            if not backends.import_problem("nvidia-triton"):
+                runpy.run_path(Path(__file__).with_name("interpreter.py"))["hurry"](config.add_cleanup)
 
 
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    """Triton is interpreted or compiled for a whole process, so each process runs one kind of test."""
+    """Triton is interpreted or compiled for a whole process, so a run has its tests or those for a GPU.
+
+    Tests for a GPU that are left out are counted. As skips, they would hide the ones that matter.
+    """
 
     def belongs(item):
-        if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
-            return False
-        if INTERPRETING and item.get_closest_marker("native_speed"):
-            return False
-        return bool(item.get_closest_marker("interpreter")) == INTERPRETING
+        if item.get_closest_marker("interpreter"):
+            return config.option.interpret and not item.get_closest_marker("native_speed")
+        return not item.get_closest_marker("two_gpus") or torch.cuda.device_count() > 1
 
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    def can_run(item):
+        return not (item.get_closest_marker("gpu") and config.option.interpret)
+
+    result = yield  # After -k and -m have had their say.
+    ours = list(filter(belongs, items))
+    kept = list(filter(can_run, ours))
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:], config.stash[LEFT_OUT] = kept, len(ours) - len(kept)
+    getattr(config, "workeroutput", {})["left_out"] = config.stash[LEFT_OUT]
+    gc.freeze()  # Or each collection of garbage would go through all these items, and all of PyTorch.
+    config.add_cleanup(gc.unfreeze)
+    return result
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    node.config.stash[LEFT_OUT] = getattr(node, "workeroutput", {}).get("left_out", 0)
 
 
 @functools.cache
@@ -212,7 +261,7 @@ def _gpu_problem():
 
 def pytest_runtest_setup(item):
     problems = {
-        "gpu": _gpu_problem,
+        "gpu": _gpu_problem,  # Under --require-gpu.
         "compiler": lambda: backends.import_problem("nvidia-cutedsl"),
         "interpreter": lambda: backends.import_problem("nvidia-triton"),
     }
@@ -233,7 +282,7 @@ def pytest_runtest_makereport(item):
 
 def _kind(item):
     if not item.get_closest_marker("gpu"):
-        return "CPU"
+        return "interpreted" if item.get_closest_marker("interpreter") else "CPU"
     if any(call.fallbacks for call in item.calls):
         return "fallback"
     if any(call.planned_for for call in item.calls):
@@ -243,8 +292,12 @@ def _kind(item):
 
 def pytest_terminal_summary(terminalreporter):
     passed = collections.Counter(getattr(r, "kind", None) for r in terminalreporter.stats.get("passed", []))
-    counts = ", ".join(f"{passed[kind]} {kind}" for kind in ("native", "fallback", "other GPU", "CPU"))
+    counts = ", ".join(
+        f"{passed[kind]} {kind}" for kind in ("native", "fallback", "other GPU", "CPU", "interpreted")
+    )
     if passed[BORROWED]:
         counts += f", {passed[BORROWED]} {BORROWED}"
     place = _gpu_problem() or torch.cuda.get_device_name()
-    terminalreporter.write_line(f"cases passed: {counts} ({'Triton interpreter' if INTERPRETING else place})")
+    terminalreporter.write_line(f"cases passed: {counts} ({place})")
+    if left_out := terminalreporter.config.stash.get(LEFT_OUT, 0):
+        terminalreporter.write_line(f"{left_out:,} cases that need a GPU were left out")

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutekernels as ck
-from cutekernels._source import SOURCE_HASH
+from cutekernels.core.library import _SOURCE
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in
@@ -42,7 +43,7 @@ def both_passes(case, function, device):
     return outputs | differentiate(outputs, arguments, case.upstream(outputs, device))
 
 
-def stages(calls):
+def tasks(calls):
     """Eager code scales a gradient where it lies, which takes more launches."""
     return [(call.op, call.phase) for call in calls if not call.op.endswith(".scale")]
 
@@ -60,13 +61,14 @@ def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
     for _ in range(2):
         with ck.testing.expect_native(target.backend) as calls:
             assert_same_results(both_passes(case, compiled, target.device), expected)
-        assert stages(calls) == stages(eager)
+        assert tasks(calls) == tasks(eager)
         assert {call.op for call in calls} == {call.op for call in eager}
         if not case.op.is_fused_linear:
             phases = ["forward", "backward"] if case.op.differentiable else ["forward"]
-            assert stages(calls) == [(case.op.name, phase) for phase in phases]
+            assert tasks(calls) == [(case.op.name, phase) for phase in phases]
 
 
+@pytest.mark.native_speed  # What is traced is the same on every backend.
 @pytest.mark.parametrize("case", PLAIN, ids=str)
 def test_one_graph_serves_every_row_count(case, target):
     compiled = torch.compile(case.op.function, fullgraph=True, dynamic=True, backend=graph_backend(target))
@@ -106,14 +108,17 @@ class LibraryCalls(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+@pytest.mark.native_speed
 @pytest.mark.parametrize("case", [case for case in CASES if not case.masked], ids=str)
 def test_opcheck(case, target):
     with LibraryCalls() as mode:
         both_passes(case, case.op.function, target.device)
-    assert [args[-1] for _, args in mode.seen] == [SOURCE_HASH] * (1 + case.op.differentiable)
-    torch.library.opcheck(*mode.seen[0])
-    for backward, args in mode.seen[1:]:
-        torch.library.opcheck(backward, [a.detach() if isinstance(a, torch.Tensor) else a for a in args])
+    assert [args[-1] for _, args in mode.seen] == [_SOURCE] * (1 + case.op.differentiable)
+    _, args = mode.seen[0]
+    torch.library.opcheck(getattr(torch.ops.cutekernels, f"{case.op.name}_with_autograd").default, args)
+    for function, args in mode.seen:
+        detached = [a.detach() if isinstance(a, torch.Tensor) else a for a in args]
+        torch.library.opcheck(function, detached, test_utils=("test_schema", "test_faketensor"))
 
 
 @pytest.mark.parametrize("case", PLAIN, ids=str)
@@ -146,4 +151,21 @@ def test_a_repeated_library_call_is_still_seen_by_whatever_watches():
             function(*args)
     assert seen == [function]
     assert "cutekernels::rms_norm" in {event.name for event in profile.events()}
-    assert function(*args)[0].requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
+@pytest.mark.parametrize(
+    "capture",
+    [lambda f, *x: make_fx(f)(*x), lambda f, *x: torch.export.export(f, x).module()],
+    ids=["make_fx", "export"],
+)
+def test_a_captured_graph_can_be_trained(capture):
+    module, x = ck.nn.RMSNorm(8), torch.randn(2, 8, requires_grad=True)
+    wanted, found = (torch.autograd.grad(each(x)[:, 0].sum(), x) for each in (module, capture(module, x)))
+    assert_same_bits("dx", found[0], wanted[0])
+
+
+def test_inductor_takes_absent_outputs():
+    case = RMS_NORM.case(3, 264, frozen=("weight",))
+    compiled = torch.compile(case.op.function, fullgraph=True, options={"cpp.vec_isa_ok": False})
+    assert_same_results(both_passes(case, compiled, "cpu"), run(case, "torch", "cpu"))

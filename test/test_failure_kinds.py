@@ -83,11 +83,26 @@ def test_modes_without_gradients(case, target, mode):
 
 
 @with_gradients
-def test_frozen_parameters_get_no_work(case, kernel_target):
-    with ck.trace() as calls:
-        results = run(dataclasses.replace(case, frozen=case.op.parameters), *kernel_target)
-    assert results.keys() == {*case.op.outputs, *(f"d{name}" for name in case.rows)}
-    assert "column_sum" not in calls.to_json()
+def test_frozen_parameters_get_no_work(case, kernel_target, plant):
+    def work(case):
+        """The sums over rows that the backward kernels are given, and the products for a weight."""
+        given.clear()
+        with ck.trace() as calls:
+            results = run(case, *kernel_target)
+        sums = [name for name in given if name.endswith(("dweight", "dbias"))]
+        return results.keys(), sums + [call for call in calls if call.op.endswith(".weight_grad")]
+
+    given = set()
+    plant(
+        kernel_target.backend,
+        "backward",
+        tamper=lambda t: given.update(k for k, v in vars(t).items() if v is not None),
+    )
+    assert bool(work(case)[1]) == bool(case.op.parameters)
+    assert work(dataclasses.replace(case, frozen=case.op.parameters)) == (
+        {*case.op.outputs, *(f"d{name}" for name in case.rows)},
+        [],
+    )
 
 
 @with_gradients
@@ -153,8 +168,8 @@ def test_checkpointing(case, target, reentrant):
         outputs = named_outputs(case, checkpoint(layer, *inputs.values(), use_reentrant=reentrant))
         torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
     phases = [call.phase for call in calls if not call.is_product]
-    stages = max(len(phases) - 2, 1) if case.op.is_fused_linear else 1
-    assert phases == ["forward", "forward"] + ["backward"] * stages
+    tasks = max(len(phases) - 2, 1) if case.op.is_fused_linear else 1
+    assert phases == ["forward", "forward"] + ["backward"] * tasks
     assert_same_results(outputs | {f"d{name}": tensor.grad for name, tensor in inputs.items()}, expected)
 
 

@@ -12,9 +12,9 @@ from cutekernels.cli.arguments import Recipe
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL, TRITON
 from cutekernels.testing import parity
+from cutekernels.testing.borrowed_plans import plans_for
 from cutekernels.testing.cases import Case
 from cutekernels.testing.table import CASES
-from cutekernels.testing.twins import plans_for
 
 Source = int | Recipe  # An index into the table's cases, or a call of the user's.
 
@@ -52,7 +52,7 @@ def examine(setting: Setting, source: Source) -> dict[str, Any]:
     except AssertionError as error:
         problem = " ".join(str(error).split())
     finally:
-        torch.cuda.empty_cache()  # Other workers share the GPU's memory.
+        torch.cuda.empty_cache()  # Other workers need the GPU's memory.
     paths = {str(call) + str(call.plan): _path(call) for call in calls if not call.is_product}
     return {"paths": list(paths.values()), "errors": errors, "problem": problem}
 

@@ -19,7 +19,7 @@ from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH
 from cutekernels.dispatch.tables import table
-from cutekernels.testing import twins
+from cutekernels.testing import borrowed_plans
 from cutekernels.testing.builds import representatives
 from cutekernels.testing.table import CASES
 
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> Outcome:
     if not tally["native"]:
         verdict += f"; nothing passed on {args.backend}"
     if planned and arch:
-        verdict += f"; {twins.caveat(planned, arch)}"
+        verdict += f"; {borrowed_plans.caveat(planned, arch)}"
     facts = {
         "backend": args.backend,
         "planned_for": planned and str(planned),
@@ -106,7 +106,7 @@ def _require_backend(backend: str, arch: Arch | None, planned: Arch | None) -> N
     elif refusal := backends.arch_refusal(backend, arch):
         problem = refusal.detail
     else:
-        problem = twins.plans_problem(planned, arch) if planned else None
+        problem = borrowed_plans.plans_problem(planned, arch) if planned else None
     if problem:
         raise CommandError(f"nothing ran on {backend}: {problem}")
 

@@ -5,8 +5,9 @@ import argparse
 from cutekernels.cli import arguments
 from cutekernels.cli.reports import CommandError, Outcome, current_card, require_cutedsl
 from cutekernels.cli.workers import compile_all
-from cutekernels.ops._cute import cache
-from cutekernels.testing.builds import Launch, explained, launches_in
+from cutekernels.engines.cute import cache
+from cutekernels.engines.cute.plan import Launch
+from cutekernels.testing.builds import explained, launches_in
 from cutekernels.testing.typical import variants
 
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> Outcome:
     require_cutedsl(arch)
     if problem := cache.write_problem():
         raise CommandError(problem)
-    from cutekernels.ops._cute import jit
+    from cutekernels.engines.cute import jit
 
     def is_cached(launch: Launch) -> bool:
         return cache.find(jit.cache_key(launch, arch)) is not None

@@ -13,16 +13,15 @@ import torch
 from cutekernels import ops
 from cutekernels.cli.arguments import OPS_BY_NAME
 from cutekernels.cli.reports import Outcome, current_card, device, first_line, versions
+from cutekernels.core.checks import FLOATS
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH, TRITON, read_environment
 from cutekernels.dispatch.compilers import import_problem
 from cutekernels.dispatch.records import dtype_name
 from cutekernels.dispatch.tables import table
-from cutekernels.ops._checks import FLOATS
-from cutekernels.ops._cute import cache, tuning
-from cutekernels.ops._cute.backend import KERNELS
-from cutekernels.ops._cute.legality import fault
+from cutekernels.engines.cute import cache, tuning
+from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.testing import parity
 from cutekernels.testing.builds import launches
 from cutekernels.testing.table import RMS_NORM
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> Outcome:
     arch = card.arch if card else None
     faults = {backend: _fault(backend, arch, found["driver-cuda"]) for backend in _INSTALL}
     unusable = {backend: _why_not(backend, arch) or (faults.get(backend) or [None])[0] for backend in CHAIN}
-    entries, stored = cache.entry_sizes(), tuning.read(tuning.path())
+    entries, stored = [status.st_size for status in cache.entries().values()], tuning.read(tuning.path())
     request, mistakes = read_environment()
     problems = [Problem(mistake, "correct that variable, or unset it") for mistake in mistakes]
     problems += [*_gpu_problems(arch, found), *_backend_problems(arch)]
@@ -96,7 +95,7 @@ def _fault(backend: str, arch: Arch | None, driver: str | None) -> Problem | Non
     case = RMS_NORM.case(2, 64, frozen=("x", "weight"))
     try:
         if backend == CUTEDSL:  # The cache could hide a compiler that no longer works.
-            from cutekernels.ops._cute import jit
+            from cutekernels.engines.cute import jit
 
             jit.link(jit.object_code(launches(case, str(arch))[0], arch))
         parity.check_accuracy(case, backend, device())
@@ -149,16 +148,15 @@ def _tuning_problems(stored: tuning.Stored) -> Iterator[Problem]:
         module = f"{ops.__name__}.{family.name}.nvidia_cutedsl"
         if family.ispkg and importlib.util.find_spec(module):
             importlib.import_module(module)
-    dtypes = {dtype_name(dtype): dtype for dtype in FLOATS}
-    for (card, key), tile in stored.tiles.items():
-        if key.kernel not in KERNELS or key.dtype not in dtypes:
-            broken: str | None = "there is no such kernel"
-        elif key.op not in _users_of(key.kernel):
-            broken = "no op of that name runs that kernel"
-        else:
-            broken = fault(KERNELS[key.kernel], key.width, dtypes[key.dtype], card.arch, tile)
-        if broken:
-            yield Problem(tuning.describe_illegal(card, key, broken), "remove it, or tune that op again")
+    for (card, key), fields in stored.tiles.items():
+        try:
+            if key.kernel not in KERNELS or key.dtype not in map(dtype_name, FLOATS):
+                raise ValueError("there is no such kernel")
+            if key.op not in _users_of(key.kernel):
+                raise ValueError("no op of that name runs that kernel")
+            tuning.legal_tile(KERNELS[key.kernel], key, card.arch, fields)
+        except ValueError as error:
+            yield Problem(tuning.describe_illegal(card, key, str(error)), "remove it, or tune that op again")
 
 
 def _users_of(kernel: str) -> set[str]:

@@ -17,7 +17,7 @@ from cutekernels._source import SOURCE_HASH
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
-from cutekernels.ops._cute import tuning
+from cutekernels.engines.cute import tuning
 
 FORMAT = 1
 _PACKAGES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings")

@@ -24,11 +24,10 @@ from cutekernels.cli.workers import compile_all
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.tables import table
-from cutekernels.ops._cute import cache, tuning
-from cutekernels.ops._cute.backend import KERNELS
-from cutekernels.ops._cute.legality import candidates
-from cutekernels.ops._cute.tuning import Key
-from cutekernels.ops._plan import Tile
+from cutekernels.engines.cute import cache, tuning
+from cutekernels.engines.cute.kernel import KERNELS
+from cutekernels.engines.cute.occupancy import on_card
+from cutekernels.engines.cute.plan import Key
 from cutekernels.testing import parity
 from cutekernels.testing.builds import launches
 from cutekernels.testing.cases import Case
@@ -43,7 +42,7 @@ _STAND_IN_HIDDEN = 64
 class _Contest(NamedTuple):
     case: Case
     key: Key
-    tiles: list[Tile]  # The built-in one first.
+    tiles: list[Any]  # The built-in one first.
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -64,8 +63,6 @@ def run(args: argparse.Namespace) -> Outcome:
     require_cutedsl(card.arch)
     if problem := tuning.write_problem() or cache.write_problem():
         raise CommandError(f"nothing was tuned: {problem}")
-
-    from cutekernels.ops._cute.occupancy import on_card
 
     arch = on_card(card.arch, torch.device(device()))
     contests = _contests([recipe.case for recipe in recipes], arch, args.candidates)
@@ -98,7 +95,7 @@ def _contests(cases: list[Case], arch: Arch, most: int) -> list[_Contest]:
         for plan, *_ in launches(case, str(arch)):
             key = plan.key
             if key not in found and not key.kernel.startswith("scaling."):  # It mostly has nothing to do.
-                tiles = candidates(KERNELS[key.kernel], key.width, getattr(torch, key.dtype), arch)
+                tiles = KERNELS[key.kernel].candidates(key, arch)
                 found[key] = _Contest(case, key, tiles[:most])
     return list(found.values())
 
@@ -135,21 +132,21 @@ def _decide(contest: _Contest, card: tuning.Card) -> dict[str, Any]:
     return result
 
 
-def _race(contest: _Contest) -> dict[Tile, float]:
+def _race(contest: _Contest) -> dict[Any, float]:
     """The finalists' times for both passes. They take turns, because clocks drift."""
-    step, (usual, *others) = _step(contest.case), contest.tiles
+    both_passes, (usual, *others) = _both_passes(contest.case), contest.tiles
 
-    def time(tile: Tile) -> float:
+    def time(tile: Any) -> float:
         with tuning.trying({contest.key: tile}), ck.use_backend(CUTEDSL):
-            step()
-            return device_microseconds(step, _REPEATS)
+            both_passes()
+            return device_microseconds(both_passes, _REPEATS)
 
     finalists = [usual, *sorted(others, key=time)[:_FINALISTS]]
     rounds = [[time(tile) for tile in finalists] for _ in range(_FINAL_ROUNDS)]
     return dict(zip(finalists, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def _step(case: Case) -> Callable[[], object]:
+def _both_passes(case: Case) -> Callable[[], object]:
     given = case.arguments(device())
 
     def forward() -> parity.Results:

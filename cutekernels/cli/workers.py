@@ -18,7 +18,7 @@ from cutekernels.cli.reports import first_line, progress
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.compilers import import_problem
-from cutekernels.testing.builds import Launch
+from cutekernels.engines.cute.plan import Launch
 
 PATIENCE_SECONDS = 600
 _JOBS_FOR_A_WORKER = 3  # Fewer would not repay its start.
@@ -85,7 +85,7 @@ def end_with_parent() -> None:
 
 def _compile(arch: Arch, launch: Launch) -> None:
     import_problem(CUTEDSL)  # The quick way to import it.
-    from cutekernels.ops._cute import jit
+    from cutekernels.engines.cute import jit
 
     jit.fetch(launch, arch)
 
@@ -101,6 +101,7 @@ def _serve(function: Callable[[Any], Any], jobs: Connection) -> None:
     end_with_parent()
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError, KeyboardInterrupt):
+        jobs.send(None)
         while True:
             jobs.send(_attempt(function, jobs.recv()))
 
@@ -113,9 +114,11 @@ class _Worker:
         self._running: tuple[SpawnProcess, Connection] | None = None
 
     def run(self, job: Any) -> Any:
+        is_new, self._is_busy = self._running is None, True
         _, pipe = self._running = self._running or self._start()
-        self._is_busy = True
         try:
+            if is_new:
+                pipe.recv()  # Its start counts against no job.
             pipe.send(job)
             hung = Failure(f"no result in {PATIENCE_SECONDS} s, so a kernel may have hung")
             result = pipe.recv() if pipe.poll(PATIENCE_SECONDS) else hung

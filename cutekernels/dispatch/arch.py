@@ -83,7 +83,7 @@ class Arch:
 
     @property
     def appetite(self) -> float:
-        """An SM's share of the memory's bandwidth, against Hopper's. Loads in flight must grow with it."""
+        """The memory's bandwidth for each SM, against Hopper's. Loads in flight must grow with it."""
         return 1.5 if self.major == 10 else 1.0
 
     @property

@@ -8,7 +8,7 @@ import subprocess
 import torch
 
 from cutekernels.dispatch.arch import Arch
-from cutekernels.dispatch.choice import CUTEDSL, TORCH, TRITON
+from cutekernels.dispatch.choice import CUBLAS, CUTEDSL, TORCH, TRITON
 from cutekernels.dispatch.compilers import import_problem
 from cutekernels.dispatch.records import Reason
 from cutekernels.dispatch.signature import Refusal, Signature
@@ -18,7 +18,7 @@ OLDEST = {CUTEDSL: Arch(9, 0), TRITON: Arch(8, 0)}
 
 def refusal(backend: str, signature: Signature, arch: Arch | None) -> Refusal | None:
     """Why `backend` can run nothing with these dtypes on this device, if that is so."""
-    if backend == TORCH:
+    if backend in (TORCH, CUBLAS):
         return None
     if arch is None and not (backend == TRITON and signature.device.type == "cpu" and _interpreting()):
         return Refusal(Reason.DEVICE, f"the tensors are on {signature.device}, not on an NVIDIA GPU")

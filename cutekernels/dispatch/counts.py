@@ -31,7 +31,7 @@ class Counter:
 
 
 _counters: dict[Path, Counter] = {}
-_products: set[str] = set()  # The names of the stages that are matrix products.
+_products: set[str] = set()  # The names of the tasks that are matrix products.
 _caveats: dict[Path, str] = {}  # Where calls have run the plans of another architecture.
 
 

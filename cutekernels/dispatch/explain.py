@@ -5,8 +5,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from cutekernels._compat import tree_leaves, tree_map_only
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.records import Call, Trace
 
@@ -33,7 +33,7 @@ def explain(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kw
     devices = [tensor.device for tensor in _tensors((args, kwargs)) if not tensor.is_meta]
     device = devices[0] if devices else torch.device("cuda" if torch.cuda.is_available() else "meta")
     dry = Rehearsal(device, arch_of(device) if arch is None else Arch.parse(arch), [])
-    args, kwargs = tree_map_only(torch.Tensor, _meta_twin, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
     token = rehearsal.set(dry)
     try:
         outputs = [output for output in _tensors(op(*args, **kwargs)) if output.requires_grad]
@@ -51,9 +51,9 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _meta_twin(tensor: torch.Tensor) -> torch.Tensor:
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     storage = torch.empty(
         tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta"
     )
-    twin = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return twin.detach().requires_grad_(tensor.requires_grad)
+    view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return view.detach().requires_grad_(tensor.requires_grad)

@@ -53,7 +53,7 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """One forward or backward pass of one op, or one stage of a fused op's pass."""
+    """One forward or backward pass of one op, or one task of a fused op's pass."""
 
     op: str
     phase: str

@@ -5,6 +5,7 @@ import traceback
 import warnings
 from types import FrameType
 
+from cutekernels._compat import run_backward
 from cutekernels.dispatch.choice import AUTO
 from cutekernels.dispatch.records import Call, Reason
 
@@ -46,7 +47,7 @@ def announce(call: Call, strict: bool) -> None:
 def _calling_frame() -> FrameType:
     """The user's line: on this thread, or on the one that waits for autograd's thread."""
     here = sys._getframe()
-    waiting = [top for top in sys._current_frames().values() if top.f_code.co_name == "_engine_run_backward"]
+    waiting = [top for top in sys._current_frames().values() if top.f_code is run_backward.__code__]
     frames = (frame for top in (here, *waiting) for frame, _ in traceback.walk_stack(top))
     return next(filter(_is_users, frames), here)
 

@@ -40,11 +40,11 @@ class Refusal(NamedTuple):
 
 
 Launcher = Callable[..., object]
-"""Takes a stage's inputs and then its outputs, with None for absent ones, and fills the outputs."""
+"""Takes a task's inputs and then its outputs, with None for absent ones, and fills the outputs."""
 
 
 class Implementation(Protocol):
-    """One backend's code for one stage. It never falls back, warns or touches autograd."""
+    """One backend's code for one task. It never falls back, warns or touches autograd."""
 
     def plan(self, signature: Signature, arch: Arch | None) -> Any:
         """A frozen dataclass that says how the call would run, or a Refusal. Needs no GPU or compiler."""

@@ -15,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from cutekernels._compat import is_replica
+from cutekernels.core.losses import as_divisor
 from cutekernels.integrations import probes
 from cutekernels.integrations.classes import Change, UnsafeError, require_original
 from cutekernels.integrations.forwards import layers
 from cutekernels.integrations.head import adopt, may_defer
 from cutekernels.integrations.lazy import unread_projection
-from cutekernels.ops._losses import as_divisor
 from cutekernels.ops.cross_entropy import cross_entropy
 from cutekernels.ops.linear_loss import fused_linear_cross_entropy
 
@@ -89,7 +90,7 @@ def _run(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     never, head = options["logits"] == "never", model.lm_head
     trains = options["logits"] == "lazy" and model.training and torch.is_grad_enabled()
     # DataParallel gathers the outputs of its replicas, and takes only tensors.
-    if (never or (trains and not getattr(model, "_is_replica", False))) and may_defer(head):
+    if (never or (trains and not is_replica(model))) and may_defer(head):
         deferred, head._cutekernels_defers = head._cutekernels_defers, True
         try:
             outputs = forward(*args, **kwargs)

@@ -12,7 +12,6 @@ from cutekernels.integrations import causal_lm, fusions, probes
 from cutekernels.integrations.classes import Change, UnsafeError, require_original, while_patched
 from cutekernels.integrations.families import FAMILIES, GEMMA_NORM, LLAMA_NORM, NormStyle, place_of
 from cutekernels.integrations.forwards import hides_forward
-from cutekernels.integrations.head import HEAD
 from cutekernels.integrations.rewriting import Rewrite, rewritten, rewritten_source
 
 _GATED_MLP = [
@@ -118,15 +117,6 @@ _BY_ROLE = {
 }
 # An MLP's activation keeps its forward. Being patched only keeps a Hub kernel from being bound to it.
 ACTIVATION = Change("activation", "mlp", "", lambda stock: {}, lambda stock: None)
-_ALL = (
-    *_TORCH_NORMS.values(),
-    *_FAMILY_NORMS.values(),
-    *_BY_ROLE.values(),
-    ACTIVATION,
-    causal_lm.MODEL,
-    HEAD,
-)
-CHANGES = {change.name: change for change in _ALL}
 
 
 def change_for(stock: type) -> Change | None:
@@ -160,7 +150,7 @@ def activation_of(mlp: Module) -> Any:
 
 def part_resembled(module: Module) -> str | None:
     """For a module with no change, the part that a user would expect to be patched."""
-    kind, children = type(module), module._modules
+    kind, children = type(module), dict(module.named_children())
     if name_of(module).endswith(("RMSNorm", "LayerNorm", "GroupNorm")) and kind.__module__ != nn.__name__:
         return "norm"
     if "gate_proj" in children or "gate_up_proj" in children:

@@ -23,7 +23,7 @@ class UnsafeError(Exception):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Change:
-    name: str
+    name: str  # Pickles hold it, so it stays.
     part: str  # The keyword of `patch` that asks for it.
     effect: str
     attributes: Callable[[Any], dict[str, Any]]  # Of the subclass, from the stock class.
@@ -31,12 +31,28 @@ class Change:
     # What to bind on a patched instance when another library binds this forward there.
     chain: Callable[[Any, Any], Any] = lambda module, forward: forward
 
+    def __post_init__(self) -> None:
+        _CHANGES[self.name] = self
+
+
+_CHANGES: dict[str, Change] = {}
+
+
+def revive(stock: Any, change: str) -> Module:
+    """An empty patched module, or a stock one if the installed code no longer admits the change."""
+    try:
+        _CHANGES[change].prove(stock)
+    except UnsafeError:
+        return object.__new__(stock)
+    return object.__new__(patched_class(stock, _CHANGES[change]))
+
+
+revive.__module__ = "cutekernels.integrations"  # Pickles of patched models hold that name.
+
 
 @functools.cache
 def patched_class(stock: Any, change: Change) -> Any:
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
-        from cutekernels.integrations import revive
-
         return revive, (stock, change.name), module.__getstate__()
 
     def set_attribute(module: Module, name: str, value: Any) -> None:

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.nn import Module
+
+from cutekernels._compat import registered_hooks
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -45,17 +46,4 @@ def hides_forward(module: Module) -> bool:
 def hooks_of(module: Module) -> list[Any]:
     """Whatever expects to see the module called."""
     bound = "forward" in module.__dict__ and not is_own(module, module.forward)
-    hooks: list[Any] = [module.forward] if bound else []
-    for each in (
-        module._forward_pre_hooks,
-        module._forward_hooks,
-        module._backward_pre_hooks,
-        module._backward_hooks,
-        torch.nn.modules.module._global_forward_pre_hooks,
-        torch.nn.modules.module._global_forward_hooks,
-        torch.nn.modules.module._global_backward_pre_hooks,
-        torch.nn.modules.module._global_backward_hooks,
-    ):
-        if each:
-            hooks += each.values()
-    return hooks
+    return [module.forward, *registered_hooks(module)] if bound else registered_hooks(module)

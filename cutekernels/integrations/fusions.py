@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cutekernels.core.tensors import autocast_dtype
 from cutekernels.integrations.families import NormStyle
 from cutekernels.integrations.forwards import hooks_of
-from cutekernels.ops._tensors import autocast_dtype
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.norm import fused_add_rms_norm, rms_norm
 from cutekernels.ops.rope import qk_norm, rope

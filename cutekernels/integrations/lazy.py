@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from cutekernels._compat import tree_map_only
 from cutekernels.integrations.projection import Projection
 
-Step = tuple[Any, ...]  # A method's name and its arguments.
+Operation = tuple[Any, ...]  # A method's name and its arguments.
 
 
 class LazyLogits:
@@ -19,8 +19,8 @@ class LazyLogits:
     It is no subclass of Tensor, which would break a compiled graph.
     """
 
-    def __init__(self, projection: Projection, steps: tuple[Step, ...] = ()) -> None:
-        self._projection, self._steps = projection, steps
+    def __init__(self, projection: Projection, operations: tuple[Operation, ...] = ()) -> None:
+        self._projection, self._operations = projection, operations
         self._value: Tensor | None = None
 
     @property  # type: ignore[misc]
@@ -40,7 +40,7 @@ class LazyLogits:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if ("float",) in self._steps else self._projection.dtype
+        return torch.float32 if ("float",) in self._operations else self._projection.dtype
 
     @property
     def device(self) -> torch.device:
@@ -60,7 +60,7 @@ class LazyLogits:
 
     def float(self) -> "LazyLogits":
         """Accelerate calls this on every output."""
-        return LazyLogits(self._projection, (*self._steps, ("float",)))
+        return LazyLogits(self._projection, (*self._operations, ("float",)))
 
     # The model's own softcapping, which comes before its loss, is noted for the fused loss to apply.
 
@@ -72,7 +72,7 @@ class LazyLogits:
 
     def _note(self, name: str, *args: Any) -> Any:
         if self._projection.loss is None and all(isinstance(arg, (int, float)) for arg in args):
-            return LazyLogits(self._projection, (*self._steps, (name, *args)))
+            return LazyLogits(self._projection, (*self._operations, (name, *args)))
         return getattr(self._tensor(), name)(*args)
 
     @classmethod
@@ -95,7 +95,7 @@ class LazyLogits:
         if self._value is None:
             with self._projection.modes_of_the_forward_pass():
                 value = self._projection.compute()
-                for name, *args in self._steps:
+                for name, *args in self._operations:
                     value = getattr(value, name)(*args)
             self._value = value
         return self._value
@@ -120,8 +120,8 @@ def unread_projection(logits: Any) -> tuple[Projection, float | None] | None:
     """The projection and the softcap, if these logits are no more than that and have not been computed."""
     if not isinstance(logits, LazyLogits) or logits._projection.value is not None:
         return None
-    steps = logits._steps
-    if not steps:
+    operations = logits._operations
+    if not operations:
         return logits._projection, None
-    cap = steps[0][-1]
-    return (logits._projection, cap) if steps == (("div", cap), ("tanh",), ("mul", cap)) else None
+    cap = operations[0][-1]
+    return (logits._projection, cap) if operations == (("div", cap), ("tanh",), ("mul", cap)) else None

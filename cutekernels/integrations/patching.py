@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from cutekernels.core.checks import check_choice, check_flag, check_integer
 from cutekernels.dispatch.choice import current
 from cutekernels.dispatch.signal import FallbackError
 from cutekernels.integrations import causal_lm, changes
@@ -18,7 +19,6 @@ from cutekernels.integrations.classes import (
 )
 from cutekernels.integrations.head import DEFERS, head_problem
 from cutekernels.integrations.report import Applied, PatchReport, Skipped
-from cutekernels.ops._checks import check_choice, check_flag, check_integer
 
 
 class PatchError(FallbackError):

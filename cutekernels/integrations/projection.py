@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cutekernels._compat import is_forward_ad_enabled, version_of
+from cutekernels.core.sharded import is_sharded
 from cutekernels.integrations.forwards import hooks_of
-from cutekernels.ops._sharded import is_sharded
 
 Criterion = Callable[
     [Tensor, Tensor, Tensor | None], Tensor
@@ -125,7 +126,7 @@ class Projection:
     def _versions(self, *parameters: Tensor | None) -> list[int] | None:
         if self._is_hooked or torch.compiler.is_compiling():
             return None
-        return [t._version for t in (self.hidden, *parameters) if t is not None and not t.is_inference()]
+        return [version_of(t) for t in (self.hidden, *parameters) if t is not None and not t.is_inference()]
 
     def _is_late(self) -> bool:
         if self._progress is not None:
@@ -143,7 +144,7 @@ def _is_inside_function() -> bool:
     """`no_grad` leaves forward-mode derivatives on, and the forward pass of an autograd.Function does not."""
     if torch.compiler.is_compiling():
         return False
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""One folder for each family of ops, beside the parts that they share."""
+"""One folder for each family of ops. Tuning files name kernels by these folders, so they stay."""

@@ -2,35 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutekernels as ck
+from cutekernels.core.sequence import CopyPlan, SequencePlan
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.records import Call
-from cutekernels.ops._cute.plan import RowPlan
-from cutekernels.ops._steps import StepPlans
+from cutekernels.engines.cute.plan import Launch, Plan
 from cutekernels.testing.cases import Case
 from cutekernels.testing.parity import named_outputs
-
-Launch = tuple[RowPlan, ...]
-
-
-class PlanClass(NamedTuple):
-    """Plans of one class go through the same loads, stores and barriers."""
-
-    kernel: str
-    aligned: bool
-    clustered: bool
-    in_parts: bool
-    persistent: bool
-    across_warps: bool
-    ranked: bool
-
-    @classmethod
-    def of(cls, plan: RowPlan) -> "PlanClass":
-        tile = plan.tile
-        shape = plan.cluster > 1, tile.parts > 1, tile.resident > 0, bool(plan.sums) and tile.strips > 1
-        return cls(plan.key.kernel, plan.aligned, *shape, plan.ranked)
 
 
 def explained(case: Case, arch: str) -> ck.Trace:
@@ -51,17 +31,20 @@ def launches(case: Case, arch: str) -> list[Launch]:
 
 def launches_in(calls: Iterable[Call]) -> list[Launch]:
     found: list[Launch] = []
-    for call in calls:
-        plan = call.plan if isinstance(call.plan, StepPlans) else StepPlans((call.plan,), False)
-        steps = tuple(step for step in plan.steps if isinstance(step, RowPlan) and step.width)
-        found += [steps] if plan.side_by_side and steps else [(step,) for step in steps]
+    for call in (call for call in calls if call.backend == CUTEDSL):
+        sequence = call.plan if isinstance(call.plan, SequencePlan) else SequencePlan((call.plan,), False)
+        if strays := [plan for plan in sequence.plans if not isinstance(plan, (Plan, CopyPlan))]:
+            raise TypeError(f"{call} has a {type(strays[0]).__name__}, which nothing would compile or test")
+        plans = tuple(plan for plan in sequence.plans if isinstance(plan, Plan) and plan.traits is not None)
+        found += [plans] if sequence.side_by_side and plans else [(plan,) for plan in plans]
     return list({repr(plans): plans for plans in found}.values())
 
 
 def representatives(cases: Sequence[Case], arch: str) -> Iterator[tuple[Case, list[Launch]]]:
     """Few cases that have every class of plan among them, each with the launches of the classes that it adds.
 
-    Every op also keeps a case for each of its dtypes and paths.
+    A class is a kernel and the traits of its plan. Every op also keeps a case for each of its dtypes and
+    paths.
     """
     seen: set[object] = set()
     filled = (case for case in cases if math.prod(case.shape))
@@ -69,7 +52,7 @@ def representatives(cases: Sequence[Case], arch: str) -> Iterator[tuple[Case, li
     for case in sorted(filled, key=lambda case: (math.prod(case.shape) > 2**21, case.shape[-1] < 64)):
         new = []
         for launch in launches(case, arch):
-            if (kind := PlanClass.of(launch[0])) not in seen:
+            if (kind := (launch[0].key.kernel, launch[0].traits)) not in seen:
                 seen.add(kind)
                 new.append(launch)
         traits = {(case.op.name, case.dtype), (case.op.name, case.path)}

@@ -96,12 +96,12 @@ class Case:
     unused: tuple[str, ...] = ()  # Outputs that get none.
     masked: bool = False  # Pass a row_mask, whose false rows hold NaN.
     shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)  # In place of the op's own.
-    blocked: float = 0.0  # The share of each row, at its start or its end, that holds -inf.
+    blocked: float = 0.0  # The fraction of each row, at its start or its end, that holds -inf.
     mirrored: bool = False  # Each table repeats its first half, as Hugging Face's do.
     mean: float = 0.0  # Of the rows.
     spread: float = 1.0
     loss_scale: float = 1.0
-    ignored: float = 0.0  # The share of rows that a loss's labels leave out. They hold NaN.
+    ignored: float = 0.0  # The fraction of rows that a loss's labels leave out. They hold NaN.
     confidence: float = 0.0  # Added to each target's logit.
     distance: float = 1.0  # The spread of a teacher's logits about its student's.
     hidden: int = 32  # The width of a fused loss's input.
@@ -127,24 +127,14 @@ class Case:
 
     def arguments(self, device: str, seed: int = 0) -> dict[str, Any]:
         """Fresh keyword arguments for the op: the same values for the same seed, whatever the views."""
-        generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
-        tensors = {}
-        if self.masked:
-            tensors["row_mask"] = torch.rand(self.shape[:-1], generator=generator, device=device) < 0.7
-        drawn, rows = {}, self.rows
         shapes = self.op.inputs(self.shape, {"hidden": self.hidden, **self.options}) | dict(self.shapes)
-        for name, shape in shapes.items():
-            values = torch.randn(shape, generator=generator, device=device)
-            if name in rows:
-                values = values * self.spread + self.mean
-                if run := int(self.blocked * shape[-1]):
-                    values[0::2, ..., :run] = values[1::2, ..., -run:] = -torch.inf
-                if self.masked:
-                    values = values.where(tensors["row_mask"][..., None], torch.nan)
-            elif self.mirrored and name in self.op.tables:
-                values = torch.cat(2 * [values.chunk(2, -1)[0]], -1)
-            drawn[name] = values
-        self.op.prepare(self, drawn, generator)
+        tensors = (
+            {"row_mask": torch.empty(self.shape[:-1], dtype=torch.bool, device=device)} if self.masked else {}
+        )
+        if device == "meta":  # Arithmetic on meta tensors is slow, and gives no values.
+            drawn = {name: torch.empty(shape, device=device) for name, shape in shapes.items()}
+        else:
+            drawn = self._draw(shapes, tensors.get("row_mask"), torch.Generator(device).manual_seed(seed))
         for name, values in drawn.items():
             if dtype := self.dtypes.get(name, torch.int64 if name == self.op.labels else self.dtype):
                 tensors[name] = values.to(dtype)
@@ -167,6 +157,27 @@ class Case:
             values = torch.randn(shape, generator=generator, device=device) * self.loss_scale
             gradients[name] = self._laid_out(f"d{name}", values.to(output.dtype))
         return {name: gradient for name, gradient in gradients.items() if name not in self.unused}
+
+    def _draw(
+        self, shapes: Mapping[str, Shape], mask: Tensor | None, generator: torch.Generator
+    ) -> dict[str, Tensor]:
+        """The inputs' values in fp32. Fills the mask."""
+        drawn, rows, device = {}, self.rows, generator.device
+        if mask is not None:
+            mask.copy_(torch.rand(mask.shape, generator=generator, device=device) < 0.7)
+        for name, shape in shapes.items():
+            values = torch.randn(shape, generator=generator, device=device)
+            if name in rows:
+                values = values * self.spread + self.mean
+                if run := int(self.blocked * shape[-1]):
+                    values[0::2, ..., :run] = values[1::2, ..., -run:] = -torch.inf
+                if mask is not None:
+                    values = values.where(mask[..., None], torch.nan)
+            elif self.mirrored and name in self.op.tables:
+                values = torch.cat(2 * [values.chunk(2, -1)[0]], -1)
+            drawn[name] = values
+        self.op.prepare(self, drawn, generator)
+        return drawn
 
     def _laid_out(self, name: str, values: Tensor) -> Tensor:
         return laid_out(values, self.views.get(name, "contiguous")).detach()

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from cutekernels._compat import tree_leaves
 from cutekernels.dispatch.choice import CUTEDSL, TRITON, use_backend
 from cutekernels.dispatch.signal import FallbackWarning
 from cutekernels.testing.accuracy import assert_same_bits, assert_within, tolerance

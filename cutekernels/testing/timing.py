@@ -6,14 +6,16 @@ from collections.abc import Callable
 
 import torch
 
+from cutekernels._compat import sleep_on_gpu
+
 SLEEP_CYCLES = 5_000_000  # Some milliseconds, in which the host queues a whole forward and backward pass.
 HOST_CALLS = 100
 
 
 def device_microseconds(
-    step: Callable[[], object], repeats: int, prepare: Callable[[], None] = lambda: None
+    work: Callable[[], object], repeats: int, prepare: Callable[[], None] = lambda: None
 ) -> float:
-    """The median time of `step` on the GPU, from a flushed L2."""
+    """The median time of `work` on the GPU, from a flushed L2."""
     flush = torch.empty(
         4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda"
     )
@@ -22,27 +24,27 @@ def device_microseconds(
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         prepare()
         flush.zero_()
-        torch.cuda._sleep(SLEEP_CYCLES)
+        sleep_on_gpu(SLEEP_CYCLES)
         start.record()
-        step()
+        work()
         end.record()
         end.synchronize()
         times.append(1000 * start.elapsed_time(end))
     return statistics.median(times)
 
 
-def extra_mebibytes(step: Callable[[], object]) -> float:
-    """The most memory that `step` holds at once, its results included."""
+def extra_mebibytes(work: Callable[[], object]) -> float:
+    """The most memory that `work` holds at once, its results included."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    step()
+    work()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def host_microseconds(step: Callable[[], object]) -> float:
-    """The mean wall time of `step`, which must be too small to keep the GPU busy."""
+def host_microseconds(work: Callable[[], object]) -> float:
+    """The mean wall time of `work`, which must be too small to keep the GPU busy."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(HOST_CALLS):
-        step()
+        work()
     return 1e6 * (time.perf_counter() - start) / HOST_CALLS

@@ -7,7 +7,7 @@ import torch
 
 from cutekernels import cli
 from cutekernels.dispatch.arch import Arch
-from cutekernels.ops._cute import tuning
+from cutekernels.engines.cute import tuning
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def test_as_a_module_with_several_workers(python):
 
 
 def test_a_job_that_kills_its_process_or_hangs_fails_alone(monkeypatch):
-    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 20)
+    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 2)
     jobs = ["__import__('os')._exit(1)", "__import__('time').sleep(600)", "1", "2", "3", "4"]
     died, hung, *others = workers.run_all(eval, jobs, 2, "failing")
     assert ("died" in died.problem, "hung" in hung.problem, others) == (True, True, [1, 2, 3, 4])
@@ -113,4 +113,4 @@ def test_workers_end_with_their_parent(name, python):
         job = "import os, signal, time; os.kill(os.getppid(), signal.{name}); time.sleep(900)"
         workers.run_all(exec, [job, *["import time; time.sleep(900)"] * 5], 2, "waiting")
     """
-    python(script)(status=-signal.Signals[name])  # It waits for all who hold the output's pipe.
+    python(script)(status=-signal.Signals[name])

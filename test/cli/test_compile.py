@@ -5,7 +5,7 @@ import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
-from cutekernels.ops._cute import cache
+from cutekernels.engines.cute import cache
 from cutekernels.testing.builds import explained, launches_in
 from cutekernels.testing.table import OPS
 from cutekernels.testing.typical import typical_case, usual_shapes, variants
@@ -31,7 +31,7 @@ def calls_of_a_script(device):
 
 
 def test_it_fills_the_cache_with_no_gpu(command, no_gpu):
-    from cutekernels.ops._cute import jit
+    from cutekernels.engines.cute import jit
 
     line = "compile --op rms_norm --shape 64x256 --arch sm_100 --workers 1 --json"
     first, again = command(line), command(line)
@@ -44,7 +44,7 @@ def test_it_fills_the_cache_with_no_gpu(command, no_gpu):
 
 @pytest.mark.gpu
 def test_afterwards_a_process_compiles_nothing(command, monkeypatch, fresh_routes):
-    from cutekernels.ops._cute import jit
+    from cutekernels.engines.cute import jit
 
     command("compile --op rms_norm --shape 64x256 --workers 1")
     monkeypatch.setattr(jit, "compile_plans", lambda *args: pytest.fail("compiled"))

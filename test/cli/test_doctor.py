@@ -79,7 +79,7 @@ def test_an_old_driver_is_a_problem(command, card, monkeypatch):
 
 @pytest.mark.parametrize("step", ["object_code", "link"])
 def test_usable_means_that_a_kernel_was_built_and_loaded(step, command, card, monkeypatch):
-    from cutekernels.ops._cute import jit
+    from cutekernels.engines.cute import jit
 
     command("doctor")  # A cached kernel must not hide the fault.
     monkeypatch.setattr(jit, step, lambda *args: 1 / 0)

@@ -10,9 +10,8 @@ import torch
 import cutekernels as ck
 from cutekernels.cli import doctor, tune
 from cutekernels.cli.reports import device
-from cutekernels.ops._cute import tuning
-from cutekernels.ops._cute.backend import KERNELS
-from cutekernels.ops._cute.legality import candidates, fault
+from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.builds import launches
 from cutekernels.testing.table import OPS
@@ -183,11 +182,11 @@ def test_built_in_tiles_are_legal_and_have_rivals(name):
     for op in OPS:
         for width in (1, 100, 4096, 5120, 50257, 65536):
             for plan, *_ in launches(op.case(3, width), name):
-                kernel, dtype = KERNELS[plan.key.kernel], getattr(torch, plan.key.dtype)
-                usual = kernel.built_in_tile(plan.width, dtype, arch)
-                assert fault(kernel, plan.width, dtype, arch, usual) is None, plan
+                kernel = KERNELS[plan.key.kernel]
+                usual = kernel._rules(plan.key, arch).built_in_tile()
+                assert kernel.fault(plan.key, arch, usual) is None, plan
                 if plan.width == 4096:
-                    tiles = candidates(kernel, plan.width, dtype, arch)
+                    tiles = kernel.candidates(plan.key, arch)
                     assert tiles[0] == usual
                     assert len(tiles) > 1, plan
 

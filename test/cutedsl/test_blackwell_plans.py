@@ -5,9 +5,9 @@ import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
+from cutekernels.testing.borrowed_plans import plans_for
 from cutekernels.testing.parity import check_accuracy
 from cutekernels.testing.table import OPS
-from cutekernels.testing.twins import plans_for
 
 pytestmark = pytest.mark.gpu
 

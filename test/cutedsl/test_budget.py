@@ -17,8 +17,8 @@ def test_kernels_stay_within_a_b200s_budget(op):
     allowed = [each / budget.BYTES_PER_CLOCK["sm_100"] for each in budget.PER_CLOCK]
     kernels = dict(budget.kernels([op], "sm_100"))
     assert kernels
-    for title, plan in kernels.items():
-        *counts, in_flight = budget.estimate(plan, "sm_100")
+    estimates = budget.estimates(list(kernels.values()), "sm_100")
+    for (title, plan), (*counts, in_flight) in zip(kernels.items(), estimates, strict=True):
         assert counts[0] > 0.25, f"{title}: the loop was not found"
         for count, most in zip(counts, allowed, strict=True):
             assert count <= most * BOUND_BY_ARITHMETIC.get(plan.key.kernel, 1), title

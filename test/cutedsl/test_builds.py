@@ -1,18 +1,22 @@
 """Compiles each kernel for each architecture with no GPU, and reads its machine code."""
 
 import functools
+import pkgutil
 import re
 
 import pytest
 import torch
 
+from bench.budget import row_function
+from cutekernels import ops
+from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
-from cutekernels.ops._cute.backend import KERNELS
-from cutekernels.ops._operands import Role
+from cutekernels.engines.cute.kernel import KERNELS
+from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.testing.builds import launches, representatives
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.machine_code import cuobjdump, machine_code
+from cutekernels.testing.machine_code import machine_codes, tool
 from cutekernels.testing.table import (
     CASES,
     FUSED_ADD_RMS_NORM,
@@ -76,28 +80,54 @@ LARGE_PLANS = [
 ]
 
 
+FAMILIES = sorted(each.name for each in pkgutil.iter_modules(ops.__path__) if each.name != "linear_loss")
+
+
+def class_of(launch):
+    return launch[0].key.kernel, launch[0].traits
+
+
+@functools.cache
+def to_build(name):
+    """The large plans, and a launch for each class of plan (on sm_90, each kernel) that they leave out."""
+    large = {repr(launch): launch for case in LARGE_PLANS for launch in launches(case, name)}.values()
+    # Only a persistent grid has a budget of registers that cannot give way.
+    chosen = [
+        launch for launch in large if name == "sm_100" or (launch[0].traits.persistent and name != "sm_103")
+    ]
+    kind = (lambda launch: launch[0].key.kernel) if name == "sm_90" else class_of
+    covered = set(map(kind, chosen))
+    return chosen + list(
+        {kind(launch): launch for launch in reversed(classes(name)) if kind(launch) not in covered}.values()
+    )
+
+
 @functools.cache
 def classes(name):
-    """A launch of each class of plan, with its op."""
-    return [(case.op, launch) for case, new in representatives(CASES, name) for launch in new]
+    """A launch of each class of plan. sm_103 has the plans of sm_100, as ops/test_plan.py asserts."""
+    if name == "sm_103":
+        return classes("sm_100")
+    return [launch for _, new in representatives(CASES, name) for launch in new]
 
 
-def check_build(plans, name):
-    if name == "sm_103" and cuobjdump()[0] < (12, 9):
-        pytest.skip("reading sm_103 takes cuobjdump 12.9: put a newer one on PATH")
-    arch, plan = Arch.parse(name), plans[0]
-    code = machine_code(plans, arch)
-    sass, opcodes = code.listing, " ".join(each.opcode for each in code.instructions)
+def check_any_build(plans, code, arch):
     assert f".target {arch.target}" in code.ptx
-    assert f"code for {name}" in sass
-    assert not code.spills, plan
-    assert not re.search(r"\b(LDL|STL)\b", sass), plan
+    assert code.target == str(arch)
+    assert code.functions
+    for function in code.functions:
+        opcodes = " ".join(each.opcode for each in function.instructions)
+        assert not function.spills, plans
+        assert not re.search(r"\b(LDL|STL)\b", opcodes), plans
+        # A launch overlaps the end of the kernel before it, so nothing may touch memory before the wait.
+        assert re.search(r"\b(ACQBULK|LDG|LDGSTS|STG|UBLKPF)\b", opcodes)[1] == "ACQBULK", plans
+
+
+def check_row_build(plans, code, arch):
+    name, plan, function = str(arch), plans[0], row_function(code)
+    opcodes = " ".join(each.opcode for each in function.instructions)
     assert max(each.shared_bytes for each in plans) <= arch.shared_bytes_each(max(plan.tile.resident, 1))
-    assert code.registers * plan.tile.threads * max(plan.tile.resident, 1) <= 2**16
+    assert function.registers * plan.tile.threads * max(plan.tile.resident, 1) <= 2**16
     assert plan.cluster <= arch.max_cluster
-    # A launch overlaps the end of the kernel before it, so nothing may touch memory before the wait for that.
-    for function in sass.split("Function :")[1:]:
-        assert re.search(r"\b(ACQBULK|LDG|LDGSTS|STG|UBLKPF)\b", function)[1] == "ACQBULK", plan
     assert ("UBLKPF" in opcodes) == any(each.lookahead for each in plans), plan
     assert ("STAS" in opcodes) == bool(plan.cluster > 1 and plan.sums)
 
@@ -125,47 +155,43 @@ def check_build(plans, name):
             assert re.search(rf"\bSTG\S*\.{stored}\b", opcodes), plan
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-@pytest.mark.parametrize("name", ["sm_100", "sm_103", "sm_120"])
-def test_every_class_of_plan(name, op):
-    assert {launch[0].key.kernel for _, launch in classes(name)} == KERNELS.keys()
-    for owner, launch in classes(name):
-        if owner == op:
-            check_build(launch, name)
+CHECKS = {RowPlan: check_row_build}  # A new kind of plan fails until it has an entry.
 
 
-def test_every_kernel_on_hopper():
-    for launch in {launch[0].key.kernel: launch for _, launch in reversed(classes("sm_90"))}.values():
-        check_build(launch, "sm_90")
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", READ)
+def test_the_machine_code(name, family):
+    if name == "sm_103" and tool("nvdisasm")[0] < (12, 9):
+        pytest.skip("reading sm_103 takes nvdisasm 12.9: put a newer one on PATH")
+    arch, own = (
+        Arch.parse(name),
+        [each for each in to_build(name) if each[0].key.kernel.startswith(f"{family}.")],
+    )
+    assert (
+        {launch[0].key.kernel for launch in own}
+        == {each for each in KERNELS if each.startswith(f"{family}.")}
+        != set()
+    )
+    for launch, code in zip(own, machine_codes(own, arch), strict=True):
+        check_any_build(launch, code, arch)
+        CHECKS[type(launch[0])](launch, code, arch)
 
 
 def test_every_other_architecture_that_the_dispatcher_accepts():
     import cutlass
 
-    from cutekernels.ops._cute.jit import compile_plans
+    from cutekernels.engines.cute import jit
 
     known = {Arch.parse(name) for name in cutlass.Arch.__members__}
     others = [arch for arch in known if not arch_refusal("nvidia-cutedsl", arch) and str(arch) not in READ]
     assert others
     for arch in others:
         found = [
-            *launches(SOFTMAX.case(32, 32000), str(arch)),
-            *launches(RMS_NORM.case(32, 24000), str(arch)),
+            launch for case in (SOFTMAX.case(32, 32000), *LARGE_PLANS) for launch in launches(case, str(arch))
         ]
         # The assembler refuses a launch that asks for more threads or blocks than an SM has.
-        ever = [launch for _, launch in classes(str(arch))]
-        found += [
-            max(ever, key=lambda launch: launch[0].min_blocks * launch[0].tile.threads ** power)
+        most = [
+            max(found, key=lambda launch: launch[0].min_blocks * launch[0].tile.threads ** power)
             for power in (0, 1)
         ]
-        for launch in found:
-            compile_plans(launch, arch)
-
-
-@pytest.mark.parametrize("case", LARGE_PLANS, ids=str)
-def test_large_plans(case):
-    for name in ("sm_90", "sm_100", "sm_120"):
-        for launch in launches(case, name):
-            # Only a persistent grid has a budget of registers that cannot give way.
-            if name == "sm_100" or launch[0].tile.resident:
-                check_build(launch, name)
+        assert all(jit.fetch(launch, arch) for launch in (*found[:2], *most))

@@ -130,7 +130,7 @@ def test_threads_that_make_a_first_call_together(python):
 
 @pytest.mark.gpu
 def test_the_cards_limits_are_asked_for():
-    from cutekernels.ops._cute.occupancy import limits_of, resident_clusters
+    from cutekernels.engines.cute.occupancy import limits_of, resident_clusters
 
     limits, card = limits_of(0), torch.cuda.get_device_properties(0)
     assert limits.threads == card.max_threads_per_multi_processor

@@ -8,7 +8,7 @@ import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
-from cutekernels.testing.twins import plans_for
+from cutekernels.testing.borrowed_plans import plans_for
 
 X, WEIGHT = torch.ones(2, 8, dtype=torch.bfloat16, requires_grad=True), torch.ones(8)
 

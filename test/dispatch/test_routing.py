@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels.dispatch import backends, stage
+from cutekernels.dispatch import backends, routes, task
 from cutekernels.dispatch.arch import Arch
-from cutekernels.ops import _routes
 
 CUTE, TRITON = "nvidia-cutedsl", "nvidia-triton"
 
@@ -78,7 +77,7 @@ def test_the_interpreter_takes_cpu_tensors():
 
 def test_an_amd_gpu_is_no_nvidia_gpu(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    assert stage.arch_of(torch.device("cuda")) is None
+    assert task.arch_of(torch.device("cuda")) is None
 
 
 @pytest.mark.compiler
@@ -97,17 +96,17 @@ def test_a_failure_raises_and_never_falls_back(pretend_gpu, monkeypatch, fails):
 
     pretend_gpu("sm_100")
     broken = SimpleNamespace(plan=lambda *args: None, build=fail if fails == "build" else lambda *args: fail)
-    monkeypatch.setattr(stage.Stage, "_implementation", lambda self, backend: broken)
+    monkeypatch.setattr(task.Task, "_implementation", lambda self, backend: broken)
     with ck.trace() as calls, pytest.raises(RuntimeError, match="planted"):
         ck.rms_norm(torch.ones(2, 8))
     assert not calls
 
 
 def test_remembered_routes_are_bounded(monkeypatch, fresh_routes):
-    monkeypatch.setattr(_routes, "MAX_ROUTES", 5)
+    monkeypatch.setattr(routes, "MAX_ROUTES", 5)
     for rows in range(1, 20):
         ck.rms_norm(torch.ones(rows, 8))
-        assert 1 <= len(_routes.routes) <= 5
+        assert 1 <= len(routes.routes) <= 5
 
 
 @pytest.mark.compiler

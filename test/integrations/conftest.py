@@ -53,8 +53,8 @@ def tiny():
 
 
 @pytest.fixture
-def twins(tiny):
-    """A stock model, and a patched copy."""
+def pair(tiny):
+    """A stock model and a patched copy."""
 
     def build(*args, patch=None, **settings):
         stock = tiny(*args, **settings)

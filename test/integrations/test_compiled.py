@@ -20,16 +20,16 @@ def backend_for(target):
     ("family", "logits"),
     [("qwen3", "lazy"), ("gemma2", "lazy"), ("gemma3_text", "never"), ("phi3", "always")],
 )
-def test_the_whole_model_is_one_graph(family, logits, twins, batch, assert_alike, model_target):
-    stock, model = twins(family, model_target.device, patch={"logits": logits}, num_hidden_layers=1)
+def test_the_whole_model_is_one_graph(family, logits, pair, batch, assert_alike, model_target):
+    stock, model = pair(family, model_target.device, patch={"logits": logits}, num_hidden_layers=1)
     inputs = batch(device=model_target.device) | {"use_cache": False, "num_items_in_batch": 50}
     eager = assert_alike(stock, model, inputs)
     compiled = torch.compile(model, fullgraph=True, backend=backend_for(model_target))
     assert assert_alike(stock, compiled, inputs) == eager
 
 
-def test_lazy_logits_read_inside_the_graph(twins, batch):
-    stock, model = twins("gemma2", num_hidden_layers=1)
+def test_lazy_logits_read_inside_the_graph(pair, batch):
+    stock, model = pair("gemma2", num_hidden_layers=1)
 
     def objective(model):
         outputs = model(**inputs, use_cache=False)
@@ -40,8 +40,8 @@ def test_lazy_logits_read_inside_the_graph(twins, batch):
     torch.testing.assert_close(found, objective(stock))
 
 
-def test_identical_layers_share_one_graph(twins, batch, assert_alike, model_target):
-    stock, model = twins("qwen3", model_target.device, num_hidden_layers=3)
+def test_identical_layers_share_one_graph(pair, batch, assert_alike, model_target):
+    stock, model = pair("qwen3", model_target.device, num_hidden_layers=3)
     counter = CompileCounterWithBackend(backend_for(model_target))
     for layer in model.model.layers:
         layer.compile(backend=counter, fullgraph=True)
@@ -52,8 +52,8 @@ def test_identical_layers_share_one_graph(twins, batch, assert_alike, model_targ
     assert counter.frame_count == 1
 
 
-def test_with_checkpointing_and_autocast(twins, batch, assert_alike):
-    stock, model = twins(num_hidden_layers=1)
+def test_with_checkpointing_and_autocast(pair, batch, assert_alike):
+    stock, model = pair(num_hidden_layers=1)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.autocast("cpu", torch.bfloat16):
@@ -61,7 +61,7 @@ def test_with_checkpointing_and_autocast(twins, batch, assert_alike):
     assert ops == {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu", "fused_linear_cross_entropy"}
 
 
-def test_a_loss_function_compiled_on_its_own_stays_fused(twins, batch, assert_alike):
-    stock, model = twins("gemma2", num_hidden_layers=1)
+def test_a_loss_function_compiled_on_its_own_stays_fused(pair, batch, assert_alike):
+    stock, model = pair("gemma2", num_hidden_layers=1)
     model.loss_function = torch.compile(model.loss_function, fullgraph=True, backend="aot_eager")
     assert "fused_linear_cross_entropy" in assert_alike(stock, model, batch())

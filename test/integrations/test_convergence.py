@@ -30,8 +30,8 @@ def flat_weights(model):
     [(torch.float32, 1e-5, 1e-3), pytest.param(torch.bfloat16, 5e-3, 0.1, marks=pytest.mark.gpu)],
     ids=["float32", "bfloat16"],
 )
-def test_thirty_steps(dtype, loss_error, error, family, twins, batch, model_target):
-    stock, patched = (model.to(dtype) for model in twins(family, model_target.device))
+def test_thirty_steps(dtype, loss_error, error, family, pair, batch, model_target):
+    stock, patched = (model.to(dtype) for model in pair(family, model_target.device))
     start = flat_weights(stock)
     losses, gradients, weights = train(stock, batch, model_target.device)
     with ck.testing.expect_native(model_target.backend):

@@ -37,8 +37,8 @@ def test_a_forward_on_the_instance_is_chained(bind, tiny, batch, assert_alike):
     assert not assert_alike(stock, model, batch())
 
 
-def test_a_wrapper_that_outlives_the_patch_runs_the_stock_code(twins, batch, assert_alike):
-    stock, model = twins("llama")
+def test_a_wrapper_that_outlives_the_patch_runs_the_stock_code(pair, batch, assert_alike):
+    stock, model = pair("llama")
     for module in model.modules():
         module.forward = functools.partial(module.forward)
     ck.unpatch(model)

@@ -28,8 +28,8 @@ class Sizes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_no_logits_are_built_until_they_are_read(family, twins, batch):
-    _, model = twins(family)
+def test_no_logits_are_built_until_they_are_read(family, pair, batch):
+    _, model = pair(family)
     with Sizes() as sizes:
         logits = model(**batch()).logits.float()
         assert (logits.shape, logits.size(-1), logits.ndim, len(logits)) == ((2, 24, 264), 264, 3, 2)
@@ -54,13 +54,13 @@ def test_no_logits_are_built_until_they_are_read(family, twins, batch):
         lambda logits: -ck.logprob(logits, torch.ones(2, 24, dtype=torch.long)),
     ],
 )
-def test_lazy_logits_are_differentiable(use, family, twins, batch, assert_alike):
-    assert FUSED in assert_alike(*twins(family), batch(), lambda out: out.loss + use(out.logits).mean())
+def test_lazy_logits_are_differentiable(use, family, pair, batch, assert_alike):
+    assert FUSED in assert_alike(*pair(family), batch(), lambda out: out.loss + use(out.logits).mean())
 
 
-def test_a_first_reader_without_gradients_or_autocast_changes_nothing(twins, batch):
+def test_a_first_reader_without_gradients_or_autocast_changes_nothing(pair, batch):
     with torch.autocast("cpu", torch.bfloat16):
-        logits = twins()[1](**batch()).logits
+        logits = pair()[1](**batch()).logits
     with torch.no_grad():
         logits.argmax(-1)
     assert logits.dtype == logits[0].dtype == torch.bfloat16
@@ -68,8 +68,8 @@ def test_a_first_reader_without_gradients_or_autocast_changes_nothing(twins, bat
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_logits_must_be_first_read_before_the_backward_pass(compiled, twins, batch):
-    stock, model = twins(num_hidden_layers=1)
+def test_logits_must_be_first_read_before_the_backward_pass(compiled, pair, batch):
+    stock, model = pair(num_hidden_layers=1)
     call = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
     early, late = call(**batch()), call(**batch())
     early.logits.sum()
@@ -82,8 +82,8 @@ def test_logits_must_be_first_read_before_the_backward_pass(compiled, twins, bat
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("mode", ["lazy", "always", "never"])
-def test_each_mode_of_logits(mode, training, twins, batch, assert_alike):
-    stock, model = (each.train(training) for each in twins("gemma2", patch={"logits": mode}))
+def test_each_mode_of_logits(mode, training, pair, batch, assert_alike):
+    stock, model = (each.train(training) for each in pair("gemma2", patch={"logits": mode}))
     fused = mode == "never" or (mode == "lazy" and training)
     assert (FUSED if fused else "cross_entropy") in assert_alike(stock, model, batch())
     outputs, as_tuple = (
@@ -110,20 +110,20 @@ def test_each_mode_of_logits(mode, training, twins, batch, assert_alike):
         lambda labels: {"ignore_index": 32, "labels": labels.clamp(min=0)},
     ],
 )
-def test_the_keywords_of_the_stock_loss(extra, patch, twins, batch, assert_alike):
-    assert assert_alike(*twins("gemma2", patch=patch), batch() | extra(batch()["labels"]))
+def test_the_keywords_of_the_stock_loss(extra, patch, pair, batch, assert_alike):
+    assert assert_alike(*pair("gemma2", patch=patch), batch() | extra(batch()["labels"]))
 
 
-def test_labels_by_position(twins, batch):
+def test_labels_by_position(pair, batch):
     tokens, labels = batch().values()
     with ck.trace() as calls:
-        wanted, found = (model(tokens, None, None, None, None, labels).loss for model in twins())
+        wanted, found = (model(tokens, None, None, None, None, labels).loss for model in pair())
     torch.testing.assert_close(found, wanted)
     assert f"{FUSED}.loss" in {call.op for call in calls}
 
 
-def test_labels_that_do_not_fit_are_named_and_leave_the_model_working(twins, batch):
-    _, model = twins()
+def test_labels_that_do_not_fit_are_named_and_leave_the_model_working(pair, batch):
+    _, model = pair()
     with pytest.raises(ValueError, match=r"^labels must have one entry"):
         model(**batch(), logits_to_keep=3)
     assert isinstance(model(batch()["input_ids"]).logits, torch.Tensor)
@@ -165,15 +165,15 @@ def test_a_hook_or_an_adapter_on_the_head_declines_the_fused_loss(alter, first, 
     assert ops & {FUSED, "cross_entropy"} == {"cross_entropy"}
 
 
-def test_a_loss_function_set_later_gets_the_logits(twins, batch, assert_alike):
-    models = twins("gemma2")
+def test_a_loss_function_set_later_gets_the_logits(pair, batch, assert_alike):
+    models = pair("gemma2")
     for model in models:
         model.loss_function = lambda logits, *args, **kwargs: (logits / 2).square().mean()
     assert FUSED not in assert_alike(*models, batch())
 
 
-def test_a_resized_vocabulary_stays_fused(twins, batch, assert_alike):
-    models = twins()
+def test_a_resized_vocabulary_stays_fused(pair, batch, assert_alike):
+    models = pair()
     for model in models:
         torch.manual_seed(0)
         model.resize_token_embeddings(301, mean_resizing=False)
@@ -182,8 +182,8 @@ def test_a_resized_vocabulary_stays_fused(twins, batch, assert_alike):
 
 @pytest.mark.parametrize("count", [0, torch.tensor(0)], ids=["number", "tensor"])
 @pytest.mark.parametrize("patch", [{}, {"logits": "always"}, {"chunk_size": 7}], ids=str)
-def test_a_step_with_no_labels_has_zero_gradients(patch, count, twins, batch):
-    _, model = twins(patch=patch)
+def test_a_step_with_no_labels_has_zero_gradients(patch, count, pair, batch):
+    _, model = pair(patch=patch)
     inputs = batch()
     loss = model(inputs["input_ids"], labels=inputs["labels"].fill_(-100), num_items_in_batch=count).loss
     loss.backward()
@@ -201,18 +201,18 @@ def checkpointed(logits):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_first_reader_without_gradients_costs_the_second_nothing(mode, family, twins, batch, assert_alike):
+def test_a_first_reader_without_gradients_costs_the_second_nothing(mode, family, pair, batch, assert_alike):
     def objective(outputs):
         logits = outputs.logits.float()
         with mode():
             logits.argmax(-1)
         return outputs.loss + z_loss(logits)
 
-    assert FUSED in assert_alike(*twins(family), batch(), objective)
+    assert FUSED in assert_alike(*pair(family), batch(), objective)
 
 
-def test_a_first_reader_in_a_checkpoint(twins, batch, assert_alike):
-    assert FUSED in assert_alike(*twins("gemma2"), batch(), lambda out: out.loss + checkpointed(out.logits))
+def test_a_first_reader_in_a_checkpoint(pair, batch, assert_alike):
+    assert FUSED in assert_alike(*pair("gemma2"), batch(), lambda out: out.loss + checkpointed(out.logits))
 
 
 class Doubled(torch.autograd.Function):
@@ -225,8 +225,8 @@ reentrant = functools.partial(checkpoint, torch.square, use_reentrant=True)
 
 @pytest.mark.parametrize("read_before", [False, True])
 @pytest.mark.parametrize("through", [Doubled.apply, reentrant], ids=["own", "reentrant"])
-def test_a_function_never_drops_the_gradient_in_silence(through, read_before, twins, batch, assert_alike):
-    stock, model = twins()
+def test_a_function_never_drops_the_gradient_in_silence(through, read_before, pair, batch, assert_alike):
+    stock, model = pair()
     logits = model(**batch()).logits
     if read_before:
         logits.sum()
@@ -235,20 +235,20 @@ def test_a_function_never_drops_the_gradient_in_silence(through, read_before, tw
     assert_alike(stock, model, batch(), lambda outputs: outputs.loss + through(outputs.logits[...]).mean())
 
 
-def test_a_compiled_checkpoint_keeps_the_gradient(twins, batch):
+def test_a_compiled_checkpoint_keeps_the_gradient(pair, batch):
     def objective(model):
         outputs = model(**inputs, use_cache=False)
         return outputs.loss + reentrant(outputs.logits).mean()
 
-    (stock, model), inputs = twins(num_hidden_layers=1), batch()
+    (stock, model), inputs = pair(num_hidden_layers=1), batch()
     objective(stock).backward()
     torch.compile(objective, backend="aot_eager")(model).backward()
     torch.testing.assert_close(model.lm_head.weight.grad, stock.lm_head.weight.grad)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_function_may_read_the_logits_where_no_gradient_is_wanted(mode, twins, batch):
-    wanted, found = (model(**batch()).logits for model in twins())
+def test_a_function_may_read_the_logits_where_no_gradient_is_wanted(mode, pair, batch):
+    wanted, found = (model(**batch()).logits for model in pair())
     with mode():
         torch.testing.assert_close(Doubled.apply(found), 2 * wanted)
 
@@ -266,17 +266,17 @@ def step_on_another_batch(model, inputs):
         lambda model, inputs: model.lm_head.weight.detach()[5, 7].add_(1),
     ],
 )
-def test_logits_must_be_first_read_before_the_weight_changes(change, twins, batch):
-    _, model = twins()
+def test_logits_must_be_first_read_before_the_weight_changes(change, pair, batch):
+    _, model = pair()
     logits = model(**batch()).logits
     change(model, batch(1))
     with pytest.raises(RuntimeError, match='logits="always"'):
         logits.sum()
 
 
-def test_logits_come_from_the_weight_that_the_forward_pass_saw(twins, batch):
+def test_logits_come_from_the_weight_that_the_forward_pass_saw(pair, batch):
     results = []
-    for model in twins():
+    for model in pair():
         weight = (2 * model.lm_head.weight).detach().requires_grad_()
         logits = torch.func.functional_call(model, {"lm_head.weight": weight}, kwargs=batch()).logits
         results.append((logits[...], torch.autograd.grad(z_loss(logits), weight)))

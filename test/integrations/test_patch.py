@@ -24,13 +24,13 @@ def classes(model):
     return [type(module) for module in model.modules()]
 
 
-def test_each_family_gives_the_stock_loss_and_gradients(family, twins, batch, assert_alike, model_target):
-    stock, patched = twins(family, model_target.device)
+def test_each_family_gives_the_stock_loss_and_gradients(family, pair, batch, assert_alike, model_target):
+    stock, patched = pair(family, model_target.device)
     assert assert_alike(stock, patched, batch(device=model_target.device)) == expected_ops(family)
 
 
-def test_bf16_autocast_over_fp32_weights(family, twins, batch, assert_alike, model_target):
-    stock, patched = twins(family, model_target.device)
+def test_bf16_autocast_over_fp32_weights(family, pair, batch, assert_alike, model_target):
+    stock, patched = pair(family, model_target.device)
     for model in (stock, patched):
         model.forward = torch.autocast(model_target.device, torch.bfloat16)(model.forward)
     assert assert_alike(stock, patched, batch(device=model_target.device), tolerance=0.03) == expected_ops(
@@ -70,8 +70,8 @@ def test_gemma3_with_its_vision_tower(tiny, batch, assert_alike):
         ("loss", {"fused_linear_cross_entropy"}),
     ],
 )
-def test_one_part_alone_replaces_the_earlier_choices(part, ops, twins, batch, assert_alike):
-    stock, patched = twins()
+def test_one_part_alone_replaces_the_earlier_choices(part, ops, pair, batch, assert_alike):
+    stock, patched = pair()
     report = ck.patch(patched, **{name: name == part for name in ("norm", "mlp", "rope", "loss")})
     assert {entry.part for entry in report.applied} == {part}
     assert assert_alike(stock, patched, batch()) == ops
@@ -110,8 +110,8 @@ def saved_and_loaded(model):
 @pytest.mark.parametrize(
     "treat", [copy.deepcopy, saved_and_loaded, lambda model: model.eval().double().float().train()]
 )
-def test_it_survives(treat, twins, batch, assert_alike):
-    stock, patched = twins("llama")
+def test_it_survives(treat, pair, batch, assert_alike):
+    stock, patched = pair("llama")
     treated = treat(patched)
     assert classes(treated) == classes(patched)
     assert treated.lm_head.weight is treated.model.embed_tokens.weight
@@ -128,27 +128,27 @@ def test_a_pickle_of_format_1_opens():
         module(torch.randn(2, 8))
 
 
-def test_the_names_in_pickles_stay(twins):
-    names = {m.__reduce_ex__(2)[1][-1] for f in ("llama", "gemma2") for m in twins(f)[1].modules()}
+def test_the_names_in_pickles_stay(pair):
+    names = {m.__reduce_ex__(2)[1][-1] for f in ("llama", "gemma2") for m in pair(f)[1].modules()}
     assert names >= {"llama_norm", "gemma_norm", "mlp", "attention", "layer", "language_model", "head"}
-    assert vars(twins()[1])["_cutekernels_loss"] == {
+    assert vars(pair()[1])["_cutekernels_loss"] == {
         "logits": "lazy",
         "chunk_size": None,
         "skip_ignored": False,
     }
 
 
-def test_a_checkpoint_opens_as_the_stock_model(twins, batch, tmp_path):
+def test_a_checkpoint_opens_as_the_stock_model(pair, batch, tmp_path):
     import transformers
 
-    stock, patched = twins("llama")
+    stock, patched = pair("llama")
     patched.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert (classes(loaded), loaded.config.architectures) == (classes(stock), ["LlamaForCausalLM"])
     assert torch.equal(loaded(**batch()).loss, stock(**batch()).loss)
 
 
-def test_generate(family, twins, batch, model_target):
+def test_generate(family, pair, batch, model_target):
     prompt = batch(device=model_target.device)["input_ids"][:, :9]
     options = {
         "max_new_tokens": 4,
@@ -156,23 +156,23 @@ def test_generate(family, twins, batch, model_target):
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    wanted, found = (model.eval().generate(prompt, **options) for model in twins(family, model_target.device))
+    wanted, found = (model.eval().generate(prompt, **options) for model in pair(family, model_target.device))
     assert torch.equal(found.sequences, wanted.sequences)
     torch.testing.assert_close(found.logits, wanted.logits)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(reentrant, twins, batch, assert_alike, model_target):
-    stock, patched = twins(device=model_target.device)
+def test_gradient_checkpointing(reentrant, pair, batch, assert_alike, model_target):
+    stock, patched = pair(device=model_target.device)
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert assert_alike(stock, patched, batch(device=model_target.device)) == expected_ops("qwen3")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "phi3"])
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward"])
-def test_hooks_added_later_see_what_they_see_in_the_stock_model(kind, family, twins, batch, assert_alike):
+def test_hooks_added_later_see_what_they_see_in_the_stock_model(kind, family, pair, batch, assert_alike):
     seen = [{}, {}]
-    models = twins(family)
+    models = pair(family)
     for model, log in zip(models, seen, strict=True):
         for name, module in model.model.layers.named_modules():
             if name.endswith(("norm", "_fn")):
@@ -185,14 +185,14 @@ def test_hooks_added_later_see_what_they_see_in_the_stock_model(kind, family, tw
     assert len(seen[0]) >= 6
 
 
-def test_hidden_states_are_those_of_the_stock_model(twins, batch):
-    wanted, found = (model(**batch(), output_hidden_states=True).hidden_states for model in twins())
+def test_hidden_states_are_those_of_the_stock_model(pair, batch):
+    wanted, found = (model(**batch(), output_hidden_states=True).hidden_states for model in pair())
     torch.testing.assert_close(found, wanted)
 
 
-def test_a_wider_norm_weight_widens_the_result_as_in_the_stock_model(twins):
+def test_a_wider_norm_weight_widens_the_result_as_in_the_stock_model(pair):
     x = torch.randn(2, 64).bfloat16()
-    wanted, found = (model.model.norm(x) for model in twins())
+    wanted, found = (model.model.norm(x) for model in pair())
     torch.testing.assert_close(found, wanted, rtol=2**-7, atol=0)
 
 

@@ -74,11 +74,11 @@ def test_trainer_with_gradient_accumulation(extra, moment, tiny, rows, settings,
     assert compare_runs(tiny, trainer, moment, 0.02 if extra else 1e-4) >= {FUSED, *LAYER_OPS}
 
 
-def test_trainer_evaluates_with_real_logits(twins, rows, settings):
+def test_trainer_evaluates_with_real_logits(pair, rows, settings):
     from transformers import Trainer, TrainingArguments
 
     arguments = TrainingArguments(**settings)
-    wanted, found = (Trainer(model, arguments).predict(rows) for model in twins())
+    wanted, found = (Trainer(model, arguments).predict(rows) for model in pair())
     torch.testing.assert_close(found.predictions, wanted.predictions)
     assert found.metrics["test_loss"] == pytest.approx(wanted.metrics["test_loss"], rel=1e-5)
 

@@ -7,6 +7,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -14,9 +15,12 @@ import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels._source import hash_sources
+from cutekernels import _source
 from cutekernels.dispatch.arch import Arch
-from cutekernels.ops._cute import cache
+from cutekernels.engines.cute import cache
+from cutekernels.testing.builds import launches
+from cutekernels.testing.table import GROUP_NORM, QK_NORM
+from cutekernels.testing.table.loss_ops import FUSED_LINEAR_JSD
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def jit(monkeypatch):
-    from cutekernels.ops._cute import jit
+    from cutekernels.engines.cute import jit
 
     monkeypatch.setattr(jit, "_loaded", {})
     return jit
@@ -90,12 +94,50 @@ def test_an_unwritable_folder_warns_once(folder, monkeypatch, fault):
     assert not list(folder.glob("*"))
 
 
-def test_an_edit_changes_the_source_hash(tmp_path):
-    (tmp_path / "ops").mkdir()
-    (tmp_path / "ops/kernel.py").write_text("x = 1")
-    before = hash_sources(tmp_path)
-    (tmp_path / "ops/kernel.py").write_text("x = 2")
-    assert hash_sources(tmp_path) != before
+def test_the_least_recently_used_entries_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    for age, key in enumerate("cba"):
+        cache.fetch(key, lambda: bytes(1000))
+        os.utime(cache._path(key), (1000 - age, 1000 - age))
+    cache.fetch("a", never)
+    cache.fetch("d", lambda: bytes(1000))
+    assert [key for key in "abcd" if cache.find(key)] == ["a", "c", "d"]
+
+
+def edit(monkeypatch, module):
+    file = _source._MODULES[module]
+    monkeypatch.setitem(_source._MODULES, module, file._replace(text=file.text + b"# edited"))
+
+
+@pytest.mark.compiler
+def test_only_an_edit_to_what_shapes_a_kernel_changes_its_key(jit, monkeypatch):
+    plan, arch = plan_for(4), Arch(10, 0)
+    before, shaping = jit.cache_key([plan], arch), set()
+    for module in _source._MODULES:
+        with monkeypatch.context() as patch:
+            edit(patch, module)
+            if jit.cache_key([plan], arch) != before:
+                shaping.add(module.removeprefix("cutekernels."))
+    assert shaping >= {"ops.norm.nvidia_cutedsl", "ops.norm.operands", "engines.cute.ptx", "dispatch.arch"}
+    others = ("cli", "testing", "integrations", "engines.triton", "ops.rope", "dispatch.task")
+    assert not [module for module in shaping if module.startswith(others)]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("op", [QK_NORM, GROUP_NORM, FUSED_LINEAR_JSD], ids=str)
+def test_the_key_covers_all_the_code_that_runs_in_a_build(op, jit):
+    def note(frame, event, argument):
+        ran.add(frame.f_globals.get("__name__") or "")
+
+    ran, launch = set(), launches(op.case(3, 66), "sm_100")[0]
+    sys.setprofile(note)
+    try:
+        jit.compile_plans(launch, Arch(10, 0))
+    finally:
+        sys.setprofile(None)
+    ours = {module for module in ran if module.startswith("cutekernels.")}
+    assert len(ours) > 10
+    assert ours <= jit.sources_of(launch[0]) | {"cutekernels.engines.cute.row"}
 
 
 @pytest.mark.compiler
@@ -109,7 +151,6 @@ def test_the_key_holds_all_that_shapes_the_code(jit, monkeypatch):
     assert jit.cache_key([plan_for(4001)], arch) == keys[0]
     keys.append(jit.cache_key([dataclasses.replace(plan, constants={"round_first": True})], arch))
     for owner, name in [
-        (jit._source, "SOURCE_HASH"),
         (jit.cutlass, "__version__"),
         (jit.cutlass, "CUDA_VERSION"),
     ]:
@@ -130,7 +171,7 @@ def test_eight_processes_share_one_cache(python, jit, folder, monkeypatch):
     script = """
         import torch, cutekernels as ck
         from cutekernels.dispatch.arch import Arch
-        from cutekernels.ops._cute import jit
+        from cutekernels.engines.cute import jit
         for width in (64, 100):
             [call] = ck.explain(ck.rms_norm, torch.empty(4, width, device="meta"), arch="sm_100")
             assert callable(jit.load([call.plan], Arch(10, 0)))
@@ -170,7 +211,7 @@ def test_code_that_was_edited_after_the_import_is_not_stored(python, folder, tmp
         kernel.write_text(original.replace(".rsqrt()", ".sqrt()"))
         [call] = ck.explain(ck.rms_norm, torch.empty(4, 64, device="meta"), arch="sm_100")
         kernel.write_text(original)
-        from cutekernels.ops._cute import jit
+        from cutekernels.engines.cute import jit
         jit.load([call.plan], Arch(10, 0))
     """
     assert "nvidia_cutedsl.py has changed since it was imported" in python(script)()

@@ -74,7 +74,7 @@ def test_the_views_that_models_pass_are_not_copied(case):
 @pytest.mark.compiler
 def test_q_and_k_share_one_launch():
     assert all(
-        call.plan.side_by_side and len(call.plan.steps) == 2 for call in explained(QK_NORM.case(2, 128))
+        call.plan.side_by_side and len(call.plan.plans) == 2 for call in explained(QK_NORM.case(2, 128))
     )
 
 

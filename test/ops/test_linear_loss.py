@@ -8,7 +8,8 @@ import torch
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Product
-from cutekernels.ops.linear_loss.products import _multiply
+from cutekernels.dispatch.signature import Signature, TensorSpec
+from cutekernels.engines import blas
 from cutekernels.testing.accuracy import assert_same_results
 from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
 from cutekernels.testing.table.loss_ops import (
@@ -29,14 +30,14 @@ def explained(op, **changes):
 
 
 def products(calls):
-    """How many times each stage goes through tokens × hidden × classes, in each phase."""
+    """How many times each task goes through tokens × hidden × classes, in each phase."""
     work = collections.Counter()
     for call in calls:
         if call.is_product:
             (m, k), (_, n) = call.shapes
             work[f"{call.phase} {call.op.partition('.')[2]}"] += m * k * n
     assert not any(amount % (TOKENS * HIDDEN * CLASSES) for amount in work.values())
-    return {stage: amount // (TOKENS * HIDDEN * CLASSES) for stage, amount in work.items()}
+    return {task: amount // (TOKENS * HIDDEN * CLASSES) for task, amount in work.items()}
 
 
 @pytest.mark.parametrize(
@@ -55,10 +56,10 @@ def products(calls):
     ids=str,
 )
 def test_only_the_needed_products_run_and_each_once(changes, forward, backward):
-    stages = [f"forward {name}" for name in f"logits {forward}".split()] + [
+    tasks = [f"forward {name}" for name in f"logits {forward}".split()] + [
         f"backward {name}" for name in backward.split()
     ]
-    assert products(explained(FUSED_LINEAR_CROSS_ENTROPY, **changes)) == dict.fromkeys(stages, 1)
+    assert products(explained(FUSED_LINEAR_CROSS_ENTROPY, **changes)) == dict.fromkeys(tasks, 1)
 
 
 @every_op
@@ -70,17 +71,17 @@ def test_no_grad_runs_only_the_logits(op):
 @every_op
 @pytest.mark.compiler
 @pytest.mark.parametrize("chunk_size", [None, 1024, 300])
-def test_stages_are_recorded_apart_and_hold_one_chunk(op, chunk_size, monkeypatch):
+def test_tasks_are_recorded_apart_and_hold_one_chunk(op, chunk_size, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     calls = explained(op, options={"chunk_size": chunk_size})
     for call in calls:
-        name, _, stage = call.op.partition(".")
+        name, _, task = call.op.partition(".")
         assert name == op.name
-        assert call.backend == ("nvidia-cutedsl" if stage in ("loss", "scale") else "cublas")
+        assert call.backend == ("nvidia-cutedsl" if task in ("loss", "scale") else "cublas")
         assert not call.fallbacks
-        if stage == "loss":
+        if task == "loss":
             assert call.shapes[0][0] * call.shapes[0][1] <= (chunk_size or 4096) * CLASSES
-        if stage == "logits":  # cuBLAS is slow at an odd size, so only the last few classes may have one.
+        if task == "logits":  # cuBLAS is slow at an odd size, so only the last few classes may have one.
             assert call.shapes[1][1] % 8 == 0 or call.shapes[1][1] <= 1024
     assert "matrix product" in str(calls)
 
@@ -176,13 +177,13 @@ def test_a_slice_of_classes_that_the_bias_masks(target):
     torch.testing.assert_close(results[1], results[0])
 
 
-class OnAGpu(torch.Tensor):
-    is_cuda = True
-
-
 @pytest.mark.parametrize("arch", [Arch(7, 0), Arch(7, 5), None], ids=["V100", "T4", "AMD"])
-def test_cards_without_an_fp32_product_of_bf16_are_not_asked_for_one(arch):
+def test_cards_without_an_fp32_product_of_bf16_are_not_asked_for_one(arch, monkeypatch):
     """The CPU refuses `out_dtype` as they do."""
-    factor, out = torch.ones(8, 8, dtype=torch.bfloat16), torch.empty(8, 8).as_subclass(OnAGpu)
-    _multiply(Product(False), arch, factor, factor, None, out)
+    monkeypatch.setattr(blas, "arch_of", lambda device: arch)
+    factor, out = torch.ones(8, 8, dtype=torch.bfloat16), torch.empty(8, 8)
+    specs = {"a": TensorSpec.of(factor), "out": TensorSpec.of(out)}
+    blas.PRODUCT.build(Product(False), Signature(specs, None, torch.device("cuda")))(
+        factor, factor, None, out
+    )
     assert (out == 8).all()

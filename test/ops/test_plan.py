@@ -10,7 +10,7 @@ import torch
 
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch, Limits
-from cutekernels.ops import _tilings
+from cutekernels.engines.cute.row import tilings
 from cutekernels.testing.builds import explained, launches, launches_in
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import CASES, GROUP_NORM, OPS, RMS_NORM
@@ -137,7 +137,7 @@ def test_group_norm_reads_once_where_a_cluster_holds_a_group(shape, groups, arch
 @pytest.mark.parametrize("cluster", [8, 4, 1])
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, monkeypatch):
-    from cutekernels.ops._cute import occupancy
+    from cutekernels.engines.cute import occupancy
 
     monkeypatch.setattr(occupancy, "arch_of", lambda device: Arch(9, 0))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -152,7 +152,7 @@ def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, mo
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_tiling_has_a_tile_for_every_row(arch):
-    for tiling in (each for each in vars(_tilings).values() if isinstance(each, _tilings.Tiling)):
+    for tiling in (each for each in vars(tilings).values() if isinstance(each, tilings.Tiling)):
         for width, itemsize in itertools.product((1, 100, 4096, 50257, 2**17, 2**18, 2**20), (2, 4)):
             if not tiling.max_width or width <= tiling.max_width(Arch.parse(arch)):
                 assert tiling.tiles(width, itemsize, Arch.parse(arch))[0].columns >= width

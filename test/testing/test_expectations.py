@@ -63,7 +63,7 @@ def test_an_error_in_the_block_is_not_hidden():
         (lambda: expect_native("auto"), "backend"),
         (lambda: expect_native(phase="back"), "phase"),
         (lambda: expect_fallback("size"), "reason"),
-        (lambda: expect_fallback("shape", to="triton"), "to"),
+        (lambda: expect_fallback("shape", to="cuda"), "to"),
     ],
 )
 def test_bad_arguments(make, argument):

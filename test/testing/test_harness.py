@@ -102,9 +102,12 @@ def test_every_public_op_is_in_the_table():
 
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
-    [("'-rs'", 0, "no NVIDIA GPU"), ("'--require-gpu'", 1, "--require-gpu forbids a skip")],
+    [
+        ("'-q'", 5, "1 cases that need a GPU were left out"),
+        ("'--require-gpu'", 1, "--require-gpu forbids a skip"),
+    ],
 )
-def test_a_missing_gpu_skips_unless_it_is_required(python, flags, status, message):
+def test_a_missing_gpu_is_counted_or_under_require_gpu_fails(python, flags, status, message):
     cell = "test/cutedsl/test_shape_fallbacks.py::test_float64_goes_to_torch"
     script = f"import pytest; raise SystemExit(pytest.main(['{cell}', {flags}]))"
     output = python(script, CUDA_VISIBLE_DEVICES="")(status)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import (
+from cutekernels._compat import is_graph_kept
+from cutekernels.core.checks import (
     check_beside,
     check_classes,
     check_constant,
@@ -16,11 +17,11 @@ from cutekernels.ops._checks import (
     check_tensor,
     check_writable,
 )
-from cutekernels.ops._composite import CompositeOp, Names, Pass
-from cutekernels.ops._losses import INTEGERS, add_up, check_labels, check_range, per_row
-from cutekernels.ops._sharded import Cut, Sharding, on_shards, refuse_sharded
-from cutekernels.ops._tensors import Tensors, empty_like, graph_is_kept, realised, reusable
-from cutekernels.ops._torch import working_dtype
+from cutekernels.core.composite import CompositeOp, Names, Pass
+from cutekernels.core.definition import Cut
+from cutekernels.core.losses import INTEGERS, add_up, check_labels, check_range, per_row
+from cutekernels.core.sharded import Sharding, on_shards, refuse_sharded
+from cutekernels.core.tensors import Tensors, empty_like, realised, reusable, working_dtype
 from cutekernels.ops.cross_entropy.criterion import (
     BACKWARD,
     FORWARD,
@@ -181,7 +182,7 @@ class _CrossEntropy(CompositeOp):
 
     def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
         x = inputs[0]
-        if in_place and reusable(x) and not graph_is_kept():
+        if in_place and reusable(x) and not is_graph_kept():
             torch.autograd.graph.increment_version(x)  # Whatever else saved the logits must notice.
             return (x.detach(),)
         return (empty_like(x),)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import check_choice, check_flag, check_number, check_positive
-from cutekernels.ops._composite import Kernel
-from cutekernels.ops._losses import as_divisor, check_ignore_index, count_live, or_zero, per_row
-from cutekernels.ops._tensors import Tensors
+from cutekernels.core.checks import check_choice, check_flag, check_number, check_positive
+from cutekernels.core.composite import Kernel
+from cutekernels.core.losses import as_divisor, check_ignore_index, count_live, or_zero, per_row
+from cutekernels.core.tensors import Tensors
 from cutekernels.ops.cross_entropy import operands
 from cutekernels.ops.cross_entropy.operands import RowOptions
 from cutekernels.ops.cross_entropy.ranks import ALONE, Ranks

@@ -8,16 +8,16 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._tilings import ELEMENTWISE_BY_ROW, HOLDING, SCANNING
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import ELEMENTWISE_BY_ROW, HOLDING, SCANNING
 from cutekernels.ops.cross_entropy.operands import BACKWARD, FORWARD, NO_PREDICTION, RowOptions
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.fragment import Fragment
-    from cutekernels.ops._cute.reduce import Lanes
-    from cutekernels.ops._cute.row import Row
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.reduce import Lanes
+    from cutekernels.engines.cute.row.row import Row
+    from cutekernels.engines.cute.row.rows import Rows
 
 
 def _bent(part: "Row", options: RowOptions, X: Operand) -> "Fragment":
@@ -124,12 +124,12 @@ def forward(
         soft = z_scale * lse * 2.0 if options.regularised else hard * 0.0
         if options.smoothed:
             soft += even * tally.mass
-        share, own_share = (hard + soft) * unit, (soft * own - hard * tally.others) * unit
+        factor, own_term = (hard + soft) * unit, (soft * own - hard * tally.others) * unit
 
         for part in row.parts() if DX else ():
             top, e = _exponentials(part, options, _padded(part, options, X))
-            term = e * ((top - tally.top).exp(options.sharpness) * share * upstream)
-            dx = _gradient(part, options, W, term, own_share * upstream, even * upstream)
+            term = e * ((top - tally.top).exp(options.sharpness) * factor * upstream)
+            dx = _gradient(part, options, W, term, own_term * upstream, even * upstream)
             part.store(DX, _uncapped(part, options, X, dx))
         with row.once():
             loss = hard * (log_total - gap * options.sharpness)
@@ -138,7 +138,7 @@ def forward(
             row.record(
                 LOSS, loss + even * (tally.mass * log_total + tally.below) if options.smoothed else loss
             )
-            row.record(STATISTICS, tally.top, share, own_share, even)
+            row.record(STATISTICS, tally.top, factor, own_term, even)
             if LSE:
                 row.record(LSE, lse)
             if ENTROPY:
@@ -168,10 +168,10 @@ def backward(
     DX: Operand,
 ) -> None:
     for row in rows.labelled(TARGET, options.ignore_index, FIRST):
-        (peak, share, own, even), upstream = row.numbers(STATISTICS), row.number(DLOSS)
+        (peak, factor, own, even), upstream = row.numbers(STATISTICS), row.number(DLOSS)
         gap = _logits(row, options, X) - peak
         e = gap.exp(options.sharpness)
-        dx = _gradient(row, options, W, e * (share * upstream), own * upstream, even * upstream)
+        dx = _gradient(row, options, W, e * (factor * upstream), own * upstream, even * upstream)
         if SPREAD and DENTROPY:
             depth, unit = row.numbers(SPREAD)
             dx -= e * (gap * options.sharpness - depth).floored() * (unit * row.number(DENTROPY))

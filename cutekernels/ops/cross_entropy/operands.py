@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutekernels.ops._operands import PARAMETER, READ, ROW_INPUT, ROW_RESULT, WRITE, Operands, operands
+from cutekernels.core.operands import PARAMETER, READ, ROW_INPUT, ROW_RESULT, WRITE, Operands, operands
 
 
 class RowOptions(NamedTuple):
@@ -21,8 +21,8 @@ NO_PREDICTION = -1  # For an ignored row.
 
 # A mean divides each row's loss by the scalar `mass`, and its z-loss by `live_rows`.
 #
-# With `x` capped and `e = exp((x - peak) * sharpness)`, a row's gradient is `e * share - weight * even`,
-# where `own` replaces the first term in the target's column. `statistics` holds (peak, share, own, even).
+# With `x` capped and `e = exp((x - peak) * sharpness)`, a row's gradient is `e * factor - weight * even`,
+# where `own` replaces the first term in the target's column. `statistics` holds (peak, factor, own, even).
 # The entropy's gradient is `-e * ((x - peak) * sharpness - depth) * part`; `spread` holds (depth, part).
 FORWARD = operands(
     "forward",

@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cutekernels.ops._plan import ceil_div
-from cutekernels.ops._sharded import Sharding
+from cutekernels import _compat
+from cutekernels.core.sharded import Sharding
+from cutekernels.core.sizes import ceil_div
 
 
 class Ranks(NamedTuple):
@@ -53,7 +54,7 @@ def ranks_of(sharding: Sharding, name: str, classes: int) -> Ranks:
     by_classes = [axis for axis, cut in enumerate(cuts) if cut is not None and cut.results is None]
     by_tokens = [axis for axis, cut in enumerate(cuts) if cut is not None and cut.results is not None]
     first, held, fewest = 0, classes, classes
-    for axis in by_classes:  # DTensor shares out as torch.chunk does.
+    for axis in by_classes:  # DTensor divides as torch.chunk does.
         count = mesh.size(axis)
         start = ceil_div(held, count) * mesh.get_local_rank(axis)
         first, held = first + start, min(ceil_div(held, count), held - start)
@@ -71,4 +72,4 @@ def ranks_of(sharding: Sharding, name: str, classes: int) -> Ranks:
 def _groups(names: str, tensor: Tensor) -> list["dist.ProcessGroup"]:
     if not names or tensor.is_meta:
         return []
-    return [dist.distributed_c10d._resolve_process_group(name) for name in names.split(",")]  # type: ignore[arg-type]
+    return [_compat.process_group_named(name) for name in names.split(",")]

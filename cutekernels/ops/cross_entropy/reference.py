@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, weighted, widen, write_rows
+from cutekernels.engines.reference import Formula, weighted, widen, write_rows
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION, RowOptions
 
 
@@ -85,10 +85,10 @@ def backward(
     dx: Tensor,
 ) -> None:
     logits, slope = _logits(options, x, statistics.dtype)
-    peak, share, own, even = statistics.split(1, -1)
+    peak, factor, own, even = statistics.split(1, -1)
     gap = (logits - peak) * options.sharpness
     e = gap.exp()
-    result = torch.where(_is_target(target, first, x.shape[-1]), own, e * share)
+    result = torch.where(_is_target(target, first, x.shape[-1]), own, e * factor)
     if options.smoothed:
         result -= even if weight is None else weight.to(even.dtype) * even
     if dloss is not None:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._composite import Pass
-from cutekernels.ops._torch import write_rows
+from cutekernels.core.composite import Pass
+from cutekernels.engines.reference import write_rows
 from cutekernels.ops.cross_entropy import operands
 from cutekernels.ops.cross_entropy.criterion import BACKWARD, FORWARD, Criterion
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
@@ -100,12 +100,12 @@ class SlicedRows:
         return results | {"target": target, "owned": owned, "first": first, "width": width}
 
     def _numbers(self, group: dict[str, Tensor]) -> Numbers:
-        peak, share = (group["statistics"][..., column].double() for column in (0, 1))
+        peak, factor = (group["statistics"][..., column].double() for column in (0, 1))
         # All of a slice's classes may be masked with -inf. The kernels' maximum passes over NaN.
         usable = ~(peak <= torch.finfo(torch.float32).min) | group["first_logit"].isnan()
         numbers = {
             "peak": peak.where(usable, -torch.inf),
-            "log_total": (self._criterion.rows.sharpness / share).log().where(usable, 0.0),
+            "log_total": (self._criterion.rows.sharpness / factor).log().where(usable, 0.0),
             "owned": group["owned"].double(),
             "loss": group["loss"].double().where(usable, torch.inf),
         }
@@ -140,20 +140,23 @@ def _merge(sharpness: float, slices: Numbers) -> Numbers:
     usable = peak != -torch.inf
     log_sums = (each.peak - peak.where(usable, 0.0)) * sharpness + each.log_total
     log_total = log_sums.logsumexp(0).where(usable, 0.0)
-    log_shares = log_sums - log_total
+    log_fractions = log_sums - log_total
     merged = {
         "peak": peak,
         "log_total": log_total,
         "owned": each.owned.sum(0),
-        "loss": (each.loss - log_shares).where(each.owned > 0, 0.0).sum(0),
+        "loss": (each.loss - log_fractions).where(each.owned > 0, 0.0).sum(0),
     }
     if "entropy" in slices:
-        shares = log_shares.exp()
-        merged["entropy"] = (shares * each.entropy + torch.special.entr(shares)).sum(0)
+        fractions = log_fractions.exp()
+        merged["entropy"] = (fractions * each.entropy + torch.special.entr(fractions)).sum(0)
     if "prediction" in slices:
         merged["prediction"] = each.prediction.gather(0, each.peak.argmax(0, keepdim=True))[0]
     if "mass" in slices:
-        merged |= {"all_losses": (each.all_losses - each.mass * log_shares).sum(0), "mass": each.mass.sum(0)}
+        merged |= {
+            "all_losses": (each.all_losses - each.mass * log_fractions).sum(0),
+            "mass": each.mass.sum(0),
+        }
     return {name: numbers[None] for name, numbers in merged.items()}
 
 

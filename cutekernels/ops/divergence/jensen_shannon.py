@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import FLOATS, check_beside, check_number, check_rows
-from cutekernels.ops._composite import CompositeOp, Kernel, Names, Pass
-from cutekernels.ops._losses import (
+from cutekernels.core.checks import FLOATS, check_beside, check_number, check_rows
+from cutekernels.core.composite import CompositeOp, Kernel, Names, Pass
+from cutekernels.core.losses import (
     INTEGERS,
     add_up,
     check_ignore_index,
@@ -19,8 +19,7 @@ from cutekernels.ops._losses import (
     or_zero,
     per_row,
 )
-from cutekernels.ops._tensors import Tensors, empty_like
-from cutekernels.ops._torch import working_dtype
+from cutekernels.core.tensors import Tensors, empty_like, working_dtype
 from cutekernels.ops.divergence.operands import FAMILY, JSD_BACKWARD, JSD_FORWARD, JsdOptions
 
 BY_ROWS = -1.0  # A scale that stands for 1 / the number of rows that are not ignored.

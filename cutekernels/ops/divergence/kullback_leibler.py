@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cutekernels.ops._checks import check_beside, check_choice, check_flag, check_rows
-from cutekernels.ops._composite import CompositeOp, Kernel, Names, Pass
-from cutekernels.ops._losses import add_up, per_row
-from cutekernels.ops._tensors import Tensors, empty_like
-from cutekernels.ops._torch import working_dtype
+from cutekernels.core.checks import check_beside, check_choice, check_flag, check_rows
+from cutekernels.core.composite import CompositeOp, Kernel, Names, Pass
+from cutekernels.core.losses import add_up, per_row
+from cutekernels.core.tensors import Tensors, empty_like, working_dtype
 from cutekernels.ops.divergence.operands import FAMILY, KL_BACKWARD, KL_SUMS, KL_TERMS, KlOptions
 
 

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._tilings import (
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import (
     ELEMENTWISE,
     ELEMENTWISE_BY_ROW,
     HOLDING_PAIRS,
@@ -18,10 +18,10 @@ from cutekernels.ops.divergence import operands
 from cutekernels.ops.divergence.operands import NEAR, JsdOptions, KlOptions
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.fragment import Fragment
-    from cutekernels.ops._cute.reduce import Lanes
-    from cutekernels.ops._cute.row import Row
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.reduce import Lanes
+    from cutekernels.engines.cute.row.row import Row
+    from cutekernels.engines.cute.row.rows import Rows
 
 # At β = ½ the mixture m lies between ½ and 1, where -4 m log m = gap - gap² _BEND(gap) for gap = 4 (1 - m).
 # This minimax fit puts the loss within 2e-8 of itself, in two thirds of the instructions of a logarithm.
@@ -127,7 +127,7 @@ def _jsd_terms(options: JsdOptions, q: "Fragment", p: "Fragment", coarse: bool =
     return _Terms(larger * loss, slope, probability)
 
 
-def _share(row: "Row", options: JsdOptions, LIVE_ROWS: Operand | None) -> "Fragment":
+def _multiplier(row: "Row", options: JsdOptions, LIVE_ROWS: Operand | None) -> "Fragment":
     count = row.number(LIVE_ROWS)
     return (count > 0.0).choose(count.inverse() * options.scale, 0.0)
 
@@ -153,12 +153,12 @@ def jsd_forward(
     def measure(part: "Row") -> Sequence["Fragment"]:
         terms = _of_log_probabilities(part, options, Q, P, DQ)
         if DQ:
-            part.store(DQ, terms.slope * share)
+            part.store(DQ, terms.slope * multiplier)
         return [terms.loss.thread_sum()]
 
     for row in rows.labelled(LABELS, options.ignore_index):
-        share = _share(row, options, LIVE_ROWS)
-        row.record(LOSS, row.reduce(measure, [0.0])[0] * share)
+        multiplier = _multiplier(row, options, LIVE_ROWS)
+        row.record(LOSS, row.reduce(measure, [0.0])[0] * multiplier)
 
 
 @row_kernel(operands.JSD_BACKWARD, ELEMENTWISE_BY_ROW.capped(80), backwards=True)
@@ -173,8 +173,8 @@ def jsd_backward(
     DQ: Operand,
 ) -> None:
     for row in rows.labelled(LABELS, options.ignore_index):
-        share = _share(row, options, LIVE_ROWS) * row.number(DLOSS)
-        row.store(DQ, _of_log_probabilities(row, options, Q, P, DQ).slope * share)
+        multiplier = _multiplier(row, options, LIVE_ROWS) * row.number(DLOSS)
+        row.store(DQ, _of_log_probabilities(row, options, Q, P, DQ).slope * multiplier)
 
 
 def _of_logits(part: "Row", options: JsdOptions, S: Operand, T: Operand, *numbers: "Fragment") -> _Terms:
@@ -213,17 +213,17 @@ def logits_forward(
         return terms.loss.thread_sum(), terms.slope.thread_sum()
 
     for row in rows.labelled(LABELS, options.ignore_index):
-        share, upstream = _share(row, options, LIVE_ROWS), row.number(DLOSS)
+        multiplier, upstream = _multiplier(row, options, LIVE_ROWS), row.number(DLOSS)
         peak, total, teacher_peak, teacher_total = row.reduce(
             lambda part: exponentials(part, S) + exponentials(part, T), [-math.inf, 0.0] * 2, merge
         )
         numbers = peak, total.log(), teacher_peak, teacher_total.log()
         loss, pull = row.reduce(measure, [0.0, 0.0])
-        row.record(LOSS, loss * share)
+        row.record(LOSS, loss * multiplier)
         row.record(STATISTICS, *numbers, pull)
         for part in row.parts() if DS else ():
             _, slope, probability = _of_logits(part, options, S, T, *numbers)
-            part.store(DS, (slope - probability * pull) * (share * upstream * options.sharpness))
+            part.store(DS, (slope - probability * pull) * (multiplier * upstream * options.sharpness))
 
 
 @row_kernel(operands.LOGITS_BACKWARD, ELEMENTWISE_BY_ROW)
@@ -241,5 +241,5 @@ def logits_backward(
     for row in rows.labelled(LABELS, options.ignore_index):
         *numbers, pull = row.numbers(STATISTICS)
         _, slope, probability = _of_logits(row, options, S, T, *numbers)
-        share = _share(row, options, LIVE_ROWS) * row.number(DLOSS) * options.sharpness
-        row.store(DS, (slope - probability * pull) * share)
+        multiplier = _multiplier(row, options, LIVE_ROWS) * row.number(DLOSS) * options.sharpness
+        row.store(DS, (slope - probability * pull) * multiplier)

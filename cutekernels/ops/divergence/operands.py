@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutekernels.ops._operands import READ, ROW_INPUT, ROW_RESULT, WRITE, operands
+from cutekernels.core.operands import READ, ROW_INPUT, ROW_RESULT, WRITE, operands
 
 FAMILY = "cutekernels.ops.divergence"
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, weighted, widen, working_dtype, write_rows
+from cutekernels.core.tensors import working_dtype
+from cutekernels.engines.reference import Formula, weighted, widen, write_rows
 from cutekernels.ops.divergence.operands import JsdOptions, KlOptions
 
 
@@ -63,9 +64,11 @@ def _jsd_terms(options: JsdOptions, q: Tensor, p: Tensor) -> tuple[Tensor, Tenso
     return loss, (1 - options.beta) * q.exp() * (drop.where(lead <= 0, 0.0) - log_mixture)
 
 
-def _share(options: JsdOptions, live_rows: Tensor | None, dloss: Tensor | None = None) -> Tensor | float:
-    share = options.scale if live_rows is None else torch.where(live_rows > 0, options.scale / live_rows, 0.0)
-    return share if dloss is None else share * dloss
+def _multiplier(options: JsdOptions, live_rows: Tensor | None, dloss: Tensor | None = None) -> Tensor | float:
+    multiplier = (
+        options.scale if live_rows is None else torch.where(live_rows > 0, options.scale / live_rows, 0.0)
+    )
+    return multiplier if dloss is None else multiplier * dloss
 
 
 def _live(options: JsdOptions, labels: Tensor | None) -> Tensor | None:
@@ -87,8 +90,11 @@ def jsd_forward(
     loss: Tensor,
     dstudent: Tensor | None,
 ) -> None:
-    (terms, slope), share = _of_log_probabilities(options, student, teacher), _share(options, live_rows)
-    write_rows(_live(options, labels), (loss, terms.sum(-1) * share), (dstudent, slope * share))
+    (terms, slope), multiplier = (
+        _of_log_probabilities(options, student, teacher),
+        _multiplier(options, live_rows),
+    )
+    write_rows(_live(options, labels), (loss, terms.sum(-1) * multiplier), (dstudent, slope * multiplier))
 
 
 @Formula
@@ -102,7 +108,7 @@ def jsd_backward(
     dstudent: Tensor,
 ) -> None:
     _, slope = _of_log_probabilities(options, student, teacher)
-    write_rows(_live(options, labels), (dstudent, slope * _share(options, live_rows, dloss)))
+    write_rows(_live(options, labels), (dstudent, slope * _multiplier(options, live_rows, dloss)))
 
 
 def _of_logits(options: JsdOptions, student: Tensor, teacher: Tensor, *numbers: Tensor) -> tuple[Tensor, ...]:
@@ -132,9 +138,12 @@ def logits_forward(
     pull = slope.sum(-1, keepdim=True)
     write_rows(
         _live(options, labels),
-        (loss, terms.sum(-1) * _share(options, live_rows)),
+        (loss, terms.sum(-1) * _multiplier(options, live_rows)),
         (statistics, torch.cat([*numbers, pull], -1)),
-        (dstudent, (slope - probability * pull) * (options.sharpness * _share(options, live_rows, dloss))),
+        (
+            dstudent,
+            (slope - probability * pull) * (options.sharpness * _multiplier(options, live_rows, dloss)),
+        ),
     )
 
 
@@ -151,5 +160,5 @@ def logits_backward(
 ) -> None:
     *numbers, pull = statistics.split(1, -1)
     _, slope, probability = _of_logits(options, student, teacher, *numbers)
-    share = options.sharpness * _share(options, live_rows, dloss)
-    write_rows(_live(options, labels), (dstudent, (slope - probability * pull) * share))
+    multiplier = options.sharpness * _multiplier(options, live_rows, dloss)
+    write_rows(_live(options, labels), (dstudent, (slope - probability * pull) * multiplier))

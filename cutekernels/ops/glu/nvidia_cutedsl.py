@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._tilings import ELEMENTWISE
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import ELEMENTWISE
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GELU_CUBIC, GELU_LINEAR, GluOptions
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.fragment import Fragment
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.rows import Rows
 
 
 def _gate(options: GluOptions, a: "Fragment") -> tuple["Fragment", ...]:

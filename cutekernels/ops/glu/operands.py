@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from cutekernels.ops._operands import READ, WRITE, operands
+from cutekernels.core.operands import READ, WRITE, operands
 
 # Both activations are `a * sigmoid(z)`. SiLU has z = a; the tanh GELU has z = a * (LINEAR + CUBIC * a²).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)

@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from cutekernels.ops._checks import check_integer, check_number, check_parameters, check_tensor
-from cutekernels.ops._op import Op
-from cutekernels.ops._sharded import Cut
-from cutekernels.ops._tensors import Tensors, empty_gradients
-from cutekernels.ops._torch import working_dtype
+from cutekernels.core.checks import check_integer, check_number, check_parameters, check_tensor
+from cutekernels.core.definition import Cut
+from cutekernels.core.op import Op
+from cutekernels.core.tensors import Tensors, empty_gradients, working_dtype
 from cutekernels.ops.group_norm.operands import (
     BACKWARD,
     FORWARD,

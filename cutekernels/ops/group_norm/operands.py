@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.ops._operands import COLUMN_SUM, PARAMETER, READ, ROW_RESULT, TABLE, WRITE, operands
-from cutekernels.ops._steps import COPY, Step, step
+from cutekernels.core.operands import COLUMN_SUM, PARAMETER, READ, ROW_RESULT, TABLE, WRITE, operands
+from cutekernels.core.sequence import COPY, Invocation, invoke
 
 
 class GroupOptions(NamedTuple):
@@ -58,11 +58,11 @@ def rows_of(tensor: Tensor, channels_last: bool) -> Tensor | None:
     return None
 
 
-def read_as_rows(name: str, tensor: Tensor, channels_last: bool) -> Generator[Step, None, Tensor]:
-    """An input as rows: by way of one copy if it must be, which the later steps share."""
+def read_as_rows(name: str, tensor: Tensor, channels_last: bool) -> Generator[Invocation, None, Tensor]:
+    """An input as rows: by way of one copy if it must be, which the later kernels share."""
     if rows_of(tensor, channels_last) is None:
         copy = empty_in_order(tensor, channels_last)
-        yield step(COPY, name, source=tensor, target=copy)
+        yield invoke(COPY, name, source=tensor, target=copy)
         tensor = copy
     rows = rows_of(tensor, channels_last)
     assert rows is not None

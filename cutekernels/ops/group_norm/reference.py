@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, standardised, standardised_gradient, widen
+from cutekernels.engines.reference import Formula, standardised, standardised_gradient, widen
 from cutekernels.ops.group_norm.operands import GroupOptions, positions
 
 

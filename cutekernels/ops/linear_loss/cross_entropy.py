@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import check_constant, check_flag, check_parameters
-from cutekernels.ops._composite import Names, Pass
-from cutekernels.ops._losses import add_up, check_labels, check_range
-from cutekernels.ops._sharded import Cut, Sharding, is_sharded, on_shards
-from cutekernels.ops._tensors import Tensors, flat
+from cutekernels.core.checks import check_constant, check_flag, check_parameters
+from cutekernels.core.composite import Names, Pass
+from cutekernels.core.definition import Cut
+from cutekernels.core.losses import add_up, check_labels, check_range
+from cutekernels.core.sharded import Sharding, is_sharded, on_shards
+from cutekernels.core.tensors import Tensors, flat
 from cutekernels.ops.cross_entropy.criterion import (
     BACKWARD,
     BOTH,
@@ -28,15 +29,17 @@ from cutekernels.ops.cross_entropy.criterion import (
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
 from cutekernels.ops.cross_entropy.ranks import ALONE, ranks_of
 from cutekernels.ops.cross_entropy.slices import SlicedRows, measure_shard
-from cutekernels.ops.linear_loss.layer import Layer
-from cutekernels.ops.linear_loss.op import EARLY, LAYER, LinearLoss, Schedule, check_layer, context, unit_for
-from cutekernels.ops.linear_loss.schedules import (
-    Gradients,
-    Sums,
-    by_slices,
-    by_tokens,
-    slice_width,
-    slices_of,
+from cutekernels.ops.linear_loss.gradients import Gradients, LateGradients
+from cutekernels.ops.linear_loss.head import Head
+from cutekernels.ops.linear_loss.op import (
+    EARLY,
+    LAYER,
+    LinearLoss,
+    Schedule,
+    check_layer,
+    context,
+    early_gradients,
+    unit_for,
 )
 
 _ENTROPY_SLOPE = 32  # No logit moves the entropy by more than log(classes) + 1.
@@ -159,11 +162,11 @@ class _LinearCrossEntropy(LinearLoss):
         criterion, schedule = options
         return *criterion.allocate(inputs[0], schedule.wide), *self.allocate_early(inputs, schedule)
 
-    def measure(self, run: Pass, options: _Options, t: Any, early: Sums) -> None:
+    def forward(self, run: Pass, options: _Options, t: Any) -> None:
         (criterion, schedule), target = options, t.target.long().flatten()
         classes = criterion.ranks.classes(len(t.weight))
         check_range("target", target, classes, criterion.rows.ignore_index, criterion.validate)
-        layer = Layer(t.x, t.weight, t.bias, target == criterion.rows.ignore_index, schedule.dtype)
+        head = Head(t.x, t.weight, t.bias, target == criterion.rows.ignore_index, schedule.dtype)
         divisors = criterion.divisors(target, t.ce_weight, schedule.wide)
         if t.unit is not None:
             t.unit.copy_(unit_for(_largest_gradient(criterion, t, divisors)))
@@ -172,10 +175,10 @@ class _LinearCrossEntropy(LinearLoss):
             results["loss"] = t.loss.new_empty(t.target.shape)
         rows = {name: r.view(len(target), *r.shape[t.target.ndim :]) for name, r in results.items()}
         rows |= {"target": target}
-        if schedule.sliced and layer.tokens > schedule.chunk_size:
-            _measure_by_slices(run, options, layer, rows | divisors | {"weight": t.ce_weight})
+        if schedule.sliced and head.tokens > schedule.chunk_size:
+            _measure_slices(run, options, head, rows | divisors | {"weight": t.ce_weight})
         else:
-            _measure_by_tokens(run, options, layer, rows, divisors | {"weight": t.ce_weight}, t.unit, early)
+            _measure_chunks(run, options, head, t, rows, divisors | {"weight": t.ce_weight})
         if criterion.reduction != "none":
             criterion.ranks.add_over_tokens(add_up(results["loss"], t.loss))
 
@@ -189,67 +192,55 @@ class _LinearCrossEntropy(LinearLoss):
     def recompute(self, run: Pass, options: _Options, t: Any, late: Gradients) -> None:
         (criterion, schedule), target = options, t.target.long().flatten()
         ignored = target == criterion.rows.ignore_index
-        layer = Layer(t.x, t.weight, t.bias, ignored, schedule.dtype)
+        head = Head(t.x, t.weight, t.bias, ignored, schedule.dtype)
         rows = {
             name: flat(each) for name in ("statistics", "spread") if (each := getattr(t, name)) is not None
         }
         upstream, factor = _upstream(options, t, target, ignored)
-        width = slice_width(layer, schedule.chunk_size)
-        first, ce_weight = criterion.ranks.first_class, criterion.ranks.held(t.ce_weight, layer.classes)
-        firsts = torch.arange(first, first + layer.classes, width, device=target.device)
-
-        def differentiate(classes: slice, x: Tensor, logits: Tensor) -> None:
-            layer.project(run.stage("logits"), x, logits, classes)
-            sliced = {
-                "first": firsts[classes.start // width],
-                "weight": None if ce_weight is None else ce_weight[classes],
-            }
-            run.stage("loss").run(
-                BACKWARD, criterion.rows, x=logits, target=target, dx=logits, **rows, **upstream, **sliced
+        width, gradients = head.slice_width(schedule.chunk_size), LateGradients(run, head, late, factor)
+        first, ce_weight = criterion.ranks.first_class, criterion.ranks.held(t.ce_weight, head.classes)
+        firsts = torch.arange(first, first + head.classes, width, device=target.device)
+        for index, (classes, logits) in enumerate(head.slices(width)):
+            head.project(run.task("logits"), gradients.inputs, logits, classes)
+            own = {"first": firsts[index], "weight": None if ce_weight is None else ce_weight[classes]}
+            run.task("loss").run(
+                BACKWARD, criterion.rows, x=logits, target=target, dx=logits, **rows, **upstream, **own
             )
+            gradients.add(classes, logits)
+        gradients.finish()
 
-        by_slices(run, layer, width, differentiate, factor, late)
 
-
-def _measure_by_tokens(
-    run: Pass,
-    options: _Options,
-    layer: Layer,
-    rows: dict[str, Tensor],
-    shared: dict[str, Any],
-    unit: Tensor | None,
-    early: Sums,
+def _measure_chunks(
+    run: Pass, options: _Options, head: Head, t: Any, rows: dict[str, Tensor], common: dict[str, Any]
 ) -> None:
-    """`rows` holds the kernel's operands that have a part for each token, and `shared` the others."""
-    criterion, loss = options.criterion, run.stage("loss")
+    """`rows` holds the kernel's operands that have a part for each token, and `common` the others."""
+    criterion, loss, early = options.criterion, run.task("loss"), early_gradients(run, head, t)
     # Whether the loss is differentiated plays no part in this choice, so it has the same bits either way.
     kernel = BOTH if criterion.reduction != "none" and criterion.is_plain else FORWARD
-
-    def measure(tokens: slice, x: Tensor, logits: Tensor) -> None:
-        tensors = {name: each[tokens] for name, each in rows.items()} | shared | {"x": logits}
+    for tokens, x, logits in head.chunks(options.schedule.chunk_size):
+        tensors = {name: each[tokens] for name, each in rows.items()} | common | {"x": logits}
         if early.wanted:
-            tensors |= {"dloss": unit, "dx": logits}
+            tensors |= {"dloss": t.unit, "dx": logits}
         if criterion.ranks.class_groups:
             launch: Callable[[], None] = functools.partial(measure_shard, loss, criterion, **tensors)
         else:
             launch = loss.ready(kernel, criterion.rows, **tensors)
-        layer.project(run.stage("logits"), x, logits)
+        head.project(run.task("logits"), x, logits)
         launch()
+        early.add(tokens, x, logits)
 
-    by_tokens(run, layer, options.schedule.chunk_size, measure, early)
 
-
-def _measure_by_slices(run: Pass, options: _Options, layer: Layer, tensors: dict[str, Any]) -> None:
+def _measure_slices(run: Pass, options: _Options, head: Head, tensors: dict[str, Any]) -> None:
     """With the very products that the backward pass will repeat.
 
     A product of another shape may round a logit the other way. At a logit of 50, that moves a probability by
     28% against the row's saved sum.
     """
-    x, width = layer.inputs(), slice_width(layer, options.schedule.chunk_size)
-    rows = SlicedRows(run.stage("loss"), options.criterion, layer.classes, width, **tensors)
-    for classes, logits in slices_of(layer, width):
+    x, width = head.inputs(), head.slice_width(options.schedule.chunk_size)
+    rows = SlicedRows(run.task("loss"), options.criterion, head.classes, width, **tensors)
+    for classes, logits in head.slices(width):
         launch = rows.ready(classes, logits)
-        layer.project(run.stage("logits"), x, logits, classes)
+        head.project(run.task("logits"), x, logits, classes)
         launch()
     rows.finish()
 

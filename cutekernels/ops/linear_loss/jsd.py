@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import check_device, check_positive, check_rows
-from cutekernels.ops._composite import Kernel, Names, Pass
-from cutekernels.ops._losses import add_up, check_labels, constant, count_live, or_zero, per_row
-from cutekernels.ops._tensors import Tensors, flat
+from cutekernels.core.checks import check_device, check_positive, check_rows
+from cutekernels.core.composite import Kernel, Names, Pass
+from cutekernels.core.losses import add_up, check_labels, constant, count_live, or_zero, per_row
+from cutekernels.core.tensors import Tensors, flat
 from cutekernels.ops.divergence.jensen_shannon import check_jsd, for_kernel
 from cutekernels.ops.divergence.operands import (
     FAMILY,
@@ -18,10 +18,18 @@ from cutekernels.ops.divergence.operands import (
     STATISTICS,
     JsdOptions,
 )
-from cutekernels.ops.linear_loss.layer import ALL, Layer, even_size, spans
-from cutekernels.ops.linear_loss.op import EARLY, LAYER, LinearLoss, Schedule, check_layer, context, unit_for
-from cutekernels.ops.linear_loss.products import empty_logits, logits_in
-from cutekernels.ops.linear_loss.schedules import Gradients, Sums, by_slices, by_tokens, slice_width
+from cutekernels.ops.linear_loss.gradients import Gradients, LateGradients
+from cutekernels.ops.linear_loss.head import ALL, Head, Room, even_size, spans
+from cutekernels.ops.linear_loss.op import (
+    EARLY,
+    LAYER,
+    LinearLoss,
+    Schedule,
+    check_layer,
+    context,
+    early_gradients,
+    unit_for,
+)
 
 # Two sets of fp32 logits take four times the room of their gradient, so a larger chunk makes them in pieces.
 _PIECE = 1024
@@ -67,13 +75,8 @@ class _Pair:
     """The two layers, and what their row kernels need."""
 
     def __init__(self, run: Pass, options: _Options, t: Any) -> None:
-        self.run, self.wide, self.labels, ignored, self.live_rows = (
-            run,
-            options.schedule.wide,
-            None,
-            None,
-            None,
-        )
+        self.run, self.wide = run, options.schedule.wide
+        self.labels = self.live_rows = ignored = None
         if t.labels is not None:
             self.labels = t.labels.long().flatten()
             ignored = self.labels == options.rows.ignore_index
@@ -81,8 +84,8 @@ class _Pair:
                 self.labels, options.rows.ignore_index, t.x.new_empty((), dtype=self.wide)
             )
         self.options = for_kernel(options.rows, t.x, self.live_rows)
-        self.student = Layer(t.x, t.weight, None, ignored, options.schedule.dtype)
-        self.teacher = Layer(t.teacher_x, t.teacher_weight, None, None, options.schedule.dtype)
+        self.student = Head(t.x, t.weight, None, ignored, options.schedule.dtype)
+        self.teacher = Head(t.teacher_x, t.teacher_weight, None, None, options.schedule.dtype)
 
     def unit(self, upstream: Tensor) -> Tensor:
         slope = (
@@ -92,29 +95,29 @@ class _Pair:
         )
         return unit_for(upstream.abs() * slope / (1 if self.live_rows is None else self.live_rows))
 
-    def buffers(self, tokens: int, classes: int) -> list[Tensor]:
-        return [empty_logits(self.student.weight, tokens, classes, self.wide) for _ in range(2)]
+    def rooms(self, tokens: int, classes: int) -> list[Room]:
+        return [Room(self.student.weight, tokens, classes, self.wide) for _ in range(2)]
 
     def launch(
         self,
         kernel: Kernel,
         inputs: Sequence[Tensor],
-        buffers: Sequence[Tensor],
+        rooms: Sequence[Room],
         tokens: slice,
         classes: slice,
         **tensors: Any,
     ) -> None:
         """Compute both sets of logits, and run a kernel on them."""
-        student, teacher = (logits_in(b, len(inputs[0]), len(self.student.weight[classes])) for b in buffers)
+        student, teacher = (room.logits(len(inputs[0]), len(self.student.weight[classes])) for room in rooms)
         tensors |= {
             "labels": None if self.labels is None else self.labels[tokens],
             "live_rows": self.live_rows,
         }
-        launch = self.run.stage("loss").ready(
+        launch = self.run.task("loss").ready(
             kernel, self.options, student=student, teacher=teacher, **tensors
         )
-        self.student.project(self.run.stage("logits"), inputs[0], student, classes)
-        self.teacher.project(self.run.stage("teacher_logits"), inputs[1], teacher, classes)
+        self.student.project(self.run.task("logits"), inputs[0], student, classes)
+        self.teacher.project(self.run.task("teacher_logits"), inputs[1], teacher, classes)
         launch()
 
 
@@ -158,30 +161,23 @@ class _LinearJsd(LinearLoss):
             *self.allocate_early(inputs, options.schedule),
         )
 
-    def measure(self, run: Pass, options: _Options, t: Any, early: Sums) -> None:
+    def forward(self, run: Pass, options: _Options, t: Any) -> None:
         pair, statistics = _Pair(run, options, t), flat(t.statistics)
         losses = t.loss.new_empty(len(statistics))
         if t.unit is not None:
             t.unit.copy_(pair.unit(torch.ones_like(t.unit)))
-
-        def measure(chunk: slice, x: Tensor, dlogits: Tensor) -> None:
+        early = early_gradients(run, pair.student, t)
+        for chunk, x, dlogits in pair.student.chunks(options.schedule.chunk_size):
             size = even_size(len(x), _PIECE)
-            buffers = pair.buffers(size, pair.student.classes)
+            rooms = pair.rooms(size, pair.student.classes)
             for piece in spans(len(x), size):
                 tokens = slice(chunk.start + piece.start, chunk.start + piece.stop)
-                pair.launch(
-                    Kernel(FAMILY, LOGITS_FORWARD),
-                    (x[piece], pair.teacher.inputs(tokens)),
-                    buffers,
-                    tokens,
-                    ALL,
-                    dloss=t.unit,
-                    loss=losses[tokens],
-                    statistics=statistics[tokens],
-                    dstudent=dlogits[piece] if early.wanted else None,
-                )
-
-        by_tokens(run, pair.student, options.schedule.chunk_size, measure, early)
+                inputs = x[piece], pair.teacher.inputs(tokens)
+                results = {"loss": losses[tokens], "statistics": statistics[tokens]}
+                gradient = {"dloss": t.unit, "dstudent": dlogits[piece] if early.wanted else None}
+                pair.launch(Kernel(FAMILY, LOGITS_FORWARD), inputs, rooms, tokens, ALL, **results, **gradient)
+            del rooms  # The products need none of their memory.
+            early.add(chunk, x, dlogits)
         add_up(losses, t.loss)
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -195,14 +191,17 @@ class _LinearJsd(LinearLoss):
         if options.schedule.dtype == torch.float16:
             unit = pair.unit(dloss)
             dloss, factor = dloss * unit, 1 / unit
-        width = slice_width(pair.student, options.schedule.chunk_size)
-        buffers, teacher_x = pair.buffers(pair.student.tokens, width), pair.teacher.inputs()
-
-        def differentiate(classes: slice, x: Tensor, dlogits: Tensor) -> None:
+        width = pair.student.slice_width(options.schedule.chunk_size)
+        gradients, rooms = (
+            LateGradients(run, pair.student, late, factor),
+            pair.rooms(pair.student.tokens, width),
+        )
+        inputs = gradients.inputs, pair.teacher.inputs()
+        for classes, dlogits in pair.student.slices(width):
             tensors = {"statistics": flat(t.statistics), "dloss": dloss, "dstudent": dlogits}
-            pair.launch(Kernel(FAMILY, LOGITS_BACKWARD), (x, teacher_x), buffers, ALL, classes, **tensors)
-
-        by_slices(run, pair.student, width, differentiate, factor, late)
+            pair.launch(Kernel(FAMILY, LOGITS_BACKWARD), inputs, rooms, ALL, classes, **tensors)
+            gradients.add(classes, dlogits)
+        gradients.finish()
 
 
 _JSD = _LinearJsd(

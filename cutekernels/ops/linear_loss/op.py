@@ -1,4 +1,4 @@
-"""What the fused linear losses share: which gradients are formed when, and how they are carried."""
+"""What the fused linear losses have in common: which gradients are formed when, and how they are carried."""
 
 import abc
 import math
@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutekernels._compat import is_graph_kept
+from cutekernels.core.checks import check_classes, check_device, check_integer, check_rows, check_tensor
+from cutekernels.core.composite import CompositeOp, Pass
+from cutekernels.core.sizes import round_up
+from cutekernels.core.tensors import Tensors, autocast_dtype, empty_like, working_dtype
 from cutekernels.dispatch.records import dtype_name
-from cutekernels.ops._checks import check_classes, check_device, check_integer, check_rows, check_tensor
-from cutekernels.ops._composite import CompositeOp, Pass
-from cutekernels.ops._plan import round_up
-from cutekernels.ops._tensors import Tensors, autocast_dtype, empty_like, flat, graph_is_kept
-from cutekernels.ops._torch import working_dtype
-from cutekernels.ops.linear_loss.schedules import NARROWEST_SLICE, Gradients, Sums, finish_halves
+from cutekernels.ops.linear_loss.gradients import EarlyGradients, Gradients, finish_halves
+from cutekernels.ops.linear_loss.head import NARROWEST_SLICE, Head
 from cutekernels.ops.scaling import scale
 
 # Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
@@ -75,10 +76,6 @@ class LinearLoss(CompositeOp):
     default_chunk_size: int
 
     @abc.abstractmethod
-    def measure(self, run: Pass, options: Any, t: Any, early: Sums) -> None:
-        """Fill the outputs, the early gradients among them."""
-
-    @abc.abstractmethod
     def recompute(self, run: Pass, options: Any, t: Any, late: Gradients) -> None:
         """Fill the gradients that the forward pass did not form."""
 
@@ -128,13 +125,9 @@ class LinearLoss(CompositeOp):
             x.new_empty((), dtype=torch.float32) if forms and schedule.dtype == torch.float16 else None,
         )
 
-    def forward(self, run: Pass, options: Any, t: Any) -> None:
-        halves = [half for half in (t.early_weight, t.early_rest) if half is not None]
-        self.measure(run, options, t, Sums(_flat(t.early_x), halves, t.early_bias))
-
     def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
         named = dict(zip(self.backward_operands.inputs, inputs, strict=True))
-        spent = in_place and not graph_is_kept()
+        spent = in_place and not is_graph_kept()
 
         def gradient(name: str) -> Tensor:
             like, early = named[name], named[f"early_{name}"]
@@ -155,12 +148,13 @@ class LinearLoss(CompositeOp):
             if early is None or gradient is None:
                 late[name] = gradient
             elif name == "weight" and t.early_rest is not None:
-                finish_halves(run.stage("scale"), early, t.early_rest, factor, gradient)
+                finish_halves(run.task("scale"), early, t.early_rest, factor, gradient)
             else:
-                scale(run.stage("scale"), early, factor, gradient)
+                scale(run.task("scale"), early, factor, gradient)
         if any(gradient is not None for gradient in late.values()):
-            self.recompute(run, options, t, Gradients(_flat(late["x"]), late["weight"], late["bias"]))
+            self.recompute(run, options, t, Gradients(**late))
 
 
-def _flat(rows: Tensor | None) -> Tensor | None:
-    return None if rows is None else flat(rows)
+def early_gradients(run: Pass, head: Head, t: Any) -> EarlyGradients:
+    halves = [half for half in (t.early_weight, t.early_rest) if half is not None]
+    return EarlyGradients(run, head, t.early_x, halves, t.early_bias)

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._tilings import ACCUMULATING, ACCUMULATING_TWICE, STREAMING, STREAMING_TWICE
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import ACCUMULATING, ACCUMULATING_TWICE, STREAMING, STREAMING_TWICE
 from cutekernels.ops.norm.operands import (
     LAYER_BACKWARD,
     LAYER_FORWARD,
@@ -15,9 +15,9 @@ from cutekernels.ops.norm.operands import (
 )
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.fragment import Fragment
-    from cutekernels.ops._cute.row import Row
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.row import Row
+    from cutekernels.engines.cute.row.rows import Rows
 
 
 def rms_normed(row: "Row", x: "Fragment", eps: float) -> "Fragment":

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutekernels.ops._operands import COLUMN_SUM, MASK, PARAMETER, READ, WRITE, operands
+from cutekernels.core.operands import COLUMN_SUM, MASK, PARAMETER, READ, WRITE, operands
 
 
 class RmsOptions(NamedTuple):

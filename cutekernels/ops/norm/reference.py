@@ -3,14 +3,8 @@
 import torch
 from torch import Tensor
 
-from cutekernels.ops._torch import (
-    Formula,
-    standardised,
-    standardised_gradient,
-    sum_rows,
-    widen,
-    working_dtype,
-)
+from cutekernels.core.tensors import working_dtype
+from cutekernels.engines.reference import Formula, standardised, standardised_gradient, sum_rows, widen
 from cutekernels.ops.norm.operands import LayerOptions, RmsOptions
 
 

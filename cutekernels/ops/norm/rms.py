@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import (
+from cutekernels.core.checks import (
     check_beside,
     check_casting_mode,
     check_flag,
@@ -15,9 +15,10 @@ from cutekernels.ops._checks import (
     check_parameters,
     check_rows,
 )
-from cutekernels.ops._op import Op
-from cutekernels.ops._sharded import Cut, refuse_sharded
-from cutekernels.ops._tensors import Tensors, empty_like, reusable
+from cutekernels.core.definition import Cut
+from cutekernels.core.op import Op
+from cutekernels.core.sharded import refuse_sharded
+from cutekernels.core.tensors import Tensors, empty_like, reusable
 from cutekernels.ops.norm.operands import RMS_BACKWARD, RMS_FORWARD, RmsOptions
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._checks import (
+from cutekernels.core.checks import (
     check_beside,
     check_casting_mode,
     check_constant,
@@ -18,9 +18,9 @@ from cutekernels.ops._checks import (
     check_rows,
     check_tensor,
 )
-from cutekernels.ops._op import Op
-from cutekernels.ops._sharded import Cut
-from cutekernels.ops._tensors import Tensors, empty_gradients
+from cutekernels.core.definition import Cut
+from cutekernels.core.op import Op
+from cutekernels.core.tensors import Tensors, empty_gradients
 from cutekernels.ops.rope.operands import (
     QK_NORM_BACKWARD,
     QK_NORM_FORWARD,

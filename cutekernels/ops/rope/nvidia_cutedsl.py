@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._tilings import ACCUMULATING_HEADS, HEADS
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import ACCUMULATING_HEADS, HEADS
 from cutekernels.ops.norm.nvidia_cutedsl import rms_gradient, rms_normed
 from cutekernels.ops.rope import operands
 from cutekernels.ops.rope.operands import QkNormOptions, RopeOptions, for_q_and_k
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.fragment import Fragment
-    from cutekernels.ops._cute.row import Row
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.row import Row
+    from cutekernels.engines.cute.row.rows import Rows
 
 
 def _turned(row: "Row", x: "Fragment", width: int, interleaved: bool) -> "Fragment":

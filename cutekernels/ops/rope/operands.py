@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cutekernels.ops._operands import COLUMN_SUM, PARAMETER, READ, TABLE, WRITE, Operands, operands
-from cutekernels.ops._steps import Step, Steps, step
+from cutekernels.core.operands import COLUMN_SUM, PARAMETER, READ, TABLE, WRITE, Operands, operands
+from cutekernels.core.sequence import Invocation, KernelSequence, invoke
 
 
 class RopeOptions(NamedTuple):
@@ -62,10 +62,10 @@ NORM_HEADS_BACK = operands(
 )
 
 
-def for_q_and_k(kernel: Any, both: Operands, *, one_launch: bool = False) -> Steps:
+def for_q_and_k(kernel: Any, both: Operands, *, one_launch: bool = False) -> KernelSequence:
     """Rows are visited as `[B, S, H]`, so that neighbouring ones share a row of the tables."""
 
-    def schedule(options: Any, *tensors: Any) -> Iterator[Step]:
+    def script(options: Any, *tensors: Any) -> Iterator[Invocation]:
         given = dict(zip(both.roles, tensors, strict=True))
         for side in "qk":
             own: dict[str, Any] = {
@@ -77,9 +77,9 @@ def for_q_and_k(kernel: Any, both: Operands, *, one_launch: bool = False) -> Ste
                 own |= {name: _by_token(own[name], options) for name in kernel.operands.named(READ, WRITE)}
                 tokens = next(iter(own.values())).shape[:-1]
                 own |= {name: given[name].unsqueeze(-2).expand(*tokens, -1) for name in ("cos", "sin")}
-            yield step(kernel, options._replace(unsqueeze_dim=2), **own)
+            yield invoke(kernel, options._replace(unsqueeze_dim=2), **own)
 
-    return Steps(schedule, both, side_by_side=one_launch)
+    return KernelSequence(script, both, side_by_side=one_launch)
 
 
 def _by_token(heads: Tensor | None, options: Any) -> Any:

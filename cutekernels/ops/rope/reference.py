@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, working_dtype
+from cutekernels.core.tensors import working_dtype
+from cutekernels.engines.reference import Formula
 from cutekernels.ops.norm import reference as norm
 from cutekernels.ops.norm.operands import RmsOptions
 from cutekernels.ops.rope.operands import QkNormOptions, RopeOptions

@@ -1,9 +1,9 @@
-"""The last step for a gradient that was formed in the forward pass: its product with the upstream one."""
+"""Finishes a gradient that was formed in the forward pass, by multiplying it by the upstream one."""
 
 from torch import Tensor
 
-from cutekernels.ops._composite import Kernel, Pass
-from cutekernels.ops._tensors import shares_memory
+from cutekernels.core.composite import Kernel, Pass
+from cutekernels.core.tensors import shares_memory
 from cutekernels.ops.scaling.operands import SCALE, ScaleOptions
 
 

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._tilings import ELEMENTWISE_BY_ROW
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import ELEMENTWISE_BY_ROW
 from cutekernels.ops.scaling.operands import SCALE, ScaleOptions
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.row.rows import Rows
 
 
 @row_kernel(SCALE, ELEMENTWISE_BY_ROW)

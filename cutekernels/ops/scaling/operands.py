@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cutekernels.ops._operands import READ, ROW_INPUT, WRITE, operands
+from cutekernels.core.operands import READ, ROW_INPUT, WRITE, operands
 
 
 class ScaleOptions(NamedTuple):

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, weighted, working_dtype
+from cutekernels.core.tensors import working_dtype
+from cutekernels.engines.reference import Formula, weighted
 from cutekernels.ops.scaling.operands import ScaleOptions
 
 

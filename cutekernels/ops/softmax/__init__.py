@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from cutekernels.ops._checks import check_integer, check_rows
-from cutekernels.ops._op import Op
-from cutekernels.ops._sharded import Cut
-from cutekernels.ops._tensors import Tensors
+from cutekernels.core.checks import check_integer, check_rows
+from cutekernels.core.definition import Cut
+from cutekernels.core.op import Op
+from cutekernels.core.tensors import Tensors
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, SoftmaxOptions
 
 

@@ -8,16 +8,16 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._tilings import REREADING_ONE_INPUT, REREADING_PAIRS
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import REREADING_ONE_INPUT, REREADING_PAIRS
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, SoftmaxOptions, along_dim
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.fragment import Fragment
-    from cutekernels.ops._cute.reduce import Lanes
-    from cutekernels.ops._cute.row import Row
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.reduce import Lanes
+    from cutekernels.engines.cute.row.row import Row
+    from cutekernels.engines.cute.row.rows import Rows
 
 
 def exponentials(part: "Row", X: Operand) -> tuple["Fragment", "Fragment"]:
@@ -76,8 +76,8 @@ def _softmax_gradient(row: "Row", X: Operand, DY: Operand, DX: Operand) -> None:
     peak, total, pivot, rest = row.reduce(measure, (-math.inf, 0.0, 0.0, 0.0), merge_weighted_means)
     for part in row.parts():
         top, e = exponentials(part, X)
-        share = ((top - peak).exp() * total.reciprocal()).settled()
-        part.store(DX, e * ((part.load(DY) - pivot) * share - share * _mean(rest, total)))
+        normaliser = ((top - peak).exp() * total.reciprocal()).settled()
+        part.store(DX, e * ((part.load(DY) - pivot) * normaliser - normaliser * _mean(rest, total)))
 
 
 def _log_softmax_gradient(row: "Row", X: Operand, DY: Operand, DX: Operand) -> None:

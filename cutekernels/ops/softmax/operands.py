@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cutekernels.ops._operands import READ, WRITE, operands
-from cutekernels.ops._steps import Step, Steps, step
+from cutekernels.core.operands import READ, WRITE, operands
+from cutekernels.core.sequence import Invocation, KernelSequence, invoke
 
 
 class SoftmaxOptions(NamedTuple):
@@ -18,11 +18,11 @@ FORWARD = operands("forward", x=READ, y=WRITE)
 BACKWARD = operands("backward", x=READ, dy=READ, dx=WRITE)
 
 
-def along_dim(kernel: Any) -> Steps:
+def along_dim(kernel: Any) -> KernelSequence:
     """A kernel over rows, given `dim` as its last dimension. For any other, its plan shows the copies."""
 
-    def schedule(options: SoftmaxOptions, *tensors: Tensor) -> Iterator[Step]:
+    def script(options: SoftmaxOptions, *tensors: Tensor) -> Iterator[Invocation]:
         rows = (tensor.movedim(options.dim, -1) for tensor in tensors)
-        yield step(kernel, options._replace(dim=-1), **dict(zip(kernel.operands.roles, rows, strict=True)))
+        yield invoke(kernel, options._replace(dim=-1), **dict(zip(kernel.operands.roles, rows, strict=True)))
 
-    return Steps(schedule, kernel.operands)
+    return KernelSequence(script, kernel.operands)

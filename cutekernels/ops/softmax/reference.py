@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from cutekernels.ops._torch import Formula, widen, working_dtype
+from cutekernels.core.tensors import working_dtype
+from cutekernels.engines.reference import Formula, widen
 from cutekernels.ops.softmax.operands import SoftmaxOptions
 
 

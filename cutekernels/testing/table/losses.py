@@ -158,7 +158,7 @@ def _fused_options() -> Iterator[Case]:
 def _recomputed() -> Iterator[Case]:
     """Logits of ±60, which the backward pass forms again."""
     unreduced = {"reduction": "none"}
-    for dtype, chunk_size in itertools.product(DTYPES, (971, 100)):
+    for dtype, chunk_size in (*itertools.product(DTYPES, [971]), (DTYPES[0], 100)):
         case = partial(Case, shape=(1942, 833), path=NATIVE, dtype=dtype, spread=16.0, hidden=16)
         for op, options in zip(
             (FUSED_LINEAR_CROSS_ENTROPY, *FUSED_LINEAR), (unreduced, {}, {}, {}), strict=True

@@ -1,6 +1,7 @@
-"""The tests here run under torchrun, from test_distributed.py."""
+"""The tests here run in two processes, from test_distributed.py."""
 
 import datetime
+import os
 
 import pytest
 import torch
@@ -9,7 +10,14 @@ import torch.distributed as dist
 
 @pytest.fixture(scope="session", autouse=True)
 def _process_group():
-    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        os.environ["RENDEZVOUS"],
+        world_size=2,
+        rank=int(os.environ["RANK"]),
+        timeout=datetime.timedelta(minutes=3),
+    )
     yield
     dist.destroy_process_group()
 

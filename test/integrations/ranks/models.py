@@ -34,8 +34,8 @@ def assert_trains_alike(stock, model, batch, device="cpu", objective=lambda outp
 
 
 @pytest.mark.parametrize("finds_unused", [False, True])
-def test_ddp(finds_unused, twins, batch, model_target):
-    stock, model = twins("llama", model_target.device, patch={"skip_ignored": finds_unused})
+def test_ddp(finds_unused, pair, batch, model_target):
+    stock, model = pair("llama", model_target.device, patch={"skip_ignored": finds_unused})
     model = DistributedDataParallel(model, find_unused_parameters=finds_unused)
     assert "fused_linear_cross_entropy" in assert_trains_alike(stock, model, batch, model_target.device)
 
@@ -69,8 +69,8 @@ def test_fsdp2(moment, head, shard, tiny, batch):
     assert not assert_trains_alike(stock, model, batch)
 
 
-def test_logits_of_a_head_that_is_sharded_again(shard, twins, batch):
-    stock, model = twins()
+def test_logits_of_a_head_that_is_sharded_again(shard, pair, batch):
+    stock, model = pair()
     shard(model, "in the root", reshard_after_forward=True)
     assert "fused_linear_cross_entropy" in assert_trains_alike(stock, model, batch)
     with pytest.raises(RuntimeError, match='logits="always"'):
@@ -78,9 +78,9 @@ def test_logits_of_a_head_that_is_sharded_again(shard, twins, batch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_an_output_dtype_does_not_round_the_loss(dtype, shard, twins):
+def test_an_output_dtype_does_not_round_the_loss(dtype, shard, pair):
     """The sum over these tokens is beyond the range of fp16."""
-    (stock, model), mesh = twins(num_hidden_layers=1), init_device_mesh("cpu", (2,))
+    (stock, model), mesh = pair(num_hidden_layers=1), init_device_mesh("cpu", (2,))
     fully_shard(model.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=dtype))
     fully_shard(model, mesh=mesh)
     tokens = torch.randint(256, (200, 64), generator=torch.Generator().manual_seed(0))

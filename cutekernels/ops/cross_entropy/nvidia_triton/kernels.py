@@ -5,9 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.functions import LOWEST, floored, log1p, tanh
-from cutekernels.ops._triton.rows import (
+from cutekernels.engines.triton.functions import LOWEST, floored, log1p, tanh
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import (
     labelled,
     load,
     locate,
@@ -100,20 +100,20 @@ def _forward(
     log_total, unit = log1p(own - 1 + others), tl.div_rn(zeros + sharpness, own + others)
     log_sum = peak * sharpness + log_total
     scale = tl.div_rn(zeros + sign, number(mass, row, 0, present))
-    z_share = tl.div_rn(zeros + z_scale, number(live_rows, row, 0, present))
+    z_weight = tl.div_rn(zeros + z_scale, number(live_rows, row, 0, present))
     hard, even = scale * (1 - smoothing), scale * (smoothing / WIDTH)
     if weight is not None:
         hard *= load(weight, 0, label, valid)
-    result = hard * (log_total - own_gap * sharpness) + z_share * log_sum * log_sum
-    soft = 2 * z_share * log_sum
+    result = hard * (log_total - own_gap * sharpness) + z_weight * log_sum * log_sum
+    soft = 2 * z_weight * log_sum
     if smoothed:
         result += even * (weights * log_total + below)
         soft += even * weights
-    share, own_share = (hard + soft) * unit, (soft * own - hard * others) * unit
+    factor, own_term = (hard + soft) * unit, (soft * own - hard * others) * unit
     depth = (depth + own * floored(own_gap)) * unit
 
     record(loss, row, present, live, (result,))
-    record(statistics, row, present, live, (peak, share, own_share, even))
+    record(statistics, row, present, live, (peak, factor, own_term, even))
     record(spread, row, present, live, (depth, unit))
     record(lse, row, present, live, (log_sum,))
     record(entropy, row, present, live, (log_total - depth,))

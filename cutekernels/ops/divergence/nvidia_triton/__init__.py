@@ -1,7 +1,7 @@
 """The divergences in Triton."""
 
-from cutekernels.ops._operands import Operands
-from cutekernels.ops._triton.backend import SPLIT_BLOCK, RowKernel
+from cutekernels.core.operands import Operands
+from cutekernels.engines.triton.kernel import SPLIT_BLOCK, RowKernel
 from cutekernels.ops.divergence import operands
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.functions import LOWEST, exact_exp, floored, weighted
-from cutekernels.ops._triton.rows import (
+from cutekernels.engines.triton.functions import LOWEST, exact_exp, floored, weighted
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import (
     labelled,
     load,
     locate,
@@ -70,7 +70,7 @@ def _terms(q: tl.tensor, p: tl.tensor, kind: tl.constexpr, beta: tl.tensor) -> t
 
 
 @triton.jit
-def _share(live_rows: tl.tensor, scale: tl.tensor, row: tl.tensor, present: tl.tensor) -> tl.tensor:
+def _multiplier(live_rows: tl.tensor, scale: tl.tensor, row: tl.tensor, present: tl.tensor) -> tl.tensor:
     count = number(live_rows, row, 0, present)
     return tl.where(count > 0, tl.div_rn(tl.zeros_like(count) + scale, count), 0.0)
 
@@ -90,7 +90,7 @@ def _of_log_probabilities(
     index = split_index(row, middle_count, inner_count, UNIT)
     student_start = start_of(index, student_outer_stride, student_middle_stride, student_stride)
     teacher_start = start_of(index, teacher_outer_stride, teacher_middle_stride, teacher_stride)
-    share = _share(live_rows, scale, row, present) * number(dloss, row, 0, present)
+    multiplier = _multiplier(live_rows, scale, row, present) * number(dloss, row, 0, present)
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     for first in range(0, WIDTH, BLOCK):
         columns = first + tl.arange(0, BLOCK)[None, :]
@@ -103,10 +103,10 @@ def _of_log_probabilities(
                 dstudent,
                 row * WIDTH,
                 columns,
-                tl.where(live, slope * share, 0.0),
+                tl.where(live, slope * multiplier, 0.0),
                 present & (columns < WIDTH),
             )
-    record(loss, row, present, live, (sum_columns(sums) * share,))
+    record(loss, row, present, live, (sum_columns(sums) * multiplier,))
 
 
 @triton.jit
@@ -155,7 +155,7 @@ def _logits_forward(
         terms = _of_logits(student, teacher, starts, columns, wanted, numbers, sharpness, kind, beta)
         losses += sum_columns(terms[0])
         pull += sum_columns(terms[1])
-    record(loss, row, present, live, (losses * _share(live_rows, scale, row, present),))
+    record(loss, row, present, live, (losses * _multiplier(live_rows, scale, row, present),))
     record(statistics, row, present, live, (peak, log_total, teacher_peak, teacher_log_total, pull))
 
 
@@ -172,6 +172,6 @@ def _logits_backward(
     starts, at = (row * UNIT * student_stride, row * UNIT * teacher_stride), statistics + row * _STATISTICS
     numbers = load(at, 0, 0, live), load(at, 0, 1, live), load(at, 0, 2, live), load(at, 0, 3, live)
     terms = _of_logits(student, teacher, starts, columns, wanted & live, numbers, sharpness, kind, beta)
-    share = _share(live_rows, scale, row, live) * number(dloss, row, 0, live) * sharpness
-    result = (terms[1] - terms[2] * load(at, 0, 4, live)) * share
+    multiplier = _multiplier(live_rows, scale, row, live) * number(dloss, row, 0, live) * sharpness
+    result = (terms[1] - terms[2] * load(at, 0, 4, live)) * multiplier
     store(dstudent, row * UNIT * dstudent_stride, columns, tl.where(live, result, 0.0), wanted)

@@ -5,9 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.functions import exact_exp, weighted
-from cutekernels.ops._triton.rows import (
+from cutekernels.engines.triton.functions import exact_exp, weighted
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import (
     load,
     locate,
     locate_block,

@@ -1,6 +1,6 @@
 """The gated activations in Triton."""
 
-from cutekernels.ops._triton.backend import RowKernel
+from cutekernels.engines.triton.kernel import RowKernel
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD
 
 forward = RowKernel(f"{__name__}.kernels:forward", FORWARD, max_block=2048)

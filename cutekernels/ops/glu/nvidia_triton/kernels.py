@@ -5,8 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import load, locate_block, row_kernel, store
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import load, locate_block, row_kernel, store
 from cutekernels.ops.glu.operands import GELU_CUBIC, GELU_LINEAR
 
 _LINEAR, _CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)

@@ -1,6 +1,6 @@
 """GroupNorm in CuTe DSL. Where a cluster can hold a group, each pass reads its inputs once.
 
-Otherwise there are sums for each channel, then for each group, and then the results. Blocks share out
+Otherwise there are sums for each channel, then for each group, and then the results. Blocks divide
 channels and positions rather than groups, so a few large groups fill the GPU as well as many small ones do.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.ops._steps import Step, Steps, step
+from cutekernels.core.sequence import Invocation, KernelSequence, invoke
 from cutekernels.ops.group_norm.nvidia_cutedsl import kernels
 from cutekernels.ops.group_norm.operands import (
     BACKWARD,
@@ -24,7 +24,7 @@ from cutekernels.ops.group_norm.operands import (
 
 
 class _Views:
-    """The ways in which the steps see tensors of shape [N, C] or [C]."""
+    """The ways in which the kernels see tensors of shape [N, C] or [C]."""
 
     def __init__(self, options: GroupOptions, x: Tensor) -> None:
         self.x, self.last, self.groups = x, is_channels_last(x), options.num_groups
@@ -54,12 +54,12 @@ class _Views:
 
 def _forward_at_once(
     options: GroupOptions, x: Tensor, weight: Any, bias: Any, y: Tensor, centre: Tensor, rstd: Tensor
-) -> Iterator[Step]:
+) -> Iterator[Invocation]:
     views = _Views(options, x)
     if not views.last:
         rows = views.beside_rows(weight=weight, bias=bias, centre=centre, rstd=rstd)
         rows["x"] = yield from read_as_rows("x", x, False)
-        yield step(kernels.group_forward, views.scalars, **views.pooled(y=rows_of(y, False), **rows))
+        yield invoke(kernels.group_forward, views.scalars, **views.pooled(y=rows_of(y, False), **rows))
 
 
 def _backward_at_once(
@@ -73,7 +73,7 @@ def _backward_at_once(
     dx: Any,
     dweight: Any,
     dbias: Any,
-) -> Iterator[Step]:
+) -> Iterator[Invocation]:
     views = _Views(options, x)
     if views.last or dx is None:
         return
@@ -81,25 +81,25 @@ def _backward_at_once(
     rows = views.beside_rows(centre=centre, rstd=rstd, weight=weight, **sums)
     rows["x"] = yield from read_as_rows("x", x, False)
     rows["dy"] = yield from read_as_rows("dy", dy, False)
-    yield step(kernels.group_backward, views.scalars, **views.pooled(dx=rows_of(dx, False), **rows))
+    yield invoke(kernels.group_backward, views.scalars, **views.pooled(dx=rows_of(dx, False), **rows))
     if sums:
-        yield step(kernels.sum_samples, views.scalars, **sums, dweight=dweight, dbias=dbias)
+        yield invoke(kernels.sum_samples, views.scalars, **sums, dweight=dweight, dbias=dbias)
 
 
 def _forward(
     options: GroupOptions, x: Tensor, weight: Any, bias: Any, y: Tensor, centre: Tensor, rstd: Tensor
-) -> Iterator[Step]:
+) -> Iterator[Invocation]:
     views = _Views(options, x)
     scalars, sums = views.scalars, views.new("total", "drift", "squares")
     x = yield from read_as_rows("x", x, views.last)
     if views.last:
-        yield step(kernels.column_totals, scalars, x=x, total=sums["total"])
-        yield step(kernels.column_moments, scalars, x=x, **sums | views.beside_rows(total=sums["total"]))
+        yield invoke(kernels.column_totals, scalars, x=x, total=sums["total"])
+        yield invoke(kernels.column_moments, scalars, x=x, **sums | views.beside_rows(total=sums["total"]))
     else:
-        yield step(kernels.row_moments, scalars, x=x, **views.beside_rows(**sums))
-    yield step(kernels.group_statistics, scalars, **views.by_group(**sums, centre=centre, rstd=rstd))
+        yield invoke(kernels.row_moments, scalars, x=x, **views.beside_rows(**sums))
+    yield invoke(kernels.group_statistics, scalars, **views.by_group(**sums, centre=centre, rstd=rstd))
     tables = views.beside_rows(centre=centre, rstd=rstd, weight=weight, bias=bias)
-    yield step(kernels.normalise, scalars, x=x, y=rows_of(y, views.last), **tables)
+    yield invoke(kernels.normalise, scalars, x=x, y=rows_of(y, views.last), **tables)
 
 
 def _backward(
@@ -113,23 +113,23 @@ def _backward(
     dx: Any,
     dweight: Any,
     dbias: Any,
-) -> Iterator[Step]:
+) -> Iterator[Invocation]:
     views = _Views(options, x)
     scalars, sums, line = views.scalars, views.new("lift", "overlap"), views.new("shift", "slope")
     inputs = views.beside_rows(centre=centre, rstd=rstd)
     inputs["x"] = yield from read_as_rows("x", x, views.last)
     inputs["dy"] = yield from read_as_rows("dy", dy, views.last)
     if views.last:
-        yield step(kernels.column_overlaps, scalars, **inputs, **sums)
+        yield invoke(kernels.column_overlaps, scalars, **inputs, **sums)
     else:
-        yield step(kernels.row_overlaps, scalars, **inputs, **views.beside_rows(**sums))
+        yield invoke(kernels.row_overlaps, scalars, **inputs, **views.beside_rows(**sums))
     if dweight is not None or dbias is not None:
-        yield step(kernels.sum_samples, scalars, **sums, dweight=dweight, dbias=dbias)
+        yield invoke(kernels.sum_samples, scalars, **sums, dweight=dweight, dbias=dbias)
     if dx is not None:
-        yield step(kernels.group_slopes, scalars, **views.by_group(**sums, **line, weight=weight))
+        yield invoke(kernels.group_slopes, scalars, **views.by_group(**sums, **line, weight=weight))
         tables = views.beside_rows(**line, weight=weight)
-        yield step(kernels.input_gradient, scalars, **inputs, **tables, dx=rows_of(dx, views.last))
+        yield invoke(kernels.input_gradient, scalars, **inputs, **tables, dx=rows_of(dx, views.last))
 
 
-forward = Steps(_forward, FORWARD, shortcut=Steps(_forward_at_once, FORWARD))
-backward = Steps(_backward, BACKWARD, shortcut=Steps(_backward_at_once, BACKWARD))
+forward = KernelSequence(_forward, FORWARD, shortcut=KernelSequence(_forward_at_once, FORWARD))
+backward = KernelSequence(_backward, BACKWARD, shortcut=KernelSequence(_backward_at_once, BACKWARD))

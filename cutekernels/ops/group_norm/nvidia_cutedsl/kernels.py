@@ -1,12 +1,12 @@
-"""The steps of GroupNorm. Each is a row kernel; what a row is depends on the step and on the layout."""
+"""GroupNorm's row kernels. What a row is depends on the kernel and on the layout."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from cutekernels.ops._cute.backend import row_kernel
-from cutekernels.ops._cute.plan import Operand
-from cutekernels.ops._operands import COLUMN_SUM, READ, ROW_RESULT, TABLE, WRITE, operands
-from cutekernels.ops._tilings import (
+from cutekernels.core.operands import COLUMN_SUM, READ, ROW_RESULT, TABLE, WRITE, operands
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import (
     ACCUMULATING,
     ACCUMULATING_TWICE,
     ACCUMULATING_WITH_TABLES,
@@ -18,19 +18,19 @@ from cutekernels.ops._tilings import (
 )
 
 if TYPE_CHECKING:
-    from cutekernels.ops._cute.fragment import Fragment
-    from cutekernels.ops._cute.row import Row
-    from cutekernels.ops._cute.rows import Rows
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.row import Row
+    from cutekernels.engines.cute.row.rows import Rows
 
 
 class Scalars(NamedTuple):
     eps: float
-    share: float  # 1 / the number of positions in a channel.
+    per_position: float  # 1 / the number of positions in a channel.
 
 
 def _pivot(total: "Fragment", scalars: Scalars) -> "Fragment":
     """A channel's rounded mean. Its sums are taken about this, so that they survive a large mean."""
-    return (total * scalars.share).settled()
+    return (total * scalars.per_position).settled()
 
 
 def _normed(row: "Row", X: Operand, CENTRE: Operand, RSTD: Operand) -> "Fragment":
@@ -192,10 +192,12 @@ def group_statistics(
     RSTD: Operand,
 ) -> None:
     for row in rows:
-        pivot, drift = _pivot(row.load(TOTAL), scalars), row.load(DRIFT) * scalars.share
+        pivot, drift = _pivot(row.load(TOTAL), scalars), row.load(DRIFT) * scalars.per_position
         [mean] = row.mean(pivot)
         gap = row.inside(pivot - mean)
-        rest, squares = row.mean(drift + gap, gap * (drift * 2.0 + gap) + row.load(SQUARES) * scalars.share)
+        rest, squares = row.mean(
+            drift + gap, gap * (drift * 2.0 + gap) + row.load(SQUARES) * scalars.per_position
+        )
         row.store(CENTRE, mean + rest)
         row.store(RSTD, (squares - rest * rest + scalars.eps).rsqrt())
 
@@ -213,7 +215,7 @@ def group_slopes(
     for row in rows:
         sums = (row.load(SUM) * row.load(W) if W else row.load(SUM) for SUM in (LIFT, OVERLAP))
         for output, mean in zip((SHIFT, SLOPE), row.mean(*sums), strict=True):
-            row.store(output, mean * -scalars.share)
+            row.store(output, mean * -scalars.per_position)
 
 
 @row_kernel(operands(lift=READ, overlap=READ, dweight=COLUMN_SUM, dbias=COLUMN_SUM), ACCUMULATING_TWICE)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cutekernels.ops._operands import COLUMN_SUM, PARAMETER, READ, ROW_RESULT, WRITE, operands
-from cutekernels.ops._steps import Step, Steps, step
-from cutekernels.ops._triton.backend import RowKernel
+from cutekernels.core.operands import COLUMN_SUM, PARAMETER, READ, ROW_RESULT, WRITE, operands
+from cutekernels.core.sequence import Invocation, KernelSequence, invoke
+from cutekernels.engines.triton.kernel import RowKernel
 from cutekernels.ops.group_norm.operands import BACKWARD, FORWARD, GroupOptions, positions, read_as_rows
 
 _KERNEL = RowKernel(
@@ -33,18 +33,18 @@ class _Groups(NamedTuple):
     GROUP: int  # Channels in each.
 
 
-def _step(options: GroupOptions, x: Tensor, out: Tensor | None, **tensors: Any) -> Step:
+def _invocation(options: GroupOptions, x: Tensor, out: Tensor | None, **tensors: Any) -> Invocation:
     groups = _Groups(options.eps, x.shape[1], x.shape[1] // options.num_groups)
-    return step(
+    return invoke(
         _KERNEL, groups, x=x, out=out if out is None else out.view(*out.shape[:2], positions(out)), **tensors
     )
 
 
 def _forward(
     options: GroupOptions, x: Tensor, weight: Any, bias: Any, y: Tensor, centre: Tensor, rstd: Tensor
-) -> Iterator[Step]:
+) -> Iterator[Invocation]:
     x = yield from read_as_rows("x", x, channels_last=False)
-    yield _step(options, x, y, weight=weight, bias=bias, centre=centre[..., None], rstd=rstd[..., None])
+    yield _invocation(options, x, y, weight=weight, bias=bias, centre=centre[..., None], rstd=rstd[..., None])
 
 
 def _backward(
@@ -58,11 +58,11 @@ def _backward(
     dx: Any,
     dweight: Any,
     dbias: Any,
-) -> Iterator[Step]:
+) -> Iterator[Invocation]:
     x = yield from read_as_rows("x", x, channels_last=False)
     dy = yield from read_as_rows("dy", dy, channels_last=False)
-    yield _step(options, x, dx, weight=weight, dy=dy, dweight=dweight, dbias=dbias)
+    yield _invocation(options, x, dx, weight=weight, dy=dy, dweight=dweight, dbias=dbias)
 
 
-forward = Steps(_forward, FORWARD)
-backward = Steps(_backward, BACKWARD)
+forward = KernelSequence(_forward, FORWARD)
+backward = KernelSequence(_backward, BACKWARD)

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from cutekernels.ops._plan import ceil_div, next_power_of_two
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import (
+from cutekernels.core.sizes import ceil_div, next_power_of_two
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import (
     add_partials,
     load,
     locate,

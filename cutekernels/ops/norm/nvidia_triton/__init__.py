@@ -1,6 +1,6 @@
 """The norms in Triton."""
 
-from cutekernels.ops._triton.backend import RowKernel
+from cutekernels.engines.triton.kernel import RowKernel
 from cutekernels.ops.norm.operands import LAYER_BACKWARD, LAYER_FORWARD, RMS_BACKWARD, RMS_FORWARD
 
 rms_forward = RowKernel(f"{__name__}.rms:forward", RMS_FORWARD)

@@ -6,8 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import add_partials, load, locate, new_partials, row_kernel, scaled, store
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import (
+    add_partials,
+    load,
+    locate,
+    new_partials,
+    row_kernel,
+    scaled,
+    store,
+)
 
 
 def forward(grid: Grid, **tensors: Any) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from cutekernels.ops._layout import rank_rows
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import (
+from cutekernels.core.layout import rank_rows
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import (
     add_partials,
     load,
     locate,

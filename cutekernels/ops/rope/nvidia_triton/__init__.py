@@ -1,12 +1,12 @@
 """The ops on queries and keys in Triton, with a launch for each of the two."""
 
-from cutekernels.ops._operands import Operands
-from cutekernels.ops._steps import Steps
-from cutekernels.ops._triton.backend import RowKernel
+from cutekernels.core.operands import Operands
+from cutekernels.core.sequence import KernelSequence
+from cutekernels.engines.triton.kernel import RowKernel
 from cutekernels.ops.rope import operands
 
 
-def _pass(function: str, each: Operands, both: Operands) -> Steps:
+def _pass(function: str, each: Operands, both: Operands) -> KernelSequence:
     return operands.for_q_and_k(
         RowKernel(f"{__name__}.kernels:{function}", each, max_block=2048, levels=3), both
     )

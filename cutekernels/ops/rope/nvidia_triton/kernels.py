@@ -5,8 +5,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import (
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import (
     add_partials,
     load,
     locate,

@@ -4,9 +4,9 @@ from typing import Any
 
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.functions import weighted
-from cutekernels.ops._triton.rows import load, locate_block, number, row_kernel, store
+from cutekernels.engines.triton.functions import weighted
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import load, locate_block, number, row_kernel, store
 
 
 def scale(grid: Grid, **tensors: Any) -> None:

@@ -1,6 +1,6 @@
 """The softmaxes in Triton."""
 
-from cutekernels.ops._triton.backend import RowKernel
+from cutekernels.engines.triton.kernel import RowKernel
 from cutekernels.ops.softmax.operands import BACKWARD, FORWARD, along_dim
 
 forward = along_dim(RowKernel(f"{__name__}.kernels:forward", FORWARD))

@@ -4,8 +4,8 @@ from typing import Any
 
 import triton.language as tl
 
-from cutekernels.ops._triton.backend import Grid
-from cutekernels.ops._triton.rows import load, locate, row_kernel, store
+from cutekernels.engines.triton.kernel import Grid
+from cutekernels.engines.triton.rows import load, locate, row_kernel, store
 
 
 def forward(grid: Grid, x: Any, y: Any) -> None:
@@ -46,7 +46,7 @@ def _softmax(
             else:
                 pull = pull * rescale + tl.sum(e * upstream, 1, keep_dims=True)
 
-    share = tl.div_rn(tl.full((ROWS, 1), 1.0, tl.float32), total)
+    normaliser = tl.div_rn(tl.full((ROWS, 1), 1.0, tl.float32), total)
     mean, rest = tl.div_rn(pull, total), tl.zeros((ROWS, 1), tl.float32)
     if dy is not None and not log:
         # dy less its mean cancels in a confident row. `rest` is what the rounding of the mean left over.
@@ -56,7 +56,7 @@ def _softmax(
                 wanted = present & (columns < WIDTH)
                 values = tl.where(columns < WIDTH, load(x, row * x_stride, columns, wanted), -float("inf"))
                 upstream = load(dy, row * dy_stride, columns, wanted)
-            rest += tl.sum(tl.exp(values - peak) * (upstream - mean), 1, keep_dims=True) * share
+            rest += tl.sum(tl.exp(values - peak) * (upstream - mean), 1, keep_dims=True) * normaliser
     for first in range(0, WIDTH, BLOCK):
         columns = first + tl.arange(0, BLOCK)[None, :]
         wanted = present & (columns < WIDTH)
@@ -64,7 +64,7 @@ def _softmax(
             values = load(x, row * x_stride, columns, wanted)
             if dy is not None:
                 upstream = load(dy, row * dy_stride, columns, wanted)
-        p = tl.exp(values - peak) * share
+        p = tl.exp(values - peak) * normaliser
         if dy is None:
             result = values - peak - tl.log(total) if log else p
         else:

@@ -1,0 +1,88 @@
+"""Every private name of PyTorch or CuTe DSL that we use. A test checks that each exists.
+
+Those in the table are looked up when they are imported from here, so that importing this needs no compiler
+and no CUDA build of PyTorch.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
+
+PRIVATE_NAMES = {
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "count_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
+    "is_transforming": "torch._C:_are_functorch_transforms_active",  # Under `torch.func`.
+    "is_forward_ad_enabled": "torch._C:_is_fwd_grad_enabled",
+    # Whether another backward pass may follow the running one, and read what was saved again.
+    "is_graph_kept": "torch._C._autograd:_get_current_graph_task_keep_graph",
+    "run_backward": "torch.autograd.graph:_engine_run_backward",
+    "process_group_named": "torch.distributed.distributed_c10d:_resolve_process_group",
+    "sleep_on_gpu": "torch.cuda:_sleep",
+    # Each of these three has a public counterpart that takes at least twice the host time.
+    "current_device": "torch._C:_cuda_getDevice",
+    "current_raw_stream": "torch._C:_cuda_getCurrentRawStream",
+    "empty_strided_cuda": "torch._C._dynamo.guards:_empty_strided_cuda",
+    # The DSL has no public form of an `if` as a context manager, nor of inline PTX without side effects.
+    "ir": "cutlass._mlir.ir",
+    "llvm": "cutlass._mlir.dialects.llvm",
+    "scf": "cutlass._mlir.dialects.scf",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PRIVATE_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(PRIVATE_NAMES[name])
+
+
+def has_dual_level() -> bool:
+    """Whether tensors may carry forward-mode tangents."""
+    return forward_ad._current_level >= 0
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place that autograd sees."""
+    return tensor._version
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`Function.apply` without its microseconds of handling for `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def registered_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that a call of the module would run, in either pass."""
+    hooks: list[Any] = []
+    for each in (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+        modules._global_forward_pre_hooks,
+        modules._global_forward_hooks,
+        modules._global_backward_pre_hooks,
+        modules._global_backward_hooks,
+    ):
+        if each:
+            hooks += each.values()
+    return hooks
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether this is one of the copies that DataParallel runs."""
+    return getattr(module, "_is_replica", False)
+
+
+def set_host_cpu(compiled: Any, cpu: str) -> None:
+    """Choose the CPU that a kernel's host code is exported for. Only CuTe DSL 4.9 takes `host_cpu`."""
+    ir = __getattr__("ir")
+    with compiled.ir_module.context:
+        for each in compiled.ir_module.body.operations:
+            if each.operation.name == "llvm.func":
+                each.attributes["target_cpu"] = ir.StringAttr.get(cpu)
+                each.attributes["target_features"] = ir.Attribute.parse("#llvm.target_features<[]>")

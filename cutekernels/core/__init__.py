@@ -1,0 +1,1 @@
+"""What an op is: its two doors, checks, operands, layouts, DTensors and sequences of kernels. Private."""

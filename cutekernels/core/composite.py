@@ -1,0 +1,94 @@
+"""An op whose passes are Python functions, which run tasks through the dispatcher with PyTorch between."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from cutekernels.core.definition import kernel_task
+from cutekernels.core.op import Op
+from cutekernels.core.operands import Operands
+from cutekernels.core.tensors import Tensors
+from cutekernels.dispatch.choice import Request
+
+
+class Names(NamedTuple):
+    """The tensors of one pass. Any but the first may be absent."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+class Kernel(NamedTuple):
+    family: str  # The package that holds the backend modules.
+    operands: Operands
+
+
+class Pass(NamedTuple):
+    """One running pass of a composite op. Its tasks are recorded under `op`."""
+
+    op: str
+    phase: str
+    request: Request
+
+    def task(self, name: str) -> "Pass":
+        """The same pass, whose tasks are recorded under this name within the op's."""
+        return Pass(f"{self.op}.{name}", self.phase, self.request)
+
+    def ready(self, kernel: Kernel, options: Any, /, **named: Any) -> Callable[[], None]:
+        """Route a kernel, which raises a strict refusal, and return the function that runs it."""
+        task = _kernel_task(self.op, self.phase, kernel.family, kernel.operands)
+        tensors = tuple(map(named.get, kernel.operands.roles))
+        return functools.partial(task.route(tensors, self.request, options).run, tensors)
+
+    def run(self, kernel: Kernel, options: Any, /, **named: Any) -> None:
+        self.ready(kernel, options, **named)()
+
+
+class CompositeOp(Op):
+    """Its passes take the Pass, the options, and their inputs and outputs as attributes of one object."""
+
+    fills_gradients = False
+
+    @abc.abstractmethod
+    def forward(self, run: Pass, options: Any, tensors: Any) -> None: ...
+
+    @abc.abstractmethod
+    def backward(self, run: Pass, options: Any, tensors: Any) -> None: ...
+
+    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
+        """The inputs that can get a gradient come first."""
+        return *outputs, *(None for _ in needs[len(outputs) :])
+
+    def _task(self, phase: str, operands: Any) -> Any:
+        return _WholePass(self.name, phase, getattr(self, phase), *operands)
+
+
+_kernel_task = functools.cache(kernel_task)
+
+
+class _Route(NamedTuple):
+    request: Request
+    options: Any
+    run: Callable[[Tensors], None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _WholePass:
+    """Stands in for the dispatcher's Task, and leaves the routing to each task that it runs."""
+
+    op: str
+    phase: str
+    function: Callable[[Pass, Any, Any], None]
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+    def new_route(self, tensors: Tensors, request: Request, options: Any) -> _Route:
+        names, run = (*self.inputs, *self.outputs), Pass(self.op, self.phase, request)
+
+        def launch(tensors: Tensors) -> None:
+            self.function(run, options, SimpleNamespace(**dict(zip(names, tensors, strict=True))))
+
+        return _Route(request, options, launch)

@@ -1,0 +1,98 @@
+"""An op, with its two doors.
+
+Eager calls go through an `autograd.Function`, because a `torch.library` op would cost them several times the
+host time. Whatever traces calls, such as `torch.compile`, goes through the ops in `library`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekernels._compat import bare_apply
+from cutekernels.core.checks import check_flag
+from cutekernels.core.definition import Definition
+from cutekernels.core.library import LibraryDoor, autograd_function
+from cutekernels.core.sharded import is_sharded, on_shards
+from cutekernels.core.tensors import Tensors, is_differentiated, realised, shares_memory
+from cutekernels.dispatch.choice import Request, current
+from cutekernels.dispatch.routes import Route, describe, find_route
+
+
+class Op(Definition):
+    """A subclass fills in the Definition. Its backends do the arithmetic."""
+
+    def __init__(self, name: str, argument_names: Sequence[str] = ()) -> None:
+        super().__init__(name, argument_names)
+        self._apply = _autograd_function(self)
+        self._library = LibraryDoor(self, self.differentiate)
+
+    def __call__(self, inputs: Tensors, settings: tuple[Any, ...], in_place: bool = False) -> Tensors:
+        request = current.request
+        if (key := describe(inputs, self, request, settings, in_place)) is None:
+            inputs = tuple(map(realised, inputs))
+            options = self._check_all(inputs, settings, in_place)
+            if is_sharded(*inputs):
+                return self.call_sharded(inputs, settings, options)
+            return self._library.forward(request, options, inputs)
+        route = find_route(key, self._new_route, inputs, request, settings, in_place)
+        if is_differentiated(inputs):
+            return self._apply((route, in_place), *inputs)
+        outputs = self.allocate(inputs, route.options)
+        route.run(inputs + outputs)
+        return outputs
+
+    def call_sharded(self, inputs: Tensors, settings: tuple[Any, ...], options: Any) -> Tensors:
+        return on_shards(self, inputs, options, lambda shards, _: self(shards, settings))
+
+    def into(self, out: Tensor, inputs: Tensors, options: Any) -> Tensor:
+        """Write the first output to `out`, for checked arguments and an op whose other outputs are absent."""
+        direct = describe((*inputs, out)) is not None and not is_differentiated(inputs)
+        if not direct or any(shares_memory(out, tensor) for tensor in inputs):
+            return out.copy_(self._library.forward(current.request, options, inputs)[0])
+        tensors = (*inputs, out, *(None,) * (len(self.forward_task.outputs) - 1))
+        self.forward_task.route(tensors, current.request, options).run(tensors)
+        torch.autograd.graph.increment_version(out)
+        return out
+
+    def differentiate(self, ctx: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
+        """The backward pass of either door. `ctx.state` holds the forward pass's choices."""
+        forward, in_place = ctx.state
+        inputs = self.backward_inputs(needs, ctx.saved_tensors, grads)
+        request, options, task = forward.request, forward.options, self.backward_task
+        key = describe(inputs, task, request, options, needs, in_place)
+        # Under create_graph=True, the other door leaves a node that refuses a second derivative.
+        if key is None or torch.is_grad_enabled():
+            outputs = self._library.backward(request, options, needs, inputs)
+        else:
+            outputs = self.allocate_gradients(needs, inputs, in_place)
+            tensors = inputs + outputs
+            find_route(key, task.new_route, tensors, request, options).run(tensors)
+        return self.input_gradients(needs, outputs)
+
+    def _check_all(self, inputs: Tensors, settings: tuple[Any, ...], in_place: bool) -> Any:
+        options = self.check(inputs, settings)
+        check_flag("in_place", in_place)
+        return options
+
+    def _new_route(
+        self, inputs: Tensors, request: Request, settings: tuple[Any, ...], in_place: bool
+    ) -> Route:
+        options = self._check_all(inputs, settings, in_place)
+        return self.forward_task.new_route(inputs + self.allocate(inputs, options), request, options)
+
+
+def _autograd_function(op: Op) -> Any:
+    def forward(ctx: Any, state: tuple[Route, bool], *inputs: Any) -> Tensors:
+        outputs = op.allocate(inputs, state[0].options)
+        state[0].run(inputs + outputs)
+        ctx.state = state
+        ctx.set_materialize_grads(op.fills_gradients)
+        ctx.save_for_backward(*op.save(inputs, outputs))
+        return outputs
+
+    def backward(ctx: Any, *grads: Any) -> Tensors:
+        return None, *op.differentiate(ctx, ctx.needs_input_grad[1:], grads)
+
+    return bare_apply(autograd_function(op.name, forward, backward))

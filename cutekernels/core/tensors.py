@@ -1,0 +1,69 @@
+"""Allocating an op's outputs, and questions about its tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekernels._compat import has_dual_level
+
+Tensors = tuple[Any, ...]  # Each is a Tensor, or None where it is absent.
+
+
+def realised(value: Any) -> Any:
+    """The tensor behind a stand-in, such as a patched model's lazy logits. Anything else stays as it is."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    return value[...] if hasattr(value, "__torch_function__") else value
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised tensor that is contiguous whatever the strides of `tensor`."""
+    if dtype is None and tensor.is_contiguous():
+        return torch.empty_like(tensor)  # Keywords take long to parse.
+    return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def empty_gradients(needs: Sequence[bool], inputs: Tensors) -> Tensors:
+    """A gradient for each of the first inputs that needs one."""
+    return tuple(empty_like(tensor) if need else None for need, tensor in zip(needs, inputs, strict=False))
+
+
+def flat(rows: Tensor) -> Tensor:
+    """With exactly one leading dimension."""
+    return rows.unsqueeze(0).flatten(0, -2)
+
+
+def reusable(gradient: Tensor) -> bool:
+    """Whether `in_place=True` may overwrite this incoming gradient. An expanded one never is."""
+    return gradient.is_contiguous() and 0 not in gradient.stride()
+
+
+def shares_memory(one: Tensor, other: Tensor | None) -> bool:
+    return other is not None and one.untyped_storage() is other.untyped_storage()
+
+
+def working_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """float32, unless an operand is float64."""
+    double = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
+    return torch.float64 if double else torch.float32
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a product with `x`, if it is on."""
+    casts = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if casts else None
+
+
+def wants_gradients(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def is_differentiated(tensors: Tensors) -> bool:
+    """In either mode: autograd refuses forward-mode tangents, which would otherwise be dropped in silence."""
+    return wants_gradients(tensors) or has_dual_level()

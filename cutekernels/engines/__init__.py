@@ -1,0 +1,1 @@
+"""What the kernels of each backend have in common. Nothing here knows any op. Private."""

@@ -1,0 +1,74 @@
+"""Bare matrix products. They run on cuBLAS and are recorded apart, so that no kernel gets their credit."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekernels.core.composite import Pass
+from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.dispatch.choice import CUBLAS, TORCH
+from cutekernels.dispatch.records import Product
+from cutekernels.dispatch.signature import Launcher, Signature
+from cutekernels.dispatch.task import Task
+
+# cuBLAS takes six to eight times as long unless each contiguous dimension and stride is a multiple of this.
+ALIGNMENT = 8
+
+
+def multiply(
+    run: Pass, a: Tensor, b: Tensor, out: Tensor, *, bias: Tensor | None = None, adds: bool = False
+) -> None:
+    """Write `a @ b + bias` to `out`, or add `a @ b` to it. It has the factors' dtype, or is fp32."""
+    tensors = a, b, bias, out
+    _task(run.op, run.phase).route(tensors, run.request, Product(adds)).run(tensors)
+
+
+@functools.cache
+def _task(op: str, phase: str) -> Task:
+    """A product's record shows its two factors alone."""
+    return Task(op, phase, ("a", "b"), ("bias", "out"), dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT"))
+
+
+class _Implementation:
+    def plan(self, signature: Signature, arch: Arch | None) -> Product:
+        return signature.options
+
+    def build(self, plan: Product, signature: Signature) -> Launcher:
+        factors, out = signature.tensors["a"].dtype, signature.tensors["out"].dtype
+        # Most CPUs are far slower in 16 bits.
+        is_direct = signature.device.type == "cuda" and (
+            out == factors or _has_fp32_output(signature, factors)
+        )
+        return functools.partial(_direct if is_direct else _widened, plan.accumulates)
+
+
+PRODUCT = _Implementation()
+
+
+def _has_fp32_output(signature: Signature, factors: torch.dtype) -> bool:
+    """Whether PyTorch takes `out_dtype`: only on NVIDIA's GPUs, and for bf16 not on a T4 or V100."""
+    arch = arch_of(signature.device)
+    return arch is not None and (factors != torch.bfloat16 or arch >= Arch(8, 0))
+
+
+# Autocast leaves alone what is written to `out=`.
+
+
+def _direct(adds: bool, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    wider: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
+    if adds:
+        torch.addmm(out, a, b, **wider, out=out)
+    elif bias is None:
+        torch.mm(a, b, **wider, out=out)
+    elif out.is_contiguous():
+        torch.addmm(bias, a, b, **wider, out=out)
+    else:  # In place, the bias would cost a second rounding.
+        out.copy_(torch.addmm(bias, a, b))
+
+
+def _widened(adds: bool, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    wide, addend = torch.promote_types(out.dtype, torch.float32), out if adds else bias
+    result = torch.mm(a.to(wide), b.to(wide), out=out.new_empty(out.shape, dtype=wide))
+    out.copy_(result if addend is None else result.add_(addend))

@@ -1,0 +1,41 @@
+"""What a plan is, for any kind of kernel."""
+
+import abc
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, ClassVar, NamedTuple
+
+
+class Key(NamedTuple):
+    """What a tile is tuned for on one card. It holds no row count, so results stay batch invariant."""
+
+    op: str
+    kernel: str
+    width: int
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.op} ({self.kernel}) at width {self.width} in {self.dtype}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan(abc.ABC):
+    """All that a kernel is compiled for. Its repr keys the cache, so it holds no row count or stride."""
+
+    # The module whose `build(plans, arch, compile)` traces this kind. It calls `compile(function, arguments,
+    # flags)` as often as it needs, and returns one of the results.
+    program: ClassVar[str]
+    planners: ClassVar[tuple[str, ...]]  # Modules that shape the code only by making the plan.
+
+    kernel: str  # "module:name" of the kernel's body.
+    tile: Any
+    key: Key = dataclasses.field(repr=False, compare=False)
+    tuned: bool = dataclasses.field(default=False, repr=False)
+
+    @property
+    @abc.abstractmethod
+    def traits(self) -> Hashable | None:
+        """Plans that agree in these take the same loads, stores and barriers. None if there is no work."""
+
+
+Launch = tuple[Plan, ...]  # The plans of the calls that one launch serves.

@@ -1,0 +1,197 @@
+"""What the DSL lacks: predicated loads and stores, exact roundings, and branches without its parser.
+
+Every supported chip has these instructions. Addresses are integers, in bytes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+import torch
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
+
+from cutekernels._compat import ir, llvm, scf
+
+Value = Any  # A traced number, or a Python one where it is known at compile time.
+Words = list[Any]  # Traced Uint32s: memory as it lies, not yet converted.
+
+_HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_CONSTRAINTS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
+
+
+def asm(text: str, *inputs: Value, outputs: Sequence[Any] = (), pure: bool = False) -> list[Value]:
+    """Inline PTX, in which `$0`, `$1`... are the outputs and then the inputs."""
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs] + [_CONSTRAINTS[type(v)] for v in inputs]
+    kinds = [kind.mlir_type for kind in outputs]
+    result_type = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None)
+    values = [value.ir_value() for value in inputs]
+    result = llvm.inline_asm(result_type, values, text, ",".join(constraints), has_side_effects=not pure)
+    if len(kinds) <= 1:
+        return [kind(result) for kind in outputs]
+    return [kind(llvm.extractvalue(kind.mlir_type, result, [i])) for i, kind in enumerate(outputs)]
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def vector_suffix(count: int) -> str:
+    return f".v{count}.b32" if count > 1 else ".b32"
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    """A branch taken at run time. Values made inside it cannot be used after it."""
+    if condition is True:
+        yield
+        return
+    branch = scf.IfOp(Boolean(condition).ir_value())
+    with ir.InsertionPoint(branch.then_block):
+        yield
+        cutlass.yield_out()
+
+
+def loop(start: Value, stop: Value, step: Value = 1) -> Iterator[Value]:
+    """A loop run at run time, whose body is traced once."""
+    bounds = [Int32(bound).ir_value() for bound in (start, stop, step)]
+    for index in cutlass.for_generate(*bounds, unroll=cutlass.LoopUnroll(count=1)):
+        yield Int32(index)
+        cutlass.yield_out()
+
+
+def both(first: Value, second: Value) -> Value:
+    """`and`, which stays a Python bool where it can."""
+    if first is False or second is False:
+        return False
+    return second if first is True else first if second is True else first & second
+
+
+def select(condition: Value, chosen: Value, otherwise: Value) -> Value:
+    """Of `chosen`'s type. The condition may be a Python bool."""
+    if isinstance(condition, bool):
+        return chosen if condition else type(chosen)(otherwise)
+    kind = type(chosen)
+    return kind(cutlass.select_(condition, chosen, kind(otherwise)))
+
+
+def load(opcode: str, address: Value, count: int = 1, predicate: Value = True) -> Words:
+    """`count` registers from one load instruction, and zeros where the predicate is false."""
+    if predicate is False:
+        return [Uint32(0)] * count
+    text = f"{opcode} {registers(0, count)}, [${count}];"
+    if predicate is True:
+        return asm(text, address, outputs=[Uint32] * count)
+    zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    return asm(f"{zeros}@${count + 1} {text}", address, predicate, outputs=[Uint32] * count)
+
+
+def store(opcode: str, address: Value, values: Sequence[Value], predicate: Value = True) -> None:
+    text = f"{opcode} [$0], {registers(1, len(values))};"
+    if predicate is True:
+        asm(text, address, *values)
+    elif predicate is not False:
+        asm(f"@${len(values) + 1} {text}", address, *values, predicate)
+
+
+def load_shared(address: Value, count: int, predicate: Value = True) -> Words:
+    piece = min(count, 4)
+    opcode = f"ld.shared{vector_suffix(piece)}"
+    return [word for i in range(0, count, piece) for word in load(opcode, address + 4 * i, piece, predicate)]
+
+
+def store_shared(address: Value, values: Sequence[Value], predicate: Value = True) -> None:
+    piece = min(len(values), 4)
+    for i in range(0, len(values), piece):
+        store(f"st.shared{vector_suffix(piece)}", address + 4 * i, values[i : i + piece], predicate)
+
+
+def copy_async(shared: Value, source: Value, size: int, valid: Value, predicate: Value = True) -> None:
+    """Start copying `valid` bytes to shared memory, followed by zeros up to `size`."""
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+    if predicate is True:
+        asm(text, shared, source, Int32(valid))
+    else:
+        asm(f"@$3 {text}", shared, source, Int32(valid), predicate)
+
+
+def prefetch(address: Value, size: Value) -> None:
+    """Start bringing whole granules into L2."""
+    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", address, Int32(size))
+
+
+def post_to_block(block: Value, address: Value, values: Sequence[Value], barrier: Value) -> None:
+    """Store to the shared memory of a block of this cluster, and count the bytes on its mbarrier."""
+    asm(
+        "{ .reg .b32 a, b; mapa.shared::cluster.u32 a, $1, $0; mapa.shared::cluster.u32 b, $2, $0; "
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{vector_suffix(len(values))} "
+        f"[a], {registers(3, len(values))}, [b]; }}",
+        block,
+        address,
+        barrier,
+        *values,
+    )
+
+
+class Variable:
+    """Registers that keep their values from one turn of a loop to the next."""
+
+    def __init__(self, initial: Sequence[Value]) -> None:
+        self._count = len(initial)
+        self._registers = cute.make_rmem_tensor(self._count, type(initial[0]))
+        self.set(initial)
+
+    def get(self) -> list[Value]:
+        return [self._registers[i] for i in range(self._count)]
+
+    def set(self, values: Sequence[Value]) -> None:
+        for i, value in enumerate(values):
+            self._registers[i] = value
+
+
+def amended(condition: Value, usual: Sequence[Value], rare: Callable[[], Sequence[Value]]) -> list[Value]:
+    """`rare()` where the condition holds. It is traced inside a branch, so other warps pay nothing for it."""
+    result = Variable(usual)
+    with when(condition):
+        result.set(rare())
+    return result.get()
+
+
+def function(opcode: str, *values: Value) -> Value:
+    """One instruction from Float32s to a Float32."""
+    operands = ", ".join(f"${i}" for i in range(len(values) + 1))
+    return asm(f"{opcode}.f32 {operands};", *values, outputs=[Float32], pure=True)[0]
+
+
+def warp_max(value: Value) -> Value:
+    """The largest of a warp's Float32s, none of them NaN, in one reduction of integers that sort alike."""
+
+    def sortable(bits: Value) -> Value:
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+    return sortable(cute.arch.warp_redux_sync(sortable(value.bitcast(Int32)), "max")).bitcast(Float32)
+
+
+def unpack(words: Words, dtype: torch.dtype) -> list[Value]:
+    """The elements in `words`, as Float32s."""
+    if dtype == torch.float32:
+        return [word.bitcast(Float32) for word in words]
+    if dtype == torch.bfloat16:
+        text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return [
+            half.bitcast(Float32)
+            for word in words
+            for half in asm(text, word, outputs=[Uint32] * 2, pure=True)
+        ]
+    half = _HALVES[dtype]
+    text = f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, $2; cvt.f32.{half} $0, a; cvt.f32.{half} $1, b; }}"
+    return [value for word in words for value in asm(text, word, outputs=[Float32] * 2, pure=True)]
+
+
+def pack(values: Sequence[Value], dtype: torch.dtype) -> Words:
+    """Float32s, rounded to the nearest even `dtype`."""
+    if dtype == torch.float32:
+        return [value.bitcast(Uint32) for value in values]
+    text = f"cvt.rn.{_HALVES[dtype]}x2.f32 $0, $2, $1;"
+    return [asm(text, *values[i : i + 2], outputs=[Uint32], pure=True)[0] for i in range(0, len(values), 2)]

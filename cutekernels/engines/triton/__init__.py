@@ -1,0 +1,1 @@
+"""What the Triton kernels have in common. `kernel` works without the compiler; the others import it."""

@@ -1,0 +1,45 @@
+"""Elementwise functions that Triton lacks, or has only in a form too coarse for a loss."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from cutekernels.engines.triton.rows import INTERPRETED
+
+LOWEST = tl.constexpr(-3.4028234e38)  # Finite, so that it can be taken from -inf.
+
+
+@triton.jit
+def floored(values: tl.tensor) -> tl.tensor:
+    """With LOWEST for -inf and NaN, so that a factor of zero gives zero."""
+    return tl.where(values > LOWEST, values, LOWEST)
+
+
+@triton.jit
+def log1p(values: tl.tensor) -> tl.tensor:
+    total = values + 1
+    return tl.log(total) + (values - (total - 1)) / total
+
+
+# The interpreter has no libdevice.
+
+
+@triton.jit
+def tanh(values: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        result = (1 - 2 / (tl.exp(2 * values.to(tl.float64)) + 1)).to(tl.float32)
+    else:
+        result = libdevice.tanh(values)
+    return result
+
+
+@triton.jit
+def exact_exp(values: tl.tensor) -> tl.tensor:
+    """`tl.exp` loses a bit for each doubling of its argument."""
+    return tl.exp(values) if INTERPRETED else libdevice.exp(values)
+
+
+@triton.jit
+def weighted(weight: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """The product, which is zero at a weight of zero whatever the value."""
+    return tl.where(weight == 0, 0.0, weight * values)

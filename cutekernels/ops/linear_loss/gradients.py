@@ -1,0 +1,96 @@
+"""From the logits' gradient to those of the head's input, weight and bias.
+
+A scalar loss forms them early: in the forward pass, by chunks, in three products. Whatever has to wait for
+the backward pass is formed late: by slices, from logits that are computed again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.core.composite import Pass
+from cutekernels.core.sizes import ceil_div
+from cutekernels.core.tensors import flat, shares_memory
+from cutekernels.ops.linear_loss.head import Head, input_gradient, weight_gradient
+from cutekernels.ops.scaling import scale
+
+
+class Gradients(NamedTuple):
+    """Each is None if it is not wanted."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class EarlyGradients:
+    def __init__(
+        self, run: Pass, head: Head, x: Tensor | None, weight: Sequence[Tensor], bias: Tensor | None
+    ) -> None:
+        """`weight` holds runs of classes, or none if its gradient is not wanted."""
+        self._run, self._head = run, head
+        self._x, self._weight, self._bias = None if x is None else flat(x), weight, bias
+        self.wanted = x is not None or bias is not None or bool(weight)
+
+    def add(self, tokens: slice, x: Tensor, dlogits: Tensor) -> None:
+        if self._x is not None:
+            dx = _widened(self._x[tokens], self._head.dtype)
+            input_gradient(self._run, dlogits, self._head.weight, dx, adds=False)
+            self._x[tokens] = dx
+        start = 0
+        for total in self._weight:
+            weight_gradient(
+                self._run, dlogits[:, start : start + len(total)], x, total, adds=tokens.start > 0
+            )
+            start += len(total)
+        if self._bias is not None:
+            column_sums = dlogits.sum(0, dtype=self._bias.dtype)
+            self._bias.copy_(column_sums + self._bias if tokens.start else column_sums)
+
+
+class LateGradients:
+    def __init__(self, run: Pass, head: Head, wanted: Gradients, factor: Tensor | None) -> None:
+        """The logits' gradient will still have to be multiplied by `factor`."""
+        self._run, self._head, self._wanted, self._factor = run, head, wanted, factor
+        self._result = None if wanted.x is None else flat(wanted.x)
+        self._dx = None if self._result is None else _widened(self._result, head.dtype)
+        self.inputs = head.inputs(
+            room=None if self._dx is self._result else self._result
+        )  # That is written last.
+
+    def add(self, classes: slice, dlogits: Tensor) -> None:
+        run, head, factor = self._run, self._head, self._factor
+        if self._dx is not None:
+            input_gradient(run, dlogits, head.weight[classes], self._dx, adds=classes.start > 0)
+        if self._wanted.weight is not None:
+            result = self._wanted.weight[classes]
+            is_final = factor is None and result.dtype == head.dtype
+            dweight = result if is_final else _widened(result, head.dtype)
+            weight_gradient(run, dlogits, self.inputs, dweight, adds=False)
+            scale(run.task("scale"), dweight, factor, result)
+        if self._wanted.bias is not None:
+            column_sums = dlogits.sum(0, dtype=torch.promote_types(head.dtype, torch.float32))
+            self._wanted.bias[classes] = column_sums if factor is None else column_sums * factor
+
+    def finish(self) -> None:
+        if self._dx is not None and self._result is not None:
+            scale(self._run.task("scale"), self._dx, self._factor, self._result)
+
+
+def finish_halves(run: Pass, first: Tensor, second: Tensor, factor: Tensor, result: Tensor) -> None:
+    """Scale a weight's gradient from two fp32 halves. The 16-bit result may lie in the first one's memory."""
+    rows, overlaps = len(first), shares_memory(first, result)
+    done = ceil_div(rows, 16) if overlaps else rows
+    scale(run, first[:done].clone() if overlaps else first, factor, result[:done])
+    while done < rows:  # Rows from n to 2n land where the sums of the rows before n were.
+        piece = slice(done, done := min(2 * done, rows))
+        scale(run, first[piece], factor, result[piece])
+    scale(run, second, factor, result[rows:])
+
+
+def _widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """An empty tensor of the dtype in which products of `dtype` add up; or the tensor, if it has that."""
+    wide = torch.promote_types(dtype, torch.float32)
+    return tensor if tensor.dtype == wide else torch.empty_like(tensor, dtype=wide)

@@ -1,0 +1,115 @@
+"""The linear layer in front of a fused loss, its three products, and the two ways through its logits.
+
+A chunk is some tokens' logits for all classes. A slice is all tokens' logits for some classes.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from cutekernels.core.composite import Pass
+from cutekernels.core.sizes import ceil_div, next_power_of_two, round_up
+from cutekernels.core.tensors import Tensors, flat
+from cutekernels.dispatch.signature import address_of
+from cutekernels.engines.blas import ALIGNMENT, multiply
+
+ALL = slice(None)
+NARROWEST_SLICE, WIDEST_SLICE = 128, 8192
+
+
+class Head:
+    """Its tensors as the products take them: flat, in their dtype, and with ignored tokens blanked."""
+
+    def __init__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, ignored: Tensor | None, dtype: torch.dtype
+    ) -> None:
+        self._x, self._zero, self.dtype = flat(x), x.new_zeros(()), dtype
+        self._ignored = None if ignored is None else ignored[:, None]
+        self.weight = self._ready(weight)
+        self.bias = None if bias is None else self._ready(bias)
+        self.tokens, self.classes = len(self._x), len(weight)
+
+    def inputs(self, tokens: slice = ALL, room: Tensor | None = None) -> Tensor:
+        """An ignored token's gradient is zero, but zero times a NaN of its own would reach the weight's.
+
+        `room` is a tensor like the input, which the result may use.
+        """
+        if self._ignored is None:
+            return self._ready(self._x[tokens])
+        return self._ready(torch.where(self._ignored[tokens], self._zero, self._x[tokens], out=room))
+
+    def chunks(self, chunk_size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's tokens, their inputs, and room for their logits."""
+        size = even_size(
+            self.tokens, chunk_size
+        )  # A short chunk would cost a whole pass over the weight's sum.
+        room = Room(self.weight, size, self.classes, self.dtype)
+        for tokens in spans(self.tokens, size):
+            x = self.inputs(tokens)
+            yield tokens, x, room.logits(len(x), self.classes)
+
+    def slice_width(self, chunk_size: int) -> int:
+        """A slice holds no more logits than a chunk. Each width is a kernel to compile, so there are few."""
+        if self.tokens <= chunk_size:
+            return self.classes
+        width = next_power_of_two(chunk_size * self.classes // self.tokens + 1) // 2
+        return min(max(width, NARROWEST_SLICE), WIDEST_SLICE, self.classes)
+
+    def slices(self, width: int) -> Iterator[tuple[slice, Tensor]]:
+        """Each slice's classes, and room for its logits."""
+        room = Room(self.weight, self.tokens, width, self.dtype)
+        for classes in spans(self.classes, width):
+            yield classes, room.logits(self.tokens, classes.stop - classes.start)
+
+    def project(self, run: Pass, x: Tensor, logits: Tensor, classes: slice = ALL) -> None:
+        weight, bias = self.weight, self.bias
+        if classes is not ALL:
+            weight, bias = weight[classes], None if bias is None else bias[classes]
+        for columns, rows, addend in _pieces(logits, weight, bias):
+            multiply(run, x, rows.t(), columns, bias=addend)
+
+    def _ready(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype == self.dtype and tensor.is_contiguous() and not address_of(tensor) % 16:
+            return tensor
+        return tensor.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+class Room:
+    """Memory for logits, with each row at an address that cuBLAS is fast for."""
+
+    def __init__(self, like: Tensor, tokens: int, classes: int, dtype: torch.dtype) -> None:
+        self._memory = like.new_empty(tokens * round_up(classes, ALIGNMENT), dtype=dtype)
+
+    def logits(self, tokens: int, classes: int) -> Tensor:
+        return self._memory.as_strided((tokens, classes), (round_up(classes, ALIGNMENT), 1))
+
+
+def input_gradient(run: Pass, dlogits: Tensor, weight: Tensor, dx: Tensor, adds: bool) -> None:
+    for index, (columns, rows, _) in enumerate(_pieces(dlogits, weight)):
+        multiply(run.task("input_grad"), columns, rows, dx, adds=adds or index > 0)
+
+
+def weight_gradient(run: Pass, dlogits: Tensor, x: Tensor, dweight: Tensor, adds: bool) -> None:
+    for columns, rows, _ in _pieces(dlogits, dweight):
+        multiply(run.task("weight_grad"), columns.t(), x, rows, adds=adds)
+
+
+def spans(total: int, size: int) -> Iterator[slice]:
+    """At least one, so that an empty batch is routed and recorded like any other."""
+    return (slice(start, min(start + size, total)) for start in range(0, max(total, 1), max(size, 1)))
+
+
+def even_size(total: int, most: int) -> int:
+    """The size of the fewest pieces of at most `most`, evened out as far as whole tiles allow."""
+    return min(round_up(ceil_div(total, ceil_div(total, most) or 1), 1024), most, total)
+
+
+def _pieces(logits: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensors]:
+    """The last few classes of a large odd vocabulary get products of their own; padding does not help."""
+    classes = weight.shape[0]
+    whole = classes - classes % ALIGNMENT
+    if classes <= 1024 or whole == classes:
+        return [(logits, weight, bias)]
+    pieces = slice(whole), slice(whole, None)
+    return [(logits[:, piece], weight[piece], None if bias is None else bias[piece]) for piece in pieces]
