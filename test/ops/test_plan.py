@@ -102,7 +102,7 @@ def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
 
 @pytest.mark.parametrize("width", [64, 3080, 4096, 4099, 7168, 65536])
 def test_staged_strips_can_lie_in_their_lines_as_in_global_memory(width):
-    """Staging that starts 16 bytes into a line makes the backward pass a tenth slower."""
+    """Staging that starts 16 bytes into a line slows the backward pass; docs/kernels.md has the figure."""
     plan = plans(RMS_NORM.case(3, width), "sm_90")[1]
     assert plan.skewed == (width % 64 != 0)
     for size in (plan.staging_offset, plan.stage_bytes, plan.strip_bytes(plan.operands[0])):
