@@ -80,13 +80,18 @@ def _empty_kernel(device: int) -> Any:
         ("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1),
     ):
         _call(
-            "cuFuncSetAttribute", kernel, _driver().CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"], value
+            "cuFuncSetAttribute",
+            kernel,
+            getattr(_driver().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"),
+            value,
         )
     return kernel
 
 
 def _attribute(device: int, name: str) -> int:
-    return _call("cuDeviceGetAttribute", _driver().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+    return _call(
+        "cuDeviceGetAttribute", getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
+    )
 
 
 def _driver() -> Any:

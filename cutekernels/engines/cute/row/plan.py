@@ -11,7 +11,7 @@ from cutekernels.engines.cute.plan import Plan
 from cutekernels.engines.cute.row.tile import WARP, Tile
 
 GRANULE_BYTES = 16  # The unit of asynchronous copies and of realigned stores.
-LINE_BYTES = 128  # A copy takes up to a sixth longer unless its source and target lie alike in their lines.
+LINE_BYTES = 128  # A copy is slower unless its source and target lie alike in their lines.
 SCHEDULER_REGISTERS = 16384  # An SM has four schedulers, and a warp's registers all belong to one.
 BARRIER_BYTES = 16  # Two mbarriers, at the start of shared memory.
 
