@@ -18,7 +18,8 @@ from cutekernels.ops.cross_entropy.criterion import BACKWARD, FORWARD, Criterion
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
 
 _IGNORED = -1
-_GROUP = 32  # Slices that are merged together. More would hold more memory, and fewer take more launches.
+# Slices are merged in groups. A larger group takes fewer launches, but over 100 bytes for each row and slice.
+_SMALLEST_GROUP, _LARGEST_GROUP, _ROWS_IN_A_GROUP = 4, 32, 2**17
 
 # For each row and some of its classes: `peak`, their largest logit; `log_total`, the logarithm of the sum of
 # their exponentials against it; `owned`, whether the target is one of them; and if so, its `loss` among them.
@@ -35,10 +36,12 @@ class SlicedRows:
         self._run, self._criterion, self._held, self._width = run, criterion, held, width
         self._t = SimpleNamespace(**dict.fromkeys(operands.FORWARD.roles) | tensors)
         self._merged: list[Numbers] = []
+        fitting = _ROWS_IN_A_GROUP // max(self._t.target.numel(), 1)
+        self._group_size = min(max(fitting, _SMALLEST_GROUP), _LARGEST_GROUP)
 
     def ready(self, classes: slice, x: Tensor) -> Callable[[], None]:
         """Route the kernel, which raises a strict refusal, and return the function that measures `x`."""
-        index = classes.start // self._width % _GROUP
+        index = classes.start // self._width % self._group_size
         if index == 0:
             self._group = self._start_group(classes.start)
         group, rows = self._group, self._criterion.rows
@@ -80,10 +83,8 @@ class SlicedRows:
     def _start_group(self, start: int) -> dict[str, Tensor]:
         """The kernel's operands for the next slices, along a new first dimension."""
         t, criterion = self._t, self._criterion
-        starts = torch.arange(
-            start, min(start + _GROUP * self._width, self._held), self._width, device=t.target.device
-        )
-        starts = starts.view(-1, *[1] * t.target.ndim)
+        stop = min(start + self._group_size * self._width, self._held)
+        starts = torch.arange(start, stop, self._width, device=t.target.device).view(-1, *[1] * t.target.ndim)
         width, first = (self._held - starts).clamp(max=self._width), starts + criterion.ranks.first_class
         owned = (t.target >= first) & (t.target < first + width)
         target = (t.target - first).where(owned, 0).where(t.target != criterion.rows.ignore_index, _IGNORED)
