@@ -18,7 +18,7 @@ RACE = (
     [
         ("9 cells passed\n" + END, "clean"),
         (RACE.format("nvjet_sm90_tss") + END, "clean, apart from 1 reports within cuBLAS"),
-        (RACE.format("kernel_cutlass_rows") + END, "FAILED"),
+        (RACE.format("cutekernels_softmax_forward_0") + END, "FAILED"),
         ("========= Warning: Detected overflow of tracked cuda::barrier structures.\n" + END, "FAILED"),
         ("9 cells passed\n", "did not finish"),
     ],

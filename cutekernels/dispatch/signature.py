@@ -32,6 +32,12 @@ class Signature(NamedTuple):
     options: Any  # The op's NamedTuple of plain values.
     device: torch.device
     op: str = ""  # The name that the call is recorded under.
+    phase: str = ""
+
+    @property
+    def kernel_name(self) -> str:
+        """How the names of the call's kernels begin, in a profiler."""
+        return f"cutekernels_{self.op.replace('.', '_')}_{self.phase}"
 
 
 class Refusal(NamedTuple):

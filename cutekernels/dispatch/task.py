@@ -50,10 +50,10 @@ class Task:
     def new_route(self, tensors: Sequence[Any], request: Request, options: Any) -> Route:
         named = zip((*self.inputs, *self.outputs), tensors, strict=True)
         specs = {name: TensorSpec.of(tensor) for name, tensor in named if tensor is not None}
+        signature = Signature(specs, options, tensors[0].device, self.op, self.phase)
         if tensors[0].is_meta and (dry := rehearsal.get()):
-            call = self._resolve(request, Signature(specs, options, dry.device, self.op), dry.arch)
+            call = self._resolve(request, signature._replace(device=dry.device), dry.arch)
             return _RehearsedRoute(request, options, call, Counter(), dry.calls.append)
-        signature = Signature(specs, options, tensors[0].device, self.op)
         call = self._resolve(request, signature, arch_of(signature.device))
         if call.fallbacks:
             announce(call, request.strict)  # Ahead of the build, so that a strict refusal compiles nothing.

@@ -1,6 +1,7 @@
 """Compiles each kernel for each architecture with no GPU, and reads its machine code."""
 
 import functools
+import importlib.util
 import pkgutil
 import re
 
@@ -80,7 +81,11 @@ LARGE_PLANS = [
 ]
 
 
-FAMILIES = sorted(each.name for each in pkgutil.iter_modules(ops.__path__) if each.name != "linear_loss")
+FAMILIES = [
+    each.name
+    for each in pkgutil.iter_modules(ops.__path__)
+    if importlib.util.find_spec(f"{ops.__name__}.{each.name}.nvidia_cutedsl")
+]
 
 
 def class_of(launch):
@@ -92,9 +97,8 @@ def to_build(name):
     """The large plans, and a launch for each class of plan (on sm_90, each kernel) that they leave out."""
     large = {repr(launch): launch for case in LARGE_PLANS for launch in launches(case, name)}.values()
     # Only a persistent grid has a budget of registers that cannot give way.
-    chosen = [
-        launch for launch in large if name == "sm_100" or (launch[0].traits.persistent and name != "sm_103")
-    ]
+    tight = [launch for launch in large if getattr(launch[0].traits, "persistent", True)]
+    chosen = {"sm_100": list(large), "sm_103": []}.get(name, tight)
     kind = (lambda launch: launch[0].key.kernel) if name == "sm_90" else class_of
     covered = set(map(kind, chosen))
     return chosen + list(
@@ -116,6 +120,9 @@ def check_any_build(plans, code, arch):
     assert code.functions
     for function in code.functions:
         opcodes = " ".join(each.opcode for each in function.instructions)
+        assert re.match(
+            rf"cutekernels_{plans[0].key.op.replace('.', '_')}_(forward|backward)_", function.name
+        )
         assert not function.spills, plans
         assert not re.search(r"\b(LDL|STL)\b", opcodes), plans
         # A launch overlaps the end of the kernel before it, so nothing may touch memory before the wait.

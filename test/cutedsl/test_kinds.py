@@ -71,7 +71,7 @@ def call_with(plan):
 def test_it_is_found_built_cached_and_read(kernel):
     from cutekernels.engines.cute import jit
 
-    plan = IdlePlan(kernel="builtins:print", tile=Block(32), key=KEY)
+    plan = IdlePlan(kernel="builtins:print", name="cutekernels_idle", tile=Block(32), key=KEY)
     [launch] = launches_in([call_with(plan)])
     assert callable(jit.load(launch, ARCH))
     assert cache.find(jit.cache_key(launch, ARCH))

@@ -69,6 +69,11 @@ def compile_plans(plans: Sequence[Plan], arch: Arch, options: str = "") -> Any:
     return importlib.import_module(plans[0].program).build(plans, arch, compile_)
 
 
+def name_kernel(kernel: Any, name: str) -> None:
+    """Name the `cute.kernel` that is about to be compiled."""
+    kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+
+
 def object_code(plans: Sequence[Plan], arch: Arch) -> bytes:
     """The kernel, with host code that runs on any CPU of this kind: a cache may be shared or moved."""
     compiled = compile_plans(plans, arch)

@@ -28,6 +28,7 @@ class Plan(abc.ABC):
     planners: ClassVar[tuple[str, ...]]  # Modules that shape the code only by making the plan.
 
     kernel: str  # "module:name" of the kernel's body.
+    name: str  # What a profiler shows.
     tile: Any
     key: Key = dataclasses.field(repr=False, compare=False)
     tuned: bool = dataclasses.field(default=False, repr=False)

@@ -40,16 +40,17 @@ class TritonPlan:
 class Grid:
     """What a launch function needs to know about its call."""
 
+    name: str  # Of its kernels, in a profiler.
     tiles: int  # Of `plan.rows` rows each.
     blocks: int  # In each row.
     residents: int  # Programs that divide the tiles among them in a persistent kernel.
     arguments: dict[str, Any]  # All that the kernels can take by name, but for the tensors.
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **tensors: Any) -> None:
-        known = self.arguments | tensors
-        arguments = {name: known[name] for name in kernel.arg_names}
+        named, known = kernel(self.name), self.arguments | tensors
+        arguments = {name: known[name] for name in named.arg_names}
         # Triton's default for fusing multiplies and adds differs between versions.
-        kernel[grid](**arguments, num_warps=known["num_warps"], enable_fp_fusion=True)
+        named[grid](**arguments, num_warps=known["num_warps"], enable_fp_fusion=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,4 +105,4 @@ class RowKernel:
             if role is Role.TABLE and name in signature.tensors:
                 arguments["TABLE_WIDTH"] = signature.tensors[name].shape[-1]
         options = signature.options._asdict() if signature.options else {}
-        return Grid(tiles, blocks, residents, {"TABLE_WIDTH": 0} | options | arguments)
+        return Grid(signature.kernel_name, tiles, blocks, residents, {"TABLE_WIDTH": 0} | options | arguments)

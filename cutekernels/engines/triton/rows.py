@@ -4,7 +4,9 @@ A tile is `[ROWS, BLOCK]`. Row strides arrive in units of `UNIT` elements, which
 learns of their alignment.
 """
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +15,29 @@ import triton.language as tl
 from torch import Tensor
 
 from cutekernels.core.sizes import ceil_div, next_power_of_two
+from cutekernels.engines.triton.kernel import Grid
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
-def row_kernel(function: Any) -> Any:
-    """`triton.jit`, with no recompilation for a new row count or stride."""
-    names = inspect.signature(function).parameters
-    return triton.jit(function, do_not_specialize=[n for n in names if n.endswith(("count", "_stride"))])
+class _NamedKernel(triton.JITFunction):
+    @property
+    def cache_key(self) -> str:
+        """Triton's own key leaves out the name, and its cache would return the kernel under an older one."""
+        return f"{super().cache_key}-{self.repr(None)}"
+
+
+def row_kernel(function: Any) -> Callable[[str], Any]:
+    """A function from a name to the kernel of that name. A new row count or stride compiles nothing."""
+    varying = [name for name in inspect.signature(function).parameters if name.endswith(("count", "_stride"))]
+
+    @functools.cache
+    def named(name: str) -> Any:
+        if INTERPRETED:
+            return triton.jit(function)
+        return _NamedKernel(function, do_not_specialize=varying, repr=lambda specialization: name)
+
+    return named
 
 
 @triton.jit
@@ -150,14 +167,13 @@ def new_partials(count: int, total: Tensor | None) -> Tensor | None:
     return None if total is None else total.new_empty((count, total.numel()), dtype=torch.float32)
 
 
-def add_partials(partials: Tensor | None, total: Tensor | None) -> None:
+def add_partials(grid: Grid, partials: Tensor | None, total: Tensor | None) -> None:
     """Sum in an order that rows of zeros at the end do not change, as `Tensor.sum` would not."""
     if partials is not None:
         count, width = partials.shape
         rows, block = (64, 32) if width <= 16384 else (4, 512)
         if INTERPRETED:  # Its time goes by programs. No column's sum depends on the block.
             block = max(block, min(next_power_of_two(width), 4096))
-        grid = (ceil_div(width, block),)
-        _add_partials[grid](
+        _add_partials(f"{grid.name}_column_sums")[(ceil_div(width, block),)](
             partials, total, count, WIDTH=width, BLOCK=block, ROWS=rows, enable_fp_fusion=True
         )

@@ -64,6 +64,7 @@ class RowKernel(Kernel):
         looks_ahead = self._looks_ahead(tile, width * widest.itemsize, aligned)
         plan = RowPlan(
             kernel=f"{self.body.__module__}:{self.body.__name__}",
+            name=signature.kernel_name,
             width=width,
             tile=tile,
             sums=self.sums,

@@ -12,6 +12,7 @@ from cutlass import Float32, Int32, Int64, Uint32
 from cutekernels.core.operands import STRIDED, Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.jit import name_kernel
 from cutekernels.engines.cute.ptx import Value
 from cutekernels.engines.cute.row.column_sum import FinalSum
 from cutekernels.engines.cute.row.plan import RowPlan
@@ -30,6 +31,8 @@ def build(plans: Sequence[RowPlan], arch: Arch, compile_: Callable[..., Any]) ->
 
     def attempt(min_blocks: int, flags: str = "") -> Any:
         program = RowProgram(plans, arch, min_blocks)
+        name_kernel(RowProgram.rows, plans[0].name)
+        name_kernel(RowProgram.column_sums, f"{plans[0].name}_column_sums")
         return compile_(program.launch, program.placeholders(), flags)
 
     min_blocks = min(plans[0].min_blocks, arch.max_blocks(plans[0].tile.threads))

@@ -33,8 +33,8 @@ def either_pass(grid: Grid, dweight: Any, dbias: Any, **tensors: Any) -> None:
     )
     if tensors["out"] is not None:
         grid.launch(_finish, (grid.tiles * grid.blocks,), merged=merged, **tensors)
-    add_partials(weights, dweight)
-    add_partials(biases, dbias)
+    add_partials(grid, weights, dweight)
+    add_partials(grid, biases, dbias)
 
 
 @triton.jit

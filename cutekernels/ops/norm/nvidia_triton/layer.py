@@ -28,8 +28,8 @@ def backward(grid: Grid, dweight: Any, dbias: Any, **tensors: Any) -> None:
     grid.launch(
         _backward, (grid.blocks, grid.residents), means=means, weights=weights, biases=biases, **tensors
     )
-    add_partials(weights, dweight)
-    add_partials(biases, dbias)
+    add_partials(grid, weights, dweight)
+    add_partials(grid, biases, dbias)
 
 
 def find_means(grid: Grid, x: Any, dy: Any, weight: Any) -> Any:

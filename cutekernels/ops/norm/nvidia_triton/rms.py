@@ -32,7 +32,7 @@ def backward(grid: Grid, dweight: Any, **tensors: Any) -> None:
         tensors["row_mask"] = rank_rows(tensors["row_mask"])
     partials = new_partials(grid.residents, dweight)
     grid.launch(_backward, (grid.blocks, grid.residents), sums=sums, partials=partials, **tensors)
-    add_partials(partials, dweight)
+    add_partials(grid, partials, dweight)
 
 
 @row_kernel

@@ -37,7 +37,7 @@ def backward(grid: Grid, dweight: Any = None, **tensors: Any) -> None:
     grid.launch(
         _backward, (grid.blocks * programs,), **_DEFAULTS | grid.arguments | tensors, partials=partials
     )
-    add_partials(partials, dweight)
+    add_partials(grid, partials, dweight)
 
 
 @triton.jit
