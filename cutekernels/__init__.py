@@ -9,7 +9,7 @@ from cutekernels.dispatch.signal import FallbackError, FallbackWarning
 from cutekernels.integrations.patching import PatchError, patch, unpatch
 from cutekernels.integrations.report import PatchReport
 from cutekernels.ops.cross_entropy import cross_entropy, logprob
-from cutekernels.ops.cross_entropy.criterion import LossMetrics
+from cutekernels.ops.cross_entropy.criterion import LogprobOutputs, LossMetrics
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.group_norm import group_norm
@@ -25,6 +25,7 @@ __all__ = [
     "Fallback",
     "FallbackError",
     "FallbackWarning",
+    "LogprobOutputs",
     "LossMetrics",
     "PatchError",
     "PatchReport",

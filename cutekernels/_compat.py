@@ -14,6 +14,7 @@ from torch.nn.modules import module as modules
 
 PRIVATE_NAMES = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "register_dataclass": "torch.utils._pytree:register_dataclass",  # The public one imports torch.export.
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "count_dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "is_transforming": "torch._C:_are_functorch_transforms_active",  # Under `torch.func`.

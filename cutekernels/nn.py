@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.core.checks import check_tensor
+from cutekernels.core.checks import check_casting_mode, check_number, check_tensor
 from cutekernels.ops.cross_entropy import cross_entropy
 from cutekernels.ops.divergence import jsd, kl_div
 from cutekernels.ops.group_norm import group_norm
@@ -25,12 +25,39 @@ __all__ = [
 
 
 class RMSNorm(torch.nn.RMSNorm):
+    """`offset` and `casting_mode` are those of `cutekernels.rms_norm`. The scale starts at 1 either way."""
+
+    offset, casting_mode = 0.0, "fp32"  # For a pickle that has neither.
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        offset: float = 0.0,
+        casting_mode: str = "fp32",
+    ) -> None:
+        check_casting_mode(casting_mode)
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        self.offset, self.casting_mode = check_number("offset", offset), casting_mode
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, 1 - self.offset)
+
     def forward(self, x: Tensor) -> Tensor:
-        rows, weight = _as_rows("x", self.normalized_shape, x, self.weight)
-        eps = self.eps
-        if eps is None:
-            eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-        return _shaped_like(x, rms_norm(rows, weight, eps))
+        return run_rms_norm(self, x, self.offset, self.casting_mode)
+
+
+def run_rms_norm(module: Any, x: Tensor, offset: float = 0.0, casting_mode: str = "fp32") -> Tensor:
+    """The forward pass of any `torch.nn.RMSNorm`."""
+    rows, weight = _as_rows("x", module.normalized_shape, x, module.weight)
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if module.eps is None else module.eps
+    return _shaped_like(x, rms_norm(rows, weight, eps, offset=offset, casting_mode=casting_mode))
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -144,6 +171,7 @@ class FusedLinearCrossEntropyLoss(_Loss):
         return_metrics: bool = False,
         skip_ignored: bool = False,
         chunk_size: int | None = None,
+        logit_scale: float = 1.0,
     ) -> None:
         super().__init__(
             ignore_index=ignore_index,
@@ -155,6 +183,7 @@ class FusedLinearCrossEntropyLoss(_Loss):
             return_metrics=return_metrics,
             skip_ignored=skip_ignored,
             chunk_size=chunk_size,
+            logit_scale=logit_scale,
         )
         self.register_buffer("ce_weight", ce_weight)
 
@@ -173,9 +202,14 @@ class FusedLinearJSDLoss(_Loss):
         temperature: float = 1.0,
         *,
         chunk_size: int | None = None,
+        logit_scale: float = 1.0,
     ) -> None:
         super().__init__(
-            jsd_beta=jsd_beta, ignore_index=ignore_index, temperature=temperature, chunk_size=chunk_size
+            jsd_beta=jsd_beta,
+            ignore_index=ignore_index,
+            temperature=temperature,
+            chunk_size=chunk_size,
+            logit_scale=logit_scale,
         )
 
     def forward(

@@ -83,3 +83,15 @@ def test_class_weights_are_a_buffer_as_in_pytorch():
     ours.load_state_dict(torch.nn.CrossEntropyLoss(torch.full((5,), 2.0)).state_dict())
     assert ours.double().weight.tolist() == [2.0] * 5
     assert list(ck.nn.FusedLinearCrossEntropyLoss(torch.ones(5)).state_dict()) == ["ce_weight"]
+
+
+def test_a_norm_with_an_offset_starts_with_a_scale_of_1():
+    norm, x = (
+        ck.nn.RMSNorm(64, 1e-6, dtype=torch.bfloat16, offset=1.0, casting_mode="llama"),
+        torch.randn(3, 64).bfloat16(),
+    )
+    assert torch.equal(norm(x), ck.rms_norm(x))
+    torch.nn.init.normal_(norm.weight)
+    assert torch.equal(norm(x), ck.rms_norm(x, norm.weight, offset=1.0, casting_mode="llama"))
+    with pytest.raises(ValueError, match=r"^casting_mode must"):
+        ck.nn.RMSNorm(64, casting_mode="none")

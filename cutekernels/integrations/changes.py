@@ -64,13 +64,13 @@ _ROTATION = [
 ]
 
 
-def _torch_norm(name: str, ours: Any) -> Change:
+def _torch_norm(name: str, base: Any, forward: Any) -> Change:
     def prove(stock: Any) -> None:
         require_original(stock, "torch")
-        if stock.forward is not ours.__base__.forward:
-            raise UnsafeError(f"it overrides the forward of torch.nn.{ours.__name__}")
+        if stock.forward is not base.forward:
+            raise UnsafeError(f"it overrides the forward of torch.nn.{base.__name__}")
 
-    return Change(name, "norm", name, lambda stock: {"forward": while_patched(stock, ours.forward)}, prove)
+    return Change(name, "norm", name, lambda stock: {"forward": while_patched(stock, forward)}, prove)
 
 
 def _family_norm(name: str, style: NormStyle) -> Change:
@@ -102,9 +102,9 @@ def _rewriting(name: str, part: str, effect: str, rewrites: list[Rewrite]) -> Ch
 
 
 _TORCH_NORMS = {
-    torch.nn.RMSNorm: _torch_norm("rms_norm", nn.RMSNorm),
-    torch.nn.LayerNorm: _torch_norm("layer_norm", nn.LayerNorm),
-    torch.nn.GroupNorm: _torch_norm("group_norm", nn.GroupNorm),
+    torch.nn.RMSNorm: _torch_norm("rms_norm", torch.nn.RMSNorm, nn.run_rms_norm),
+    torch.nn.LayerNorm: _torch_norm("layer_norm", torch.nn.LayerNorm, nn.LayerNorm.forward),
+    torch.nn.GroupNorm: _torch_norm("group_norm", torch.nn.GroupNorm, nn.GroupNorm.forward),
 }
 _FAMILY_NORMS = {
     LLAMA_NORM: _family_norm("llama_norm", LLAMA_NORM),

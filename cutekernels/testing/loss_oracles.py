@@ -1,6 +1,7 @@
 """The losses' definitions in plain PyTorch. See `oracles` for how they are used."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -78,14 +79,21 @@ def logprob(
     temperature: float = 1.0,
     softcap: float | None = None,
     return_entropy: bool = False,
+    outputs: Sequence[str] = (),
     **unused: Any,
 ) -> dict[str, Output]:
     live = target != ignore_index
     logits = _logits(logits, live, softcap) / temperature
     picked = logits.log_softmax(-1).gather(-1, target.long().where(live, 0)[..., None])[..., 0]
-    return {"logprob": _loss(picked * live)} | (
-        {"entropy": _loss(_entropy(logits) * live)} if return_entropy else {}
-    )
+    fixed = logits.detach()
+    extras = {
+        "entropy": lambda: _loss(_entropy(logits) * live),
+        "is_top1": lambda: Output((fixed.argmax(-1) == target) & live, torch.bool, exact=True),
+        "mean_logits": lambda: _loss(fixed.mean(-1)),
+        "log_sum_sq_probs": lambda: _loss((2 * fixed.log_softmax(-1)).logsumexp(-1) * live),
+    }
+    wanted = ["entropy"] if return_entropy else outputs
+    return {"logprob": _loss(picked * live)} | {name: extras[name]() for name in extras if name in wanted}
 
 
 def kl_div(
@@ -162,17 +170,25 @@ def fused_linear_cross_entropy(
     target: Tensor,
     bias: Tensor | None = None,
     ce_weight: Tensor | None = None,
+    logit_scale: float = 1.0,
     **options: Any,
 ) -> dict[str, Output]:
     x = _blanked(input, target != options.get("ignore_index", -100))
-    return cross_entropy(dtypes, _linear(dtypes["input"], x, weight, bias), target, ce_weight, **options)
+    logits = _linear(dtypes["input"], x, weight, bias) * logit_scale
+    return cross_entropy(dtypes, logits, target, ce_weight, **options)
 
 
 def fused_linear_logprob(
-    dtypes: Dtypes, input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any
+    dtypes: Dtypes,
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    **options: Any,
 ) -> dict[str, Output]:
     x = _blanked(input, target != options.get("ignore_index", -100))
-    return logprob(dtypes, _linear(dtypes["input"], x, weight, bias), target, **options)
+    return logprob(dtypes, _linear(dtypes["input"], x, weight, bias) * logit_scale, target, **options)
 
 
 def fused_linear_jsd(
@@ -185,8 +201,10 @@ def fused_linear_jsd(
     jsd_beta: float = 0.5,
     ignore_index: int = -100,
     temperature: float = 1.0,
+    logit_scale: float = 1.0,
     **unused: Any,
 ) -> dict[str, Output]:
+    temperature /= logit_scale
     live, dtype = _live(shift_labels, ignore_index, student_input), dtypes["student_input"]
     q, p = (
         (_linear(dtype, _blanked(x, live), weight, None, rounds=False) / temperature).log_softmax(-1)

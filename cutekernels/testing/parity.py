@@ -1,5 +1,6 @@
 """Runs a case on a backend, asserting its path, and compares the results with Triton and with float64."""
 
+import dataclasses
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -69,6 +70,8 @@ def run(case: Case, backend: str, device: str) -> Results:
 
 
 def named_outputs(case: Case, returned: Any) -> Results:
+    if dataclasses.is_dataclass(returned):
+        return {name: output for name, output in vars(returned).items() if output is not None}
     outputs = tree_leaves(returned)
     names = case.op.outputs + (case.op.extras if len(outputs) > len(case.op.outputs) else ())
     return dict(zip(names, outputs, strict=True))
@@ -114,7 +117,7 @@ def compare(backend: str, results: Results, expected: dict[str, Expected]) -> No
         _require(result.dtype == dtype, f"{label} is {result.dtype}, not {dtype}")
         _require(result.shape == truth.shape, f"{label} has {result.shape}, not {truth.shape}")
         # A truth of zero can come out of float64 as its own rounding noise.
-        is_zero = not (truth.to(dtype).abs() > bound * 2**-20).any()
+        is_zero = not (truth.to(dtype).double().abs() > bound * 2**-20).any()
         _require(bool(result.any()) or is_zero, f"{label} is all zeros")
         assert_within(f"{label} against float64", result, truth, bound)
 

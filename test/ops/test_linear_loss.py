@@ -15,7 +15,6 @@ from cutekernels.testing.parity import check_accuracy, differentiate, named_outp
 from cutekernels.testing.table.loss_ops import (
     FUSED_LINEAR,
     FUSED_LINEAR_CROSS_ENTROPY,
-    FUSED_LINEAR_JSD,
     FUSED_LINEAR_LOGPROB,
 )
 
@@ -52,6 +51,8 @@ def products(calls):
         ({"options": {"chunk_size": 512}, "frozen": ("weight",)}, "input_grad", ""),
         ({"options": {"reduction": "none"}}, "", "logits input_grad weight_grad"),
         ({"options": {"reduction": "none"}, "frozen": ("weight",)}, "", "logits input_grad"),
+        ({"options": {"reduction": "none"}, "frozen": ("weight", "bias")}, "input_grad", ""),
+        ({"options": {"reduction": "none", "chunk_size": TOKENS}}, "", "input_grad weight_grad"),
     ],
     ids=str,
 )
@@ -121,16 +122,16 @@ def test_under_autocast_the_products_take_its_dtype_and_gradients_keep_theirs(op
 @pytest.mark.native_speed
 @pytest.mark.parametrize("batch", [3, 520])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("op", [FUSED_LINEAR_CROSS_ENTROPY, FUSED_LINEAR_JSD], ids=lambda op: op.name)
+@every_op
 def test_each_backward_pass_gets_its_own_upstream_gradient(op, dtype, batch, target):
-    case = op.case(batch, 264, dtype=dtype, options={"chunk_size": 1024})
+    case, name = op.case(batch, 264, dtype=dtype, options={"chunk_size": 1024}), op.outputs[0]
 
     def gradients(*upstreams):
         arguments = case.arguments(target.device)
         outputs = named_outputs(case, op.function(**arguments))
         for left, value in reversed(list(enumerate(reversed(upstreams)))):
             found = differentiate(
-                outputs, arguments, {"loss": outputs["loss"].new_tensor(value)}, retain_graph=left > 0
+                outputs, arguments, {name: torch.full_like(outputs[name], value)}, retain_graph=left > 0
             )
         return found
 
@@ -187,3 +188,16 @@ def test_cards_without_an_fp32_product_of_bf16_are_not_asked_for_one(arch, monke
         factor, factor, None, out
     )
     assert (out == 8).all()
+
+
+def test_outputs_are_read_by_attribute_alone():
+    arguments = FUSED_LINEAR_LOGPROB.case(3, 264).arguments("cpu") | {"return_entropy": False}
+    found = ck.fused_linear_logprob(**arguments, outputs=["is_top1", "mean_logits"])
+    assert torch.equal(found.logprob, ck.fused_linear_logprob(**arguments))
+    assert (found.entropy, found.log_sum_sq_probs, found.mean_logits.requires_grad) == (None, None, False)
+    with pytest.raises(TypeError):
+        tuple(found)
+    with pytest.raises(ValueError, match=r"^outputs must .*'entropy'.*got 'top1'"):
+        ck.fused_linear_logprob(**arguments, outputs=("top1",))
+    calls = ck.explain(ck.fused_linear_logprob, **arguments, outputs=())
+    assert {call.phase for call in calls} == {"forward", "backward"}

@@ -25,6 +25,7 @@ from cutekernels.core.tensors import Tensors, empty_like, realised, reusable, wo
 from cutekernels.ops.cross_entropy.criterion import (
     BACKWARD,
     FORWARD,
+    PUBLIC_RESULTS,
     RESULTS,
     Criterion,
     check_cross_entropy,
@@ -119,7 +120,7 @@ def _labels(options: Criterion, target: Tensor, row_indices: Tensor | None) -> T
 
 class _CrossEntropy(CompositeOp):
     options_type = Criterion
-    public_outputs = 4
+    public_outputs = len(PUBLIC_RESULTS)
     forward_operands = Names(("x", "target", "weight", "row_indices"), RESULTS)
     backward_operands = Names(
         (*forward_operands.inputs, "statistics", "spread", "dloss", "dentropy"), ("dx",)

@@ -1,23 +1,38 @@
 """What cross-entropy and `logprob` accept and return, whether or not a linear layer comes first."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cutekernels._compat import register_dataclass
 from cutekernels.core.checks import check_choice, check_flag, check_number, check_positive
 from cutekernels.core.composite import Kernel
-from cutekernels.core.losses import as_divisor, check_ignore_index, count_live, or_zero, per_row
+from cutekernels.core.losses import as_divisor, check_ignore_index, constant, count_live, or_zero, per_row
 from cutekernels.core.tensors import Tensors
 from cutekernels.ops.cross_entropy import operands
-from cutekernels.ops.cross_entropy.operands import RowOptions
+from cutekernels.ops.cross_entropy.operands import NO_PREDICTION, RowOptions
 from cutekernels.ops.cross_entropy.ranks import ALONE, Ranks
 
 FORWARD, BOTH, BACKWARD = (
     Kernel("cutekernels.ops.cross_entropy", each)
     for each in (operands.FORWARD, operands.BOTH, operands.BACKWARD)
 )
-RESULTS = ("loss", "entropy", "lse", "prediction", "statistics", "spread")
+
+
+class Extras(NamedTuple):
+    """The results for each token that a call wants beside its loss."""
+
+    entropy: bool = False
+    lse: bool = False
+    prediction: bool = False
+    mean_logits: bool = False
+    log_sum_sq_probs: bool = False
+
+
+PUBLIC_RESULTS = ("loss", *Extras._fields)
+RESULTS = (*PUBLIC_RESULTS, "statistics", "spread")
 
 
 class LossMetrics(NamedTuple):
@@ -28,30 +43,49 @@ class LossMetrics(NamedTuple):
     prediction: Tensor
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LogprobOutputs:
+    """Values for each token; None where they were not asked for. An ignored token has 0 or False."""
+
+    logprob: Tensor
+    entropy: Tensor | None = None  # Of the rest, only this has a gradient.
+    is_top1: Tensor | None = None  # Whether the target is the first largest logit's class.
+    mean_logits: Tensor | None = None  # After the scale, the cap and the temperature.
+    log_sum_sq_probs: Tensor | None = None
+
+
+register_dataclass(LogprobOutputs)
+OUTPUTS = tuple(field.name for field in dataclasses.fields(LogprobOutputs))
+
+
 class Criterion(NamedTuple):
     rows: RowOptions
     reduction: str
     validate: bool
-    extras: bool  # A loss's metrics, or a log-probability's entropy.
+    extras: Extras
     ranks: Ranks = ALONE
 
     @property
     def is_plain(self) -> bool:
         """Whether a kernel has the registers to hold a whole row beside all that this asks for."""
-        return not (self.rows.capped or self.rows.smoothed or self.extras)
+        return not (self.rows.capped or self.rows.smoothed or any(self.extras))
 
     def allocate(self, rows: Tensor, dtype: torch.dtype) -> Tensors:
         """The RESULTS."""
         loss = per_row(rows, dtype=dtype) if self.reduction == "none" else rows.new_empty((), dtype=dtype)
-        metrics = self.extras and self.rows.sign > 0
-        return (
-            loss,
-            per_row(rows, dtype=dtype) if self.extras else None,
-            per_row(rows, dtype=dtype) if metrics else None,
-            per_row(rows, dtype=torch.int64) if metrics else None,
-            per_row(rows, 4, dtype=dtype),
-            per_row(rows, 2, dtype=dtype) if self.extras and not metrics else None,
+        extras = (
+            per_row(rows, dtype=torch.int64 if name == "prediction" else dtype) if wanted else None
+            for name, wanted in zip(Extras._fields, self.extras, strict=True)
         )
+        differentiates_entropy = self.extras.entropy and self.rows.sign < 0
+        spread = per_row(rows, 2, dtype=dtype) if differentiates_entropy else None
+        return loss, *extras, per_row(rows, 4, dtype=dtype), spread
+
+    def scaled(self, logit_scale: Any) -> "Criterion":
+        """For logits that are multiplied by s first. Then c·tanh(s·x / c) is s times x capped at c / s."""
+        scale = check_positive("logit_scale", logit_scale)
+        rows = self.rows._replace(sharpness=self.rows.sharpness * scale, softcap=self.rows.softcap / scale)
+        return self._replace(rows=rows)
 
     def divisors(self, target: Tensor, weight: Tensor | None, dtype: torch.dtype) -> dict[str, Tensor]:
         """The kernels' `mass` and `live_rows`, if this is a mean."""
@@ -82,17 +116,37 @@ def check_cross_entropy(
         z_scale > 0,
         z_scale,
     )
-    return Criterion(rows, reduction, check_flag("validate", validate), check_flag("return_metrics", metrics))
+    metrics = check_flag("return_metrics", metrics)
+    extras = Extras(entropy=metrics, lse=metrics, prediction=metrics)
+    return Criterion(rows, reduction, check_flag("validate", validate), extras)
 
 
 def check_logprob(
-    ignore_index: Any, temperature: Any, softcap: Any, validate: Any, entropy: Any
+    ignore_index: Any, temperature: Any, softcap: Any, validate: Any, entropy: Any, outputs: Any = None
 ) -> Criterion:
     sharpness = 1 / check_positive("temperature", temperature)
     rows = RowOptions(
         check_ignore_index(ignore_index), -1.0, sharpness, *_check_cap(softcap), False, 0.0, False, 0.0
     )
-    return Criterion(rows, "none", check_flag("validate", validate), check_flag("return_entropy", entropy))
+    extras = _check_outputs(outputs, check_flag("return_entropy", entropy))
+    return Criterion(rows, "none", check_flag("validate", validate), extras)
+
+
+def _check_outputs(outputs: Any, entropy: bool) -> Extras:
+    if outputs is None:
+        return Extras(entropy=entropy)
+    if not isinstance(outputs, (tuple, list)):
+        raise TypeError(f'outputs must be a tuple of names, such as ("entropy",); got {outputs!r}')
+    if entropy:
+        raise ValueError('outputs cannot be used with return_entropy; put "entropy" in outputs')
+    for name in outputs:
+        check_choice("outputs", name, OUTPUTS)
+    return Extras(
+        entropy="entropy" in outputs,
+        prediction="is_top1" in outputs,
+        mean_logits="mean_logits" in outputs,
+        log_sum_sq_probs="log_sum_sq_probs" in outputs,
+    )
 
 
 def _check_cap(softcap: Any) -> tuple[bool, float]:
@@ -106,6 +160,17 @@ def with_metrics(results: Tensors) -> Any:
 
 def with_entropy(results: Tensors) -> Any:
     return results[0] if results[1] is None else results[:2]
+
+
+def as_outputs(results: Tensors, target: Tensor) -> LogprobOutputs:
+    logprob, entropy, _, prediction, mean_logits, log_sum_sq_probs = results[: len(PUBLIC_RESULTS)]
+    return LogprobOutputs(
+        logprob=logprob,
+        entropy=entropy,
+        is_top1=None if prediction is None else (prediction == target) & (prediction != NO_PREDICTION),
+        mean_logits=constant(mean_logits),
+        log_sum_sq_probs=constant(log_sum_sq_probs),
+    )
 
 
 def upstream_of(statistics: Tensor, spread: Tensor | None, grads: Tensors) -> Tensors:

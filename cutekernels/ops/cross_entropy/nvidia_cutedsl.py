@@ -6,6 +6,7 @@ target's term is kept out of them, so a confident row's loss and gradient lose n
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cutekernels.engines.cute.row.kernel import row_kernel
@@ -38,20 +39,24 @@ def _exponentials(part: "Row", options: RowOptions, x: "Fragment") -> tuple["Fra
     return top, (x - top).exp(options.sharpness)
 
 
-def _tally(row: "Row", options: RowOptions, X: Operand, W: Operand | None, entropy: bool, best: bool) -> Any:
-    """A row's sums in one pass, each against its largest logit `top`."""
+def _tally(row: "Row", options: RowOptions, X: Operand, W: Operand | None, extras: Sequence[str]) -> Any:
+    """A row's sums in one pass, each against its largest logit `top`. `extras` names the optional ones."""
 
     def measure(part: "Row") -> dict[str, "Fragment"]:
         x = _padded(part, options, X)
         picked, (top, e) = part.label.pick(x), _exponentials(part, options, x)
         found = {"top": top, "picked": picked, "others": part.label.sum_others(e)}
-        if entropy:
+        if "depth" in extras:
             found["depth"] = part.label.sum_others(e * (x - top).floored())
         if options.smoothed:
             weight = part.load(W) if W else part.inside(part.filled(1.0))
             found |= {"mass": weight.thread_sum(), "below": (part.inside(top - x) * weight).thread_sum()}
-        if best:
+        if "rank" in extras:
             found["rank"] = part.rank_of(x, top)
+        if "logits" in extras:
+            found["logits"] = part.inside(x).thread_sum()
+        if "squares" in extras:
+            found["squares"] = (e * e).thread_sum()
         return found
 
     def merge(lanes: "Lanes", each: Any) -> dict[str, "Fragment"]:
@@ -60,16 +65,21 @@ def _tally(row: "Row", options: RowOptions, X: Operand, W: Operand | None, entro
         rescale = drop.exp(options.sharpness)
         others = (each.others * rescale).settled()
         found = {"top": top, "picked": lanes.sum(each.picked), "others": lanes.sum(others)}
-        if entropy:
+        if "depth" in extras:
             found["depth"] = lanes.sum(each.depth * rescale + others * drop)
         if options.smoothed:
             found |= {"mass": lanes.sum(each.mass), "below": lanes.sum(each.below - each.mass * drop)}
-        if best:
+        if "rank" in extras:
             found["rank"] = lanes.max(each.top.equals(top).choose(each.rank, 0.0))
+        if "logits" in extras:
+            found["logits"] = lanes.sum(each.logits)
+        if "squares" in extras:
+            found["squares"] = lanes.sum(each.squares * rescale * rescale)
         return found
 
-    sums = ["picked", "others", *["depth"] * entropy, *["mass", "below"] * options.smoothed]
-    return row.tally(measure, merge, ["top", *["rank"] * best], sums)
+    maxima = ["top", *(name for name in extras if name == "rank")]
+    sums = ["picked", "others", *(name for name in extras if name != "rank")]
+    return row.tally(measure, merge, maxima, sums + ["mass", "below"] * options.smoothed)
 
 
 def _gradient(
@@ -102,8 +112,11 @@ def forward(
     LSE: Operand | None,
     ENTROPY: Operand | None,
     PREDICTION: Operand | None,
+    MEAN_LOGITS: Operand | None,
+    LOG_SUM_SQ_PROBS: Operand | None,
     DX: Operand,
 ) -> None:
+    needs = {"depth": ENTROPY, "rank": PREDICTION, "logits": MEAN_LOGITS, "squares": LOG_SUM_SQ_PROBS}
     for row in rows.labelled(TARGET, options.ignore_index):
         # Loaded ahead of the row, these arrive while it is summed.
         scale, z_scale = (
@@ -114,7 +127,7 @@ def forward(
         hard = (hard * row.label.look_up(W) if W else hard).settled()
         even = scale * (options.smoothing / rows.width)
 
-        tally = _tally(row, options, X, W, bool(ENTROPY), bool(PREDICTION))
+        tally = _tally(row, options, X, W, [name for name, result in needs.items() if result])
         gap = row.label.checked(tally.picked - tally.top)
         own = gap.exp(options.sharpness)
         total = own + tally.others
@@ -125,20 +138,21 @@ def forward(
         if options.smoothed:
             soft += even * tally.mass
         factor, own_term = (hard + soft) * unit, (soft * own - hard * tally.others) * unit
+        even_term = even * options.sharpness if options.smoothed else even
 
         for part in row.parts() if DX else ():
             top, e = _exponentials(part, options, _padded(part, options, X))
             term = e * ((top - tally.top).exp(options.sharpness) * factor * upstream)
-            dx = _gradient(part, options, W, term, own_term * upstream, even * upstream)
+            dx = _gradient(part, options, W, term, own_term * upstream, even_term * upstream)
             part.store(DX, _uncapped(part, options, X, dx))
         with row.once():
             loss = hard * (log_total - gap * options.sharpness)
             if options.regularised:
                 loss += z_scale * lse * lse
-            row.record(
-                LOSS, loss + even * (tally.mass * log_total + tally.below) if options.smoothed else loss
-            )
-            row.record(STATISTICS, tally.top, factor, own_term, even)
+            if options.smoothed:
+                loss += even * tally.mass * log_total + even_term * tally.below
+            row.record(LOSS, loss)
+            row.record(STATISTICS, tally.top, factor, own_term, even_term)
             if LSE:
                 row.record(LSE, lse)
             if ENTROPY:
@@ -148,6 +162,10 @@ def forward(
                     row.record(SPREAD, depth, unit)
             if PREDICTION:
                 row.record(PREDICTION, row.column_of(tally.rank), masked=NO_PREDICTION)
+            if MEAN_LOGITS:
+                row.record(MEAN_LOGITS, tally.logits * (options.sharpness * (1 / rows.width)))
+            if LOG_SUM_SQ_PROBS:
+                row.record(LOG_SUM_SQ_PROBS, tally.squares.log() - log_total * 2.0)
 
 
 both = dataclasses.replace(forward, name="cross_entropy.both", tiling=HOLDING)

@@ -8,7 +8,7 @@ from cutekernels.core.operands import PARAMETER, READ, ROW_INPUT, ROW_RESULT, WR
 class RowOptions(NamedTuple):
     ignore_index: int
     sign: float  # 1 for a loss, and -1 for a log-probability.
-    sharpness: float  # 1 / temperature.
+    sharpness: float  # Multiplies the capped logits: the logit scale over the temperature.
     capped: bool
     softcap: float
     smoothed: bool
@@ -38,6 +38,8 @@ FORWARD = operands(
     lse=ROW_RESULT,
     entropy=ROW_RESULT,
     prediction=ROW_RESULT,
+    mean_logits=ROW_RESULT,
+    log_sum_sq_probs=ROW_RESULT,
     dx=WRITE,
 )
 # The same pass, planned to read the row once for both results. `dx` may be `x`; an absent `dloss` is 1.

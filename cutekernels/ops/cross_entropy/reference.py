@@ -35,6 +35,8 @@ def forward(
     lse: Tensor | None,
     entropy: Tensor | None,
     prediction: Tensor | None,
+    mean_logits: Tensor | None,
+    log_sum_sq_probs: Tensor | None,
     dx: Tensor | None,
 ) -> None:
     dtype, width, live = loss.dtype, x.shape[-1], target != options.ignore_index
@@ -56,7 +58,8 @@ def forward(
     if options.smoothed:
         result += even * (weights * (log_total[..., None] - gap)).sum(-1)
     soft, part = even * weights.sum() + 2 * z_scale * log_sum, options.sharpness / total
-    numbers = torch.stack([peak, (hard + soft) * part, (soft * own - hard * others) * part, even], -1)
+    own_term = (soft * own - hard * others) * part
+    numbers = torch.stack([peak, (hard + soft) * part, own_term, even * options.sharpness], -1)
 
     write_rows(live, (loss, result), (statistics, numbers), (lse, log_sum))
     if entropy is not None:
@@ -64,6 +67,10 @@ def forward(
         write_rows(live, (entropy, log_total - depth), (spread, torch.stack([depth, part], -1)))
     if prediction is not None:
         prediction.copy_(best.where(live, NO_PREDICTION))
+    if mean_logits is not None:
+        write_rows(live, (mean_logits, logits.mean(-1) * options.sharpness))
+    if log_sum_sq_probs is not None:
+        write_rows(live, (log_sum_sq_probs, e.square().sum(-1).log() - 2 * log_total))
     if dx is not None:
         backward.function(options, x, target, None, weight, numbers, None, dloss, None, dx)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from cutekernels.core.composite import Pass
 from cutekernels.engines.reference import write_rows
 from cutekernels.ops.cross_entropy import operands
-from cutekernels.ops.cross_entropy.criterion import BACKWARD, FORWARD, Criterion
+from cutekernels.ops.cross_entropy.criterion import BACKWARD, FORWARD, RESULTS, Criterion
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
 
 _IGNORED = -1
@@ -23,8 +23,8 @@ _SMALLEST_GROUP, _LARGEST_GROUP, _ROWS_IN_A_GROUP = 4, 32, 2**17
 
 # For each row and some of its classes: `peak`, their largest logit; `log_total`, the logarithm of the sum of
 # their exponentials against it; `owned`, whether the target is one of them; and if so, its `loss` among them.
-# Where they are needed there are also the `entropy`, the `prediction`, and for label smoothing the classes'
-# `mass` and the weighted sum of `all_losses`.
+# Where they are needed there are also the `entropy`, the `prediction`, the sum of the `logits`, the
+# `log_sum_sq_probs`, and for label smoothing the classes' `mass` and the weighted sum of `all_losses`.
 Numbers = dict[str, Tensor]
 
 
@@ -88,11 +88,7 @@ class SlicedRows:
         width, first = (self._held - starts).clamp(max=self._width), starts + criterion.ranks.first_class
         owned = (t.target >= first) & (t.target < first + width)
         target = (t.target - first).where(owned, 0).where(t.target != criterion.rows.ignore_index, _IGNORED)
-        likes = {
-            name: getattr(t, name)
-            for name in ("loss", "statistics", "entropy", "spread", "lse", "prediction")
-        }
-        likes["first_logit"] = t.loss
+        likes = {name: getattr(t, name) for name in RESULTS} | {"first_logit": t.loss}
         if criterion.rows.smoothed:
             likes |= {"mean_loss": t.loss, "weights": t.loss.double()}
         results = {
@@ -114,6 +110,10 @@ class SlicedRows:
             numbers["entropy"] = group["entropy"].double().where(usable, 0.0)
         if "prediction" in group:
             numbers["prediction"] = (group["prediction"] + group["first"]).double()
+        if "mean_logits" in group:
+            numbers["logits"] = group["mean_logits"].double() * group["width"]
+        if "log_sum_sq_probs" in group:
+            numbers["log_sum_sq_probs"] = group["log_sum_sq_probs"].double().where(usable, 0.0)
         if "weights" in group:
             numbers["all_losses"] = group["mean_loss"].double().where(usable, torch.inf) * group["width"]
             numbers["mass"] = group["weights"]
@@ -153,6 +153,10 @@ def _merge(sharpness: float, slices: Numbers) -> Numbers:
         merged["entropy"] = (fractions * each.entropy + torch.special.entr(fractions)).sum(0)
     if "prediction" in slices:
         merged["prediction"] = each.prediction.gather(0, each.peak.argmax(0, keepdim=True))[0]
+    if "logits" in slices:
+        merged["logits"] = each.logits.sum(0)
+    if "log_sum_sq_probs" in slices:
+        merged["log_sum_sq_probs"] = (each.log_sum_sq_probs + 2 * log_fractions).logsumexp(0)
     if "mass" in slices:
         merged |= {
             "all_losses": (each.all_losses - each.mass * log_fractions).sum(0),
@@ -178,7 +182,7 @@ def _write_results(criterion: Criterion, classes: int, t: Any, whole: Any) -> No
         soft += even * whole.mass
     part = ((-whole.log_total).exp() * rows.sharpness).where(~surprise.isnan(), torch.nan)
     own = (soft * (-surprise).exp() + hard * (-surprise).expm1()) * rows.sharpness
-    numbers = torch.stack([whole.peak, (hard + soft) * part, own, even], -1)
+    numbers = torch.stack([whole.peak, (hard + soft) * part, own, even * rows.sharpness], -1)
 
     write_rows(live, (t.loss, result), (t.statistics, numbers), (t.lse, log_sum))
     if t.entropy is not None:
@@ -186,3 +190,7 @@ def _write_results(criterion: Criterion, classes: int, t: Any, whole: Any) -> No
         write_rows(live, (t.entropy, whole.entropy), (t.spread, spread))
     if t.prediction is not None:
         t.prediction.copy_(whole.prediction.where(live, NO_PREDICTION))
+    if t.mean_logits is not None:
+        write_rows(live, (t.mean_logits, whole.logits / classes))
+    if t.log_sum_sq_probs is not None:
+        write_rows(live, (t.log_sum_sq_probs, whole.log_sum_sq_probs))

@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cutekernels._compat import is_graph_kept
 from cutekernels.core.checks import check_constant, check_flag, check_parameters
 from cutekernels.core.composite import Names, Pass
 from cutekernels.core.definition import Cut
 from cutekernels.core.losses import add_up, check_labels, check_range
 from cutekernels.core.sharded import Sharding, is_sharded, on_shards
-from cutekernels.core.tensors import Tensors, flat
+from cutekernels.core.tensors import Tensors, empty_like, flat
 from cutekernels.ops.cross_entropy.criterion import (
     BACKWARD,
     BOTH,
     FORWARD,
+    PUBLIC_RESULTS,
     RESULTS,
     Criterion,
+    as_outputs,
     check_cross_entropy,
     check_logprob,
     upstream_of,
@@ -29,8 +32,8 @@ from cutekernels.ops.cross_entropy.criterion import (
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
 from cutekernels.ops.cross_entropy.ranks import ALONE, ranks_of
 from cutekernels.ops.cross_entropy.slices import SlicedRows, measure_shard
-from cutekernels.ops.linear_loss.gradients import Gradients, LateGradients
-from cutekernels.ops.linear_loss.head import Head
+from cutekernels.ops.linear_loss.gradients import EarlyGradients, Gradients, LateGradients
+from cutekernels.ops.linear_loss.head import Head, memory_for
 from cutekernels.ops.linear_loss.op import (
     EARLY,
     LAYER,
@@ -41,6 +44,7 @@ from cutekernels.ops.linear_loss.op import (
     early_gradients,
     unit_for,
 )
+from cutekernels.ops.scaling import scale
 
 _ENTROPY_SLOPE = 32  # No logit moves the entropy by more than log(classes) + 1.
 _LARGEST_LSE = 1024  # Far beyond what a z-loss lets a model reach.
@@ -62,6 +66,7 @@ def fused_linear_cross_entropy(
     return_metrics: bool = False,
     skip_ignored: bool = False,
     chunk_size: int | None = None,
+    logit_scale: float = 1.0,
 ) -> Any:
     """`cross_entropy(linear(input, weight, bias), target, ce_weight)`, with one chunk of logits at a time.
 
@@ -69,12 +74,12 @@ def fused_linear_cross_entropy(
         skip_ignored: Leave ignored tokens out of the products, for one host sync.
         chunk_size: The most tokens whose logits are held at once; 3,072 by default. Under 1,024 the weight's
             gradient needs no fp32 copy either, for one product more.
+        logit_scale: Multiplies the logits, before `softcap`.
     """
     settings = (ignore_index, reduction, label_smoothing, lse_square_scale, softcap, validate, return_metrics)
     inputs = (input, weight, bias, target, ce_weight)
-    return with_metrics(
-        _CROSS_ENTROPY.run(inputs, (settings, ALONE, chunk_size, *context(input)), skip_ignored)
-    )
+    layer = (logit_scale, chunk_size, *context(input))
+    return with_metrics(_CROSS_ENTROPY.run(inputs, (settings, ALONE, *layer), skip_ignored))
 
 
 def fused_linear_logprob(
@@ -90,15 +95,23 @@ def fused_linear_logprob(
     return_entropy: bool = False,
     skip_ignored: bool = False,
     chunk_size: int | None = None,
+    logit_scale: float = 1.0,
+    outputs: Sequence[str] | None = None,
 ) -> Any:
     """`logprob(linear(input, weight, bias), target)`, with one chunk of logits at a time.
 
-    `skip_ignored` and `chunk_size` are those of `fused_linear_cross_entropy`. The results repeat bitwise, but
-    cuBLAS does not keep them independent of the batch.
+    `skip_ignored`, `chunk_size` and `logit_scale` are those of `fused_linear_cross_entropy`. The results
+    repeat bitwise, but cuBLAS does not keep them independent of the batch.
+
+    Args:
+        outputs: Return a `LogprobOutputs` that has these attributes too: any of "entropy", "is_top1",
+            "mean_logits" and "log_sum_sq_probs".
     """
-    settings = (ignore_index, temperature, softcap, validate, return_entropy)
-    inputs = (input, weight, bias, target, None)
-    return with_entropy(_LOGPROB.run(inputs, (settings, ALONE, chunk_size, *context(input)), skip_ignored))
+    names = tuple(outputs) if isinstance(outputs, list) else outputs
+    settings = (ignore_index, temperature, softcap, validate, return_entropy, names)
+    inputs, layer = (input, weight, bias, target, None), (logit_scale, chunk_size, *context(input))
+    results = _LOGPROB.run(inputs, (settings, ALONE, *layer), skip_ignored)
+    return with_entropy(results) if outputs is None else as_outputs(results, target)
 
 
 class _Options(NamedTuple):
@@ -108,13 +121,13 @@ class _Options(NamedTuple):
 
 class _LinearCrossEntropy(LinearLoss):
     options_type = _Options
-    forward_operands = Names((*LAYER, "target", "ce_weight"), (*RESULTS, *EARLY))
+    forward_operands = Names((*LAYER, "target", "ce_weight"), (*RESULTS, *EARLY, "logits"))
     backward_operands = Names(
-        (*forward_operands.inputs, "statistics", "spread", *EARLY, "dloss", "dentropy"),
-        ("dx", "dweight", "dbias"),
+        (*forward_operands.inputs, "statistics", "spread", *EARLY, "logits", "dloss", "dentropy"),
+        ("dx", "dweight", "dbias", "dlogits"),
     )
     default_chunk_size = 3072
-    public_outputs = 4
+    public_outputs = len(PUBLIC_RESULTS)
 
     def run(self, inputs: Tensors, settings: tuple[Any, ...], skip_ignored: bool) -> Tensors:
         if is_sharded(*inputs):
@@ -132,26 +145,30 @@ class _LinearCrossEntropy(LinearLoss):
             return self(inputs, settings, True)
         live = (target.long() != criterion.rows.ignore_index).flatten().nonzero()[:, 0]
         kept = flat(x).index_select(0, live), weight, bias, target.flatten()[live], ce_weight
-        results = self(kept, settings, True)[:4]
+        results = self(kept, settings, True)[: self.public_outputs]
+        blanks = (NO_PREDICTION if name == "prediction" else 0 for name in PUBLIC_RESULTS)
         return tuple(
             result.new_full((target.numel(),), blank).index_copy(0, live, result).view(target.shape)
             if result is not None and result.ndim
             else result
-            for result, blank in zip(results, (0, 0, 0, NO_PREDICTION), strict=True)
+            for result, blank in zip(results, blanks, strict=True)
         )
 
     def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> _Options:
-        (x, weight, bias, target, ce_weight), (keywords, ranks) = inputs, settings[:2]
+        (x, weight, bias, target, ce_weight), (keywords, ranks, logit_scale) = inputs, settings[:3]
         check_layer("input", x, "weight", weight)
         check_labels("target", target, x)
         check_parameters(x, weight.shape[0], bias=bias)
         check_parameters(x, ranks.classes(weight.shape[0]), ce_weight=ce_weight)
         check_constant("ce_weight", ce_weight)
         check = check_logprob if self.name.endswith("logprob") else check_cross_entropy
-        criterion = check(*keywords)._replace(ranks=ranks)
-        schedule = self.plan_schedule(inputs, criterion.reduction != "none", *settings[2:])
-        if schedule.sliced and math.prod(x.shape[:-1]) > schedule.chunk_size:  # No pass sees whole rows.
+        criterion = check(*keywords).scaled(logit_scale)._replace(ranks=ranks)
+        chunk_size, trains, autocast = settings[3:]
+        schedule = self.plan_schedule(inputs, criterion.reduction != "none", chunk_size, trains, autocast)
+        if schedule.sliced:  # The backward pass then forms all the gradients.
             schedule = schedule._replace(forms_x=False, forms_bias=False)
+            if trains and math.prod(x.shape[:-1]) <= schedule.chunk_size:
+                schedule = schedule._replace(keeps_logits=True)
         return _Options(criterion, schedule)
 
     def cuts(self, inputs: Tensors, options: _Options) -> list[Cut]:
@@ -159,8 +176,11 @@ class _LinearCrossEntropy(LinearLoss):
         return [Cut((None, 0, 0, None, None), None), *by_tokens]
 
     def allocate(self, inputs: Tensors, options: _Options) -> Tensors:
-        criterion, schedule = options
-        return *criterion.allocate(inputs[0], schedule.wide), *self.allocate_early(inputs, schedule)
+        (criterion, schedule), (x, weight) = options, inputs[:2]
+        early = self.allocate_early(inputs, schedule, scalar=criterion.reduction != "none")
+        tokens = math.prod(x.shape[:-1])
+        logits = memory_for(x, tokens, weight.shape[0], schedule.dtype) if schedule.keeps_logits else None
+        return *criterion.allocate(x, schedule.wide), *early, logits
 
     def forward(self, run: Pass, options: _Options, t: Any) -> None:
         (criterion, schedule), target = options, t.target.long().flatten()
@@ -189,25 +209,33 @@ class _LinearCrossEntropy(LinearLoss):
         statistics, spread = saved[len(self.forward_operands.inputs) :][:2]
         return *saved, *upstream_of(statistics, spread, grads)
 
+    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
+        dlogits = logits = inputs[self.backward_operands.inputs.index("logits")]
+        if logits is not None:
+            dlogits = logits.detach() if in_place and not is_graph_kept() else empty_like(logits)
+        return *super().allocate_gradients(needs, inputs, in_place), dlogits
+
+    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
+        return super().input_gradients(needs, outputs[: len(LAYER)])
+
+    def backward(self, run: Pass, options: _Options, t: Any) -> None:
+        if t.dentropy is not None:  # The gradient that was formed early leaves out the entropy's.
+            t.early_x = None
+        super().backward(run, options, t)
+
     def recompute(self, run: Pass, options: _Options, t: Any, late: Gradients) -> None:
+        """Logits are formed again only by products of the shapes that first formed them."""
         (criterion, schedule), target = options, t.target.long().flatten()
         ignored = target == criterion.rows.ignore_index
         head = Head(t.x, t.weight, t.bias, ignored, schedule.dtype)
-        rows = {
-            name: flat(each) for name in ("statistics", "spread") if (each := getattr(t, name)) is not None
-        }
-        upstream, factor = _upstream(options, t, target, ignored)
-        width, gradients = head.slice_width(schedule.chunk_size), LateGradients(run, head, late, factor)
-        first, ce_weight = criterion.ranks.first_class, criterion.ranks.held(t.ce_weight, head.classes)
-        firsts = torch.arange(first, first + head.classes, width, device=target.device)
-        for index, (classes, logits) in enumerate(head.slices(width)):
-            head.project(run.task("logits"), gradients.inputs, logits, classes)
-            own = {"first": firsts[index], "weight": None if ce_weight is None else ce_weight[classes]}
-            run.task("loss").run(
-                BACKWARD, criterion.rows, x=logits, target=target, dx=logits, **rows, **upstream, **own
-            )
-            gradients.add(classes, logits)
-        gradients.finish()
+        rows, factor = _upstream(options, t, target, ignored)
+        rows |= {"target": target, "statistics": flat(t.statistics)}
+        if t.spread is not None:
+            rows["spread"] = flat(t.spread)
+        if schedule.sliced:
+            _differentiate_slices(run, options, head, t, rows, LateGradients(run, head, late, factor))
+        else:
+            _differentiate_chunks(run, options, head, t, rows, factor)
 
 
 def _measure_chunks(
@@ -217,7 +245,7 @@ def _measure_chunks(
     criterion, loss, early = options.criterion, run.task("loss"), early_gradients(run, head, t)
     # Whether the loss is differentiated plays no part in this choice, so it has the same bits either way.
     kernel = BOTH if criterion.reduction != "none" and criterion.is_plain else FORWARD
-    for tokens, x, logits in head.chunks(options.schedule.chunk_size):
+    for tokens, x, logits in head.chunks(options.schedule.chunk_size, t.logits):
         tensors = {name: each[tokens] for name, each in rows.items()} | common | {"x": logits}
         if early.wanted:
             tensors |= {"dloss": t.unit, "dx": logits}
@@ -243,6 +271,37 @@ def _measure_slices(run: Pass, options: _Options, head: Head, tensors: dict[str,
         head.project(run.task("logits"), x, logits, classes)
         launch()
     rows.finish()
+
+
+def _differentiate_slices(
+    run: Pass, options: _Options, head: Head, t: Any, rows: dict[str, Tensor], gradients: LateGradients
+) -> None:
+    """Logits that were kept are one slice."""
+    criterion, width = options.criterion, head.slice_width(options.schedule.chunk_size)
+    first, ce_weight = criterion.ranks.first_class, criterion.ranks.held(t.ce_weight, head.classes)
+    firsts = torch.arange(first, first + head.classes, width, device=t.target.device)
+    for index, (classes, dlogits) in enumerate(head.slices(width, t.dlogits)):
+        if t.logits is None:
+            head.project(run.task("logits"), gradients.inputs, dlogits, classes)
+        logits = dlogits if t.logits is None else t.logits[:, classes]
+        own = {"first": firsts[index], "weight": None if ce_weight is None else ce_weight[classes]}
+        run.task("loss").run(BACKWARD, criterion.rows, x=logits, dx=dlogits, **rows, **own)
+        gradients.add(classes, dlogits)
+    gradients.finish()
+
+
+def _differentiate_chunks(
+    run: Pass, options: _Options, head: Head, t: Any, rows: dict[str, Tensor], factor: Tensor | None
+) -> None:
+    """The input's gradient under a frozen head, where the entropy has a gradient too."""
+    criterion, dx = options.criterion, empty_like(t.x, options.schedule.wide)
+    gradients, first = EarlyGradients(run, head, dx, [], None), criterion.ranks.first(t.target)
+    for tokens, x, logits in head.chunks(options.schedule.chunk_size):
+        head.project(run.task("logits"), x, logits)
+        own = {name: each[tokens] for name, each in rows.items()}
+        run.task("loss").run(BACKWARD, criterion.rows, x=logits, dx=logits, first=first, **own)
+        gradients.add(tokens, x, logits)
+    scale(run.task("scale"), dx, factor, t.dx)
 
 
 def _upstream(

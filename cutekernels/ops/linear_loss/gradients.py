@@ -1,7 +1,7 @@
 """From the logits' gradient to those of the head's input, weight and bias.
 
-A scalar loss forms them early: in the forward pass, by chunks, in three products. Whatever has to wait for
-the backward pass is formed late: by slices, from logits that are computed again.
+A scalar loss, or any under a frozen head, forms them early: in the forward pass, by chunks. Whatever has to
+wait for the backward pass is formed late: by slices, from logits that were kept or are computed again.
 """
 
 from collections.abc import Sequence
@@ -56,9 +56,8 @@ class LateGradients:
         self._run, self._head, self._wanted, self._factor = run, head, wanted, factor
         self._result = None if wanted.x is None else flat(wanted.x)
         self._dx = None if self._result is None else _widened(self._result, head.dtype)
-        self.inputs = head.inputs(
-            room=None if self._dx is self._result else self._result
-        )  # That is written last.
+        spare = None if self._dx is self._result else self._result  # It is written last.
+        self.inputs = head.inputs(room=spare)
 
     def add(self, classes: slice, dlogits: Tensor) -> None:
         run, head, factor = self._run, self._head, self._factor

@@ -39,12 +39,11 @@ class Head:
             return self._ready(self._x[tokens])
         return self._ready(torch.where(self._ignored[tokens], self._zero, self._x[tokens], out=room))
 
-    def chunks(self, chunk_size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def chunks(self, chunk_size: int, memory: Tensor | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each chunk's tokens, their inputs, and room for their logits."""
-        size = even_size(
-            self.tokens, chunk_size
-        )  # A short chunk would cost a whole pass over the weight's sum.
-        room = Room(self.weight, size, self.classes, self.dtype)
+        # A short chunk would cost a whole pass over the weight's sum.
+        size = even_size(self.tokens, chunk_size)
+        room = Room(memory_for(self.weight, size, self.classes, self.dtype) if memory is None else memory)
         for tokens in spans(self.tokens, size):
             x = self.inputs(tokens)
             yield tokens, x, room.logits(len(x), self.classes)
@@ -56,9 +55,9 @@ class Head:
         width = next_power_of_two(chunk_size * self.classes // self.tokens + 1) // 2
         return min(max(width, NARROWEST_SLICE), WIDEST_SLICE, self.classes)
 
-    def slices(self, width: int) -> Iterator[tuple[slice, Tensor]]:
+    def slices(self, width: int, memory: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
         """Each slice's classes, and room for its logits."""
-        room = Room(self.weight, self.tokens, width, self.dtype)
+        room = Room(memory_for(self.weight, self.tokens, width, self.dtype) if memory is None else memory)
         for classes in spans(self.classes, width):
             yield classes, room.logits(self.tokens, classes.stop - classes.start)
 
@@ -75,11 +74,16 @@ class Head:
         return tensor.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-class Room:
-    """Memory for logits, with each row at an address that cuBLAS is fast for."""
+def memory_for(like: Tensor, tokens: int, classes: int, dtype: torch.dtype) -> Tensor:
+    """For logits, with each row at an address that cuBLAS is fast for."""
+    return like.new_empty((tokens, round_up(classes, ALIGNMENT)), dtype=dtype)
 
-    def __init__(self, like: Tensor, tokens: int, classes: int, dtype: torch.dtype) -> None:
-        self._memory = like.new_empty(tokens * round_up(classes, ALIGNMENT), dtype=dtype)
+
+class Room:
+    """Memory that holds one chunk or slice of logits after another."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
 
     def logits(self, tokens: int, classes: int) -> Tensor:
         return self._memory.as_strided((tokens, classes), (round_up(classes, ALIGNMENT), 1))

@@ -19,7 +19,7 @@ from cutekernels.ops.divergence.operands import (
     JsdOptions,
 )
 from cutekernels.ops.linear_loss.gradients import Gradients, LateGradients
-from cutekernels.ops.linear_loss.head import ALL, Head, Room, even_size, spans
+from cutekernels.ops.linear_loss.head import ALL, Head, Room, even_size, memory_for, spans
 from cutekernels.ops.linear_loss.op import (
     EARLY,
     LAYER,
@@ -47,6 +47,7 @@ def fused_linear_jsd(
     temperature: float = 1.0,
     *,
     chunk_size: int | None = None,
+    logit_scale: float = 1.0,
 ) -> Tensor:
     """`jsd` of the two layers' softmaxes, from one chunk of fp32 logits at a time. The teacher is a constant.
 
@@ -54,6 +55,7 @@ def fused_linear_jsd(
         temperature: Divides both sets of logits. No factor of its square is applied.
         chunk_size: The most tokens whose logits are held at once; 4,096 by default. Under 1,024 the weight's
             gradient needs no fp32 copy either, for two products more.
+        logit_scale: Multiplies both sets of logits.
     """
     inputs = (
         student_input,
@@ -63,7 +65,8 @@ def fused_linear_jsd(
         constant(teacher_weight),
         shift_labels,
     )
-    return _JSD(inputs, (jsd_beta, ignore_index, temperature, chunk_size, *context(student_input)), True)[0]
+    settings = (jsd_beta, ignore_index, temperature, logit_scale, chunk_size, *context(student_input))
+    return _JSD(inputs, settings, True)[0]
 
 
 class _Options(NamedTuple):
@@ -96,7 +99,7 @@ class _Pair:
         return unit_for(upstream.abs() * slope / (1 if self.live_rows is None else self.live_rows))
 
     def rooms(self, tokens: int, classes: int) -> list[Room]:
-        return [Room(self.student.weight, tokens, classes, self.wide) for _ in range(2)]
+        return [Room(memory_for(self.student.weight, tokens, classes, self.wide)) for _ in range(2)]
 
     def launch(
         self,
@@ -132,10 +135,8 @@ class _LinearJsd(LinearLoss):
     default_chunk_size = 4096
 
     def check(self, inputs: Tensors, settings: tuple[Any, ...]) -> _Options:
-        (x, weight, _, teacher_x, teacher_weight, labels), (beta, ignore_index, temperature) = (
-            inputs,
-            settings[:3],
-        )
+        x, weight, _, teacher_x, teacher_weight, labels = inputs
+        beta, ignore_index, temperature, logit_scale = settings[:4]
         check_layer("student_input", x, "student_weight", weight)
         check_rows("teacher_input", teacher_x)
         if teacher_x.shape[:-1] != x.shape[:-1]:
@@ -150,8 +151,9 @@ class _LinearJsd(LinearLoss):
             raise ValueError(f"teacher_weight must have the student's {classes} classes; got {got}")
         if labels is not None:
             check_labels("shift_labels", labels, x)
-        rows = check_jsd("jsd_beta", beta, ignore_index, 1 / check_positive("temperature", temperature))
-        return _Options(rows, self.plan_schedule(inputs, True, *settings[3:]))
+        sharpness = check_positive("logit_scale", logit_scale) / check_positive("temperature", temperature)
+        rows = check_jsd("jsd_beta", beta, ignore_index, sharpness)
+        return _Options(rows, self.plan_schedule(inputs, True, *settings[4:]))
 
     def allocate(self, inputs: Tensors, options: _Options) -> Tensors:
         x, wide = inputs[0], options.schedule.wide

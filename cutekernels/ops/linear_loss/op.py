@@ -30,10 +30,11 @@ EARLY = ("early_x", "early_weight", "early_rest", "early_bias", "unit")
 class Schedule(NamedTuple):
     chunk_size: int
     dtype_name: str  # Of the products.
-    sliced: bool  # Whether a backward pass would form the logits again, by slices of the vocabulary.
+    sliced: bool  # Whether the weight's gradient waits for the backward pass, which goes by slices.
     forms_x: bool  # Whether the forward pass forms this gradient.
     forms_weight: bool
     forms_bias: bool
+    keeps_logits: bool = False  # For the backward pass, which otherwise forms them again.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -92,17 +93,23 @@ class LinearLoss(CompositeOp):
             and dtype.itemsize == 2
             and inputs[1].shape[0] > NARROWEST_SLICE
         )
+        x, weight, bias = (t is not None and t.requires_grad for t in inputs[:3])
+        # A token's upstream gradient can scale its input's gradient later, but not a sum over the tokens.
+        early = scalar or not (weight or bias)
         # The gradient mode plays no part in this choice, so the loss has the same bits either way.
-        sliced = not scalar or (lean and inputs[1].requires_grad)
-        x, weight, bias = (scalar and trains and t is not None and t.requires_grad for t in inputs[:3])
-        return Schedule(chunk_size, dtype_name(dtype), sliced, x, weight and not sliced, bias)
+        sliced = not early or (lean and weight)
+        forms = (early and trains and wanted for wanted in (x, weight and not sliced, bias))
+        return Schedule(chunk_size, dtype_name(dtype), sliced, *forms)
 
-    def allocate_early(self, inputs: Tensors, schedule: Schedule) -> Tensors:
+    def allocate_early(self, inputs: Tensors, schedule: Schedule, scalar: bool = True) -> Tensors:
         x, weight, bias = inputs[:3]
 
         def carrier(tensor: Tensor) -> Tensor:
-            """Of the 16-bit dtypes only bf16 has the range for a gradient whose factor is still to come."""
-            narrow = tensor.dtype == schedule.dtype == torch.bfloat16
+            """Of the 16-bit dtypes only bf16 has the range for a gradient whose factor is still to come.
+
+            A scalar loss's factor is mostly 1. Each token's own would cost a second rounding.
+            """
+            narrow = scalar and tensor.dtype == schedule.dtype == torch.bfloat16
             return empty_like(tensor, None if narrow else schedule.wide)
 
         early_weight = early_rest = None
@@ -142,7 +149,7 @@ class LinearLoss(CompositeOp):
         return tuple(gradient(name) if need else None for name, need in zip(LAYER, needs, strict=False))
 
     def backward(self, run: Pass, options: Any, t: Any) -> None:
-        late, factor = dict.fromkeys(LAYER), t.dloss if t.unit is None else t.dloss / t.unit
+        late, factor = dict.fromkeys(LAYER), (t.dloss if t.unit is None else t.dloss / t.unit).contiguous()
         for name in LAYER:
             early, gradient = getattr(t, f"early_{name}"), getattr(t, f"d{name}")
             if early is None or gradient is None:

@@ -10,7 +10,8 @@ from cutekernels.ops.scaling.operands import SCALE, ScaleOptions
 def scale(run: Pass, source: Tensor, factor: Tensor | None, target: Tensor) -> None:
     """PyTorch's product would take three times as long, and round the factor to 16 bits.
 
-    A zero stays zero whatever the factor, so ignored tokens have no gradient even if the caller divides by 0.
+    `factor` is one number, or one for each row. A zero stays zero whatever the factor, so ignored tokens have
+    no gradient even if the caller divides by 0.
     """
     in_place = shares_memory(source, target) and source.dtype == target.dtype
     if factor is not None or not in_place:

@@ -9,4 +9,6 @@ from cutekernels.ops.scaling.operands import ScaleOptions
 
 @Formula
 def scale(options: ScaleOptions, source: Tensor, factor: Tensor | None, target: Tensor) -> None:
-    target.copy_(source if factor is None else weighted(source.to(working_dtype(source, factor)), factor))
+    if factor is not None:
+        source = weighted(source.to(working_dtype(source, factor)), factor[..., None])
+    target.copy_(source)

@@ -122,7 +122,7 @@ _BAD_LAYER = (
     *_bad_weight("weight"),
     *bad_parameter("bias"),
     *_BAD_TARGETS,
-    *_bad(ValueError, chunk_size=0),
+    *_bad(ValueError, chunk_size=0, logit_scale=0.0),
     *_bad(TypeError, skip_ignored=None),
 )
 _METRICS = ("lse", "entropy", "prediction")
@@ -241,7 +241,12 @@ FUSED_LINEAR_LOGPROB = OpSpec(
     tables=("target",),
     labels="target",
     prepare=_prepare_layers,
-    bad_calls=(*_BAD_LAYER, *_BAD_LOGPROB_OPTIONS),
+    bad_calls=(
+        *_BAD_LAYER,
+        *_BAD_LOGPROB_OPTIONS,
+        *_bad(TypeError, outputs="entropy"),
+        *_bad(ValueError, outputs=("entropy",)),
+    ),
 )
 
 FUSED_LINEAR_JSD = OpSpec(
@@ -267,7 +272,7 @@ FUSED_LINEAR_JSD = OpSpec(
         BadCall("teacher_input", ValueError, lambda good: good["teacher_input"][1:]),
         BadCall("teacher_weight", ValueError, lambda good: good["teacher_weight"][1:]),
         *_bad_labels("shift_labels"),
-        *_bad(ValueError, jsd_beta=2.0, temperature=-1.0, chunk_size=0),
+        *_bad(ValueError, jsd_beta=2.0, temperature=-1.0, chunk_size=0, logit_scale=-1.0),
     ),
 )
 

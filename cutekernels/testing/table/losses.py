@@ -155,6 +155,34 @@ def _fused_options() -> Iterator[Case]:
     )
 
 
+def _for_trainers() -> Iterator[Case]:
+    """Scaled logits, a log-probability's other outputs, and a frozen head."""
+    case = partial(Case, shape=(99, 1271), path=NATIVE, ignored=0.3)
+    scaled = {"logit_scale": 0.3, "softcap": 2.0}
+    smoothed = {"label_smoothing": 0.1, "lse_square_scale": 0.01, "return_metrics": True}
+    outputs = {"return_entropy": False, "outputs": ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")}
+    head = ("weight", "bias")
+    for chunk in ({}, {"chunk_size": 16}):
+        yield case(FUSED_LINEAR_CROSS_ENTROPY, dtype=float32, options=scaled | smoothed | chunk)
+        yield case(FUSED_LINEAR_CROSS_ENTROPY, options={"reduction": "none"} | smoothed | chunk, frozen=head)
+        yield case(FUSED_LINEAR_LOGPROB, dtype=float32, options=scaled | outputs | chunk)
+    yield case(FUSED_LINEAR_JSD, options={"logit_scale": 0.3})
+    yield case(FUSED_LINEAR_LOGPROB, shape=(300, 3), dtype=float32, options=outputs)  # Many are the top one.
+    yield case(
+        FUSED_LINEAR_LOGPROB, shape=(9, 151936), dtype=float32, options=outputs | {"skip_ignored": True}
+    )
+    for dtype, unused in itertools.product(DTYPES, ((), ("entropy",))):
+        views = {"dlogprob": "every-other"}
+        yield case(
+            FUSED_LINEAR_LOGPROB,
+            dtype=dtype,
+            options={"chunk_size": 40},
+            frozen=head,
+            unused=unused,
+            views=views,
+        )
+
+
 def _recomputed() -> Iterator[Case]:
     """Logits of ±60, which the backward pass forms again."""
     unreduced = {"reduction": "none"}
@@ -189,5 +217,6 @@ def cases() -> list[Case]:
         *_jsd(),
         *(case for op in FUSED_LINEAR for case in _fused(op)),
         *_fused_options(),
+        *_for_trainers(),
         *_recomputed(),
     ]

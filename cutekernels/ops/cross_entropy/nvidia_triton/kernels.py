@@ -58,7 +58,8 @@ def _weights(weight: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.t
 def _forward(
     x: tl.tensor, target: tl.tensor, weight: tl.tensor, mass: tl.tensor, live_rows: tl.tensor,
     loss: tl.tensor, statistics: tl.tensor, spread: tl.tensor, lse: tl.tensor, entropy: tl.tensor,
-    prediction: tl.tensor, x_outer_stride: tl.int64, x_middle_stride: tl.int64, x_stride: tl.int64,
+    prediction: tl.tensor, mean_logits: tl.tensor, log_sum_sq_probs: tl.tensor,
+    x_outer_stride: tl.int64, x_middle_stride: tl.int64, x_stride: tl.int64,
     count: tl.int64, middle_count: tl.int64, inner_count: tl.int64, ignore_index: tl.constexpr,
     sign: tl.float32, sharpness: tl.float32, capped: tl.constexpr, softcap: tl.float32,
     smoothed: tl.constexpr, smoothing: tl.float32, z_scale: tl.float32,
@@ -71,7 +72,7 @@ def _forward(
 
     zeros = tl.zeros((ROWS, 1), tl.float32)
     peak, picked, others, depth, weights, below = zeros + LOWEST, zeros, zeros, zeros, zeros, zeros
-    best = tl.zeros((ROWS, 1), tl.int64)
+    best, logit_sum, squares = tl.zeros((ROWS, 1), tl.int64), zeros, zeros
     for first in range(0, WIDTH, BLOCK):
         columns = first + tl.arange(0, BLOCK)[None, :]
         logits, _slope = _capped(load(x, start, columns, live & (columns < WIDTH)), capped, softcap)
@@ -91,6 +92,10 @@ def _forward(
             each = _weights(weight, columns, WIDTH)
             below -= weights * drop + sum_columns(tl.where(columns < WIDTH, gap, 0.0) * each)
             weights += sum_columns(each)
+        if mean_logits is not None:
+            logit_sum += sum_columns(tl.where(columns < WIDTH, logits, 0.0))
+        if log_sum_sq_probs is not None:
+            squares = squares * rescale * rescale + sum_columns(e * e)
         others += sum_columns(e)
         peak = top
 
@@ -107,16 +112,18 @@ def _forward(
     result = hard * (log_total - own_gap * sharpness) + z_weight * log_sum * log_sum
     soft = 2 * z_weight * log_sum
     if smoothed:
-        result += even * (weights * log_total + below)
+        result += even * (weights * log_total + below * sharpness)
         soft += even * weights
     factor, own_term = (hard + soft) * unit, (soft * own - hard * others) * unit
     depth = (depth + own * floored(own_gap)) * unit
 
     record(loss, row, present, live, (result,))
-    record(statistics, row, present, live, (peak, factor, own_term, even))
+    record(statistics, row, present, live, (peak, factor, own_term, even * sharpness))
     record(spread, row, present, live, (depth, unit))
     record(lse, row, present, live, (log_sum,))
     record(entropy, row, present, live, (log_total - depth,))
+    record(mean_logits, row, present, live, (logit_sum * (sharpness / WIDTH),))
+    record(log_sum_sq_probs, row, present, live, (tl.log(squares + own * own) - 2 * log_total,))
     if prediction is not None:
         tl.store(prediction + row, tl.where(live, best, _NO_PREDICTION), present)
 
