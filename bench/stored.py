@@ -25,6 +25,9 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "host?": {"*": {"*": _NUMBER}},
     },
     "steps": {"steps": [_STEP | {f"{name}?": _NUMBER for name in _FIGURES}]},
+    "census": {
+        "census": [{"type": str, "outcome": str, "parts?": {"*": str}, "skipped?": [str], "problem?": str}]
+    },
     "sweep": {
         "sweep": [(_FAILED, _CASE | {"dtype": str, "floor": "time", "time": "time", "ten_times?": "time"})],
         "small": [(_FAILED, _CASE | {"cutekernels": "time", "eager": "time"})],
@@ -33,7 +36,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def open_or_exit(parser: argparse.ArgumentParser, path: Path, section: str) -> dict[str, Any]:
-    """A report that has the section "races", "steps" or "sweep"."""
+    """A report that has the section "races", "steps", "census" or "sweep"."""
     try:
         report = read_json(path)
     except (OSError, ValueError) as error:

@@ -8,6 +8,7 @@ from cutekernels.dispatch.records import Call, Fallback, Reason, Trace, trace
 from cutekernels.dispatch.signal import FallbackError, FallbackWarning
 from cutekernels.integrations.patching import PatchError, patch, unpatch
 from cutekernels.integrations.report import PatchReport
+from cutekernels.integrations.verifying import Verification, verify
 from cutekernels.ops.cross_entropy import cross_entropy, logprob
 from cutekernels.ops.cross_entropy.criterion import LogprobOutputs, LossMetrics
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
@@ -32,6 +33,7 @@ __all__ = [
     "Reason",
     "Summary",
     "Trace",
+    "Verification",
     "cross_entropy",
     "explain",
     "fused_add_rms_norm",
@@ -61,4 +63,5 @@ __all__ = [
     "trace",
     "unpatch",
     "use_backend",
+    "verify",
 ]

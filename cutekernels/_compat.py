@@ -74,6 +74,12 @@ def registered_hooks(module: torch.nn.Module) -> list[Any]:
     return hooks
 
 
+def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Any]:
+    """Those of `register_post_accumulate_grad_hook`."""
+    hooks = parameter._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     """Whether this is one of the copies that DataParallel runs."""
     return getattr(module, "_is_replica", False)

@@ -52,7 +52,7 @@ class Recipe(NamedTuple):
         return "-".join([self.op, "x".join(map(str, self.shape)), dtype_name(self.dtype), *options])
 
 
-def add_call(parser: argparse.ArgumentParser, required: bool = False) -> None:
+def add_call(parser: argparse.ArgumentParser) -> None:
     """The arguments that `recipes` reads. Each may be repeated."""
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     parser.add_argument(
@@ -60,14 +60,12 @@ def add_call(parser: argparse.ArgumentParser, required: bool = False) -> None:
         type=op,
         choices=OPS_BY_NAME,
         metavar="OP",
-        required=required,
-        help=f"{'' if required else 'all by default: '}{', '.join(OPS_BY_NAME)}",
+        help=f"{', '.join(OPS_BY_NAME)}; all by default, but in `explain`",
         **many,
     )
     parser.add_argument(
         "--shape",
         type=shape,
-        required=required,
         help="of the first input, as 4096x8192 or 4096,8192; for a fused loss, tokens x hidden x vocabulary",
         **many,
     )

@@ -1,4 +1,4 @@
-"""Run the ops on this card against Triton and float64, and show their paths and errors."""
+"""Run the ops on this card against Triton and float64, or a patched model against the stock one."""
 
 import argparse
 import collections
@@ -11,8 +11,9 @@ import torch
 from rich.table import Table
 from rich.text import Text
 
-from cutekernels.cli import arguments
+from cutekernels.cli import arguments, models
 from cutekernels.cli.cells import Setting, Source, examine
+from cutekernels.cli.model_check import check_model
 from cutekernels.cli.reports import CommandError, Outcome, current_card, device
 from cutekernels.cli.workers import Failure, run_all
 from cutekernels.dispatch import backends
@@ -30,6 +31,7 @@ _FIGURES = ("max_abs", "mean_abs", "max_rel")
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.add_call(parser)
+    models.declare(parser)
     parser.add_argument(
         "--backend", type=arguments.backend, default=CUTEDSL, help=f"{', '.join(CHAIN)}; default: %(default)s"
     )
@@ -47,15 +49,24 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Outcome:
     if args.shape and args.all:
         raise arguments.UsageError("argument --all: cannot be given with --shape")
-    if args.option and not args.shape:
+    if args.option and not args.shape and args.model is None:
         raise arguments.UsageError("argument --option: needs --shape")
     if args.plans_for and args.backend != CUTEDSL:
         raise arguments.UsageError(f"argument --plans-for: needs --backend {CUTEDSL}")
-    sources: list[Source] = [*arguments.recipes(args)] if args.shape else []
+    wanted = (
+        None
+        if args.model is None
+        else models.read_arguments(args, tokens=(2, 256 if device() == "cuda" else 16))
+    )
+    sources: list[Source] = [*arguments.recipes(args)] if args.shape and not wanted else []
     card = current_card()
     arch = card.arch if card else None
     _require_backend(args.backend, arch, args.plans_for)
     planned = args.plans_for if args.plans_for != arch else None
+    if wanted:
+        with borrowed_plans.plans_for(planned):
+            caveat = f"; {borrowed_plans.caveat(planned, arch)}" if planned and arch else ""
+            return check_model(args, *wanted, caveat)
     workers = 1 if args.shape else args.workers  # A user's shape may need all of the GPU's memory.
     if torch.cuda.is_available():
         workers = min(workers, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)

@@ -1,10 +1,14 @@
-"""Show the path and the plan that a call would take. Needs no GPU."""
+"""Show the path and the plan that a call would take, or all the calls of a model. Needs no GPU."""
 
 import argparse
+import dataclasses
 import json
+import re
+import warnings
+from typing import Any
 
 import cutekernels as ck
-from cutekernels.cli import arguments
+from cutekernels.cli import arguments, models
 from cutekernels.cli.reports import Outcome, current_card
 from cutekernels.dispatch.arch import Arch
 
@@ -12,18 +16,43 @@ BLACKWELL = Arch(10, 0)
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    arguments.add_call(parser, required=True)
+    arguments.add_call(parser)
+    models.declare(parser)
     parser.add_argument("--arch", type=arguments.arch, help=f"default: this GPU's, or else {BLACKWELL}")
 
 
 def run(args: argparse.Namespace) -> Outcome:
     card = None if args.arch else current_card()
-    arch = args.arch or (card.arch if card else BLACKWELL)
-    cases = (recipe.case for recipe in arguments.recipes(args))
-    explained = (ck.explain(case.op.function, arch=str(arch), **case.arguments("meta")) for case in cases)
-    calls = ck.Trace(call for each in explained for call in each)
+    arch = str(args.arch or (card.arch if card else BLACKWELL))
+    facts: dict[str, Any] = {"target": arch}
+    if args.model is not None:
+        report, calls = _of_model(args, arch)
+        facts["patch"], parts = models.facts_of(report), [report, "", _condensed(calls)]
+    elif missing := [f"--{name}" for name in ("op", "shape") if not getattr(args, name)]:
+        raise arguments.UsageError(f"the following arguments are required: {', '.join(missing)}; or --model")
+    else:
+        cases = (recipe.case for recipe in arguments.recipes(args))
+        explained = (ck.explain(case.op.function, arch=arch, **case.arguments("meta")) for case in cases)
+        parts = [calls := ck.Trace(call for each in explained for call in each)]
     fallbacks = sum(bool(call.fallbacks) for call in calls)
     verdict = f"On {arch}, {fallbacks or 'none'} of these {len(calls)} calls would fall back."
-    return Outcome(
-        True, verdict, {"target": str(arch), "calls": json.loads(calls.to_json())["calls"]}, [calls]
-    )
+    return Outcome(True, verdict, facts | {"calls": json.loads(calls.to_json())["calls"]}, parts)
+
+
+def _of_model(args: argparse.Namespace, arch: str) -> tuple[ck.PatchReport, ck.Trace]:
+    config, dtype, shape = models.read_arguments(args, tokens=(1, 2048))
+    model = models.build(config, dtype, "meta", args.trust_remote_code)
+    with ck.use_backend(ck.get_backend()), warnings.catch_warnings(action="ignore"):  # The tables say it all.
+        report = ck.patch(model)
+        with models.running():
+            return report, ck.explain(model, arch=arch, **models.random_batch(config, shape, "meta"))
+
+
+def _condensed(calls: ck.Trace) -> ck.Trace:
+    """Each distinct call once, under its module's name without the layer's number."""
+    by_module: dict[str, dict[str, ck.Call]] = {}
+    for call in calls:
+        name = re.sub(r"\b\d+\b", "*", call.module or "")
+        alike = dataclasses.replace(call, module=name)
+        by_module.setdefault(name, {})[repr(alike)] = alike
+    return ck.Trace(call for distinct in by_module.values() for call in distinct.values())

@@ -14,6 +14,7 @@ import torch
 from cutekernels import _source
 from cutekernels.core.definition import Definition
 from cutekernels.core.tensors import Tensors, wants_gradients
+from cutekernels.dispatch.caller import call_as, caller
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.routes import Route, describe, find_route
 from cutekernels.dispatch.task import Task
@@ -74,6 +75,8 @@ class LibraryDoor:
             inputs, given = args[:count], args[count:choices_at]
             if wants_gradients(inputs):  # A graph that was traced below autograd is being trained.
                 return self._applies[task](*args)
+            if caller.get() is not None:  # A graph is no one module's: identical layers share it.
+                return call_as(None, run, *args)
             key = describe(inputs, task, *map(tuple, given), args[choices_at:])
             route = find_route(key, new_route, inputs, args)
             outputs = allocate(inputs, route.options, *given)

@@ -16,6 +16,7 @@ from cutekernels.core.definition import Definition
 from cutekernels.core.library import LibraryDoor, autograd_function
 from cutekernels.core.sharded import is_sharded, on_shards
 from cutekernels.core.tensors import Tensors, is_differentiated, realised, shares_memory
+from cutekernels.dispatch.caller import call_as, caller
 from cutekernels.dispatch.choice import Request, current
 from cutekernels.dispatch.routes import Route, describe, find_route
 
@@ -87,12 +88,14 @@ def _autograd_function(op: Op) -> Any:
     def forward(ctx: Any, state: tuple[Route, bool], *inputs: Any) -> Tensors:
         outputs = op.allocate(inputs, state[0].options)
         state[0].run(inputs + outputs)
-        ctx.state = state
+        ctx.state, ctx.module = state, caller.get()
         ctx.set_materialize_grads(op.fills_gradients)
         ctx.save_for_backward(*op.save(inputs, outputs))
         return outputs
 
     def backward(ctx: Any, *grads: Any) -> Tensors:
-        return None, *op.differentiate(ctx, ctx.needs_input_grad[1:], grads)
+        if ctx.module is None:
+            return None, *op.differentiate(ctx, ctx.needs_input_grad[1:], grads)
+        return None, *call_as(ctx.module, op.differentiate, ctx, ctx.needs_input_grad[1:], grads)
 
     return bare_apply(autograd_function(op.name, forward, backward))

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cutekernels._compat import has_dual_level
+from cutekernels.dispatch.explain import rehearsal
+from cutekernels.dispatch.meta import autocast_dtype_on
 
 Tensors = tuple[Any, ...]  # Each is a Tensor, or None where it is absent.
 
@@ -52,8 +55,8 @@ def working_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives a product with `x`, if it is on."""
-    casts = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if casts else None
+    dry = rehearsal.get() if x.is_meta and not is_dynamo_compiling() else None
+    return autocast_dtype_on((dry or x).device.type)
 
 
 def wants_gradients(tensors: Tensors) -> bool:

@@ -1,10 +1,14 @@
 """Always-on counts of calls, in constant memory."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from torch.compiler import is_dynamo_compiling
+
 from cutekernels.dispatch import signal
+from cutekernels.dispatch.caller import caller, in_module
 from cutekernels.dispatch.records import Call, Reason
 from cutekernels.dispatch.tables import Footnotes, Tabular
 
@@ -25,6 +29,14 @@ class Path(NamedTuple):
     reason: Reason | None
 
 
+class LostFusion(NamedTuple):
+    """An op that a patched module stepped aside from, to call its parts as the stock model does."""
+
+    op: str
+    module: str | None
+    reason: str
+
+
 @dataclasses.dataclass(slots=True)
 class Counter:
     calls: int = 0
@@ -33,6 +45,7 @@ class Counter:
 _counters: dict[Path, Counter] = {}
 _products: set[str] = set()  # The names of the tasks that are matrix products.
 _caveats: dict[Path, str] = {}  # Where calls have run the plans of another architecture.
+_lost: collections.Counter[LostFusion] = collections.Counter()
 
 
 def counter_for(call: Call) -> Counter:
@@ -45,13 +58,26 @@ def counter_for(call: Call) -> Counter:
     return counter
 
 
+def lose_fusion(op: str, reason: str) -> None:
+    """Count it, and warn once. A compiled graph can do neither."""
+    if is_dynamo_compiling():
+        return
+    _lost[LostFusion(op, caller.get(), reason)] += 1
+    if (op, reason) not in signal.warned:
+        message = f"cutekernels does not run {op}{in_module(caller.get())}: {reason}"
+        signal.warn((op, reason), message, UserWarning)
+
+
 class Summary(Tabular, Mapping[Path, int]):
-    """The number of calls for each `(op, phase, backend, reason)`. A native call's reason is None."""
+    """The number of calls for each `(op, phase, backend, reason)`. A native call's reason is None.
+
+    `lost` holds the number of times that each fusion stepped aside, by `(op, module, reason)`.
+    """
 
     columns = ("op", "forward", "backward", "path")
 
-    def __init__(self, counts: Mapping[Path, int]) -> None:
-        self._counts, self._caveats = dict(counts), dict(_caveats)
+    def __init__(self, counts: Mapping[Path, int], lost: Mapping[LostFusion, int] | None = None) -> None:
+        self._counts, self._caveats, self.lost = dict(counts), dict(_caveats), dict(lost or {})
 
     def __getitem__(self, path: Path) -> int:
         return self._counts[path]
@@ -74,15 +100,22 @@ class Summary(Tabular, Mapping[Path, int]):
             else:
                 how = f"{backend} {'matrix product' if op in _products else 'native'}"
             yield op, *(f"{self[path]:,}" if path in self else "-" for path in paths), how
+        for op, why in dict.fromkeys((each.op, each.reason) for each in self.lost):
+            first, *others = alike = [each for each in self.lost if (each.op, each.reason) == (op, why)]
+            where = in_module(first.module) + (f" and {len(others)} more" if others else "")
+            count = sum(self.lost[each] for each in alike)
+            yield op, f"{count:,}", "-", f"fusion lost {notes.mark(f'lost{where}: {why}')}"
 
 
 def summary() -> Summary:
     """A snapshot of the counts since the process started, or since `reset_summary`."""
-    return Summary({path: counter.calls for path, counter in _counters.copy().items() if counter.calls})
+    counts = {path: counter.calls for path, counter in _counters.copy().items() if counter.calls}
+    return Summary(counts, _lost)
 
 
 def reset_summary() -> None:
-    """Zero the counts, and let each fallback warn once more."""
+    """Zero the counts, and let each fallback and lost fusion warn once more."""
     for counter in _counters.copy().values():
         counter.calls = 0
+    _lost.clear()
     signal.warned.clear()

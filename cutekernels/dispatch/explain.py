@@ -5,9 +5,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Module
 
 from cutekernels._compat import tree_leaves, tree_map_only
 from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.dispatch.meta import WithoutValues, on_meta, with_meta_state
 from cutekernels.dispatch.records import Call, Trace
 
 
@@ -25,23 +27,32 @@ rehearsal: ContextVar[Rehearsal | None] = ContextVar("rehearsal", default=None)
 def explain(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kwargs: Any) -> Trace:
     """The calls that `op(*args, **kwargs)` would make under the current backend. Needs no GPU.
 
-    The backward pass is included when an input requires a gradient. Without `arch`, real tensors are
-    routed for their own device, and meta tensors for the current GPU if there is one.
+    `op` may be a model, whose own tensors are neither read nor copied. The backward pass is included when an
+    input or a parameter requires a gradient. Without `arch`, real tensors are routed for their own device,
+    and meta tensors for the current GPU if there is one.
     """
     if not callable(op):
-        raise TypeError(f"op must be a function such as cutekernels.rms_norm; got {op!r}")
-    devices = [tensor.device for tensor in _tensors((args, kwargs)) if not tensor.is_meta]
+        raise TypeError(f"op must be a model, or a function such as cutekernels.rms_norm; got {op!r}")
+    parameters = list(op.parameters()) if isinstance(op, Module) else []
+    devices = [tensor.device for tensor in _tensors((args, kwargs, parameters)) if not tensor.is_meta]
     device = devices[0] if devices else torch.device("cuda" if torch.cuda.is_available() else "meta")
     dry = Rehearsal(device, arch_of(device) if arch is None else Arch.parse(arch), [])
-    args, kwargs = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+
+    def run_model() -> None:
+        with WithoutValues(device.type), torch.compiler.set_stance("force_eager"):
+            outputs = _differentiable(op(*args, **kwargs))
+            torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
+
     token = rehearsal.set(dry)
     try:
-        outputs = [output for output in _tensors(op(*args, **kwargs)) if output.requires_grad]
-        inputs = [tensor for tensor in _tensors((args, kwargs)) if tensor.requires_grad]
-        if outputs and inputs:
-            grads = [torch.empty_like(output) for output in outputs]
-            with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
+        with torch.autograd.set_multithreading_enabled(False):
+            if isinstance(op, Module):
+                with_meta_state(op, run_model)
+            elif (outputs := _differentiable(op(*args, **kwargs))) and (
+                inputs := _differentiable((args, kwargs))
+            ):
+                torch.autograd.grad(outputs, inputs, list(map(torch.empty_like, outputs)), allow_unused=True)
     finally:
         rehearsal.reset(token)
     return Trace(dry.calls)
@@ -51,9 +62,5 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    storage = torch.empty(
-        tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=tensor.dtype, device="meta"
-    )
-    view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return view.detach().requires_grad_(tensor.requires_grad)
+def _differentiable(tree: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in _tensors(tree) if tensor.requires_grad]

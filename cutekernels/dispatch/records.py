@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import json
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, overload
 
 import torch
 
+from cutekernels.dispatch.caller import caller, in_module
 from cutekernels.dispatch.tables import Footnotes, Tabular
 
 JSON_FORMAT = 1
@@ -65,6 +67,7 @@ class Call:
     arch: str | None
     plan: Any
     planned_for: str | None = None  # The architecture whose plan ran, where that is not `arch`.
+    module: str | None = None  # The qualified name of the patched module that made it.
 
     @property
     def reason(self) -> Reason | None:
@@ -84,10 +87,18 @@ class Call:
     def caveat(self) -> str:
         return f" ({self.planned_for} plan, run on {self.arch})" if self.planned_for else ""
 
+    @property
+    def title(self) -> str:
+        return f"{self.op} {self.phase}{in_module(self.module)}"
+
     def __str__(self) -> str:
-        return "; ".join(
-            [f"{self.op} {self.phase} on {self.backend}{self.caveat}", *map(str, self.fallbacks)]
-        )
+        return "; ".join([f"{self.title} on {self.backend}{self.caveat}", *map(str, self.fallbacks)])
+
+
+def as_made(call: Call) -> Call:
+    """A route's call, as the module that is running made it."""
+    module = caller.get()
+    return call if module is None else dataclasses.replace(call, module=module)
 
 
 class Trace(Tabular, Sequence[Call]):
@@ -109,19 +120,26 @@ class Trace(Tabular, Sequence[Call]):
         return len(self._calls)
 
     def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
-        for call in self:
-            dtype = dtype_name(call.dtypes[0]).replace("bfloat", "bf").replace("float", "fp")
-            kind = "product" if call.is_product else "fallback" if call.fallbacks else "native"
-            native = f"native{call.caveat}: {call.plan}" if call.plan else "native"
-            path = str(call.plan) if call.is_product else "; ".join(map(str, call.fallbacks)) or native
-            shape = "x".join(map(str, call.shapes[0]))
-            yield call.op, call.phase, f"{shape} {dtype}", f"{kind} {notes.mark(f'{call.backend}, {path}')}"
+        for module, calls in itertools.groupby(self, lambda call: call.module):
+            if module is not None:
+                yield module or "the model", "", "", ""
+            for call in calls:
+                yield call.op if module is None else f"  {call.op}", call.phase, *_cells(call, notes)
 
     def to_json(self) -> str:
         """The calls as a JSON document, in the format of docs/backends.md."""
         return json.dumps(
             {"format": JSON_FORMAT, "calls": list(map(_fields, self))}, indent=2, default=dtype_name
         )
+
+
+def _cells(call: Call, notes: Footnotes) -> tuple[str, str]:
+    """Its first input, and its path."""
+    dtype = dtype_name(call.dtypes[0]).replace("bfloat", "bf").replace("float", "fp")
+    kind = "product" if call.is_product else "fallback" if call.fallbacks else "native"
+    native = f"native{call.caveat}: {call.plan}" if call.plan else "native"
+    path = str(call.plan) if call.is_product else "; ".join(map(str, call.fallbacks)) or native
+    return f"{'x'.join(map(str, call.shapes[0]))} {dtype}", f"{kind} {notes.mark(f'{call.backend}, {path}')}"
 
 
 def _fields(call: Call) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from cutekernels._compat import count_dispatch_modes, is_transforming
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.counts import Counter
-from cutekernels.dispatch.records import Call, listeners
+from cutekernels.dispatch.records import Call, as_made, listeners
 from cutekernels.dispatch.signal import announce
 from cutekernels.dispatch.signature import MAX_ALIGNMENT, Launcher
 
@@ -36,7 +36,7 @@ class Route:
         self.launch(*tensors)
         self.counter.calls += 1
         for calls in listeners.lists:
-            calls.append(self.call)
+            calls.append(as_made(self.call))
 
 
 routes: dict[Hashable, Route] = {}

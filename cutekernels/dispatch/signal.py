@@ -3,15 +3,16 @@
 import sys
 import traceback
 import warnings
+from collections.abc import Hashable
 from types import FrameType
 
 from cutekernels._compat import run_backward
 from cutekernels.dispatch.choice import AUTO
-from cutekernels.dispatch.records import Call, Reason
+from cutekernels.dispatch.records import Call, as_made
 
 _LIBRARIES = ("cutekernels", "torch", "contextlib")
 
-warned: set[tuple[str, str, Reason]] = set()
+warned: set[Hashable] = set()
 
 
 class FallbackWarning(UserWarning):
@@ -25,23 +26,21 @@ class FallbackError(RuntimeError):
 def announce(call: Call, strict: bool) -> None:
     """Raise or warn, as the request demands, for a call that is about to fall back."""
     if strict:
-        raise FallbackError(
-            f"{call.op} {call.phase}: {call.fallbacks[0]}. With strict=False it would run on {call.backend}."
-        )
+        refusal = f"{as_made(call).title}: {call.fallbacks[0]}"
+        raise FallbackError(f"{refusal}. With strict=False it would run on {call.backend}.")
     if call.requested == AUTO:
         return
     for fallback in call.fallbacks:
-        key = (call.op, call.phase, fallback.reason)
-        if key not in warned:
-            frame = _calling_frame()
-            warnings.warn_explicit(
-                f"{call.op} {call.phase} runs on {call.backend}: {fallback}",
-                FallbackWarning,
-                frame.f_code.co_filename,
-                frame.f_lineno,
-                module=frame.f_globals.get("__name__", "<unknown>"),
-            )
-            warned.add(key)
+        if (key := (call.op, call.phase, fallback.reason)) not in warned:
+            warn(key, f"{as_made(call).title} runs on {call.backend}: {fallback}", FallbackWarning)
+
+
+def warn(key: Hashable, message: str, category: type[Warning]) -> None:
+    """Warn at the user's line, and note `key` in `warned` unless the warning is raised as an error."""
+    frame = _calling_frame()
+    module = frame.f_globals.get("__name__", "<unknown>")
+    warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, module=module)
+    warned.add(key)
 
 
 def _calling_frame() -> FrameType:

@@ -11,7 +11,7 @@ from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUBLAS, CUTEDSL, TORCH, Request
 from cutekernels.dispatch.counts import Counter, counter_for
 from cutekernels.dispatch.explain import rehearsal
-from cutekernels.dispatch.records import Call, Fallback
+from cutekernels.dispatch.records import Call, Fallback, as_made
 from cutekernels.dispatch.routes import Route, describe, find_route
 from cutekernels.dispatch.signal import announce
 from cutekernels.dispatch.signature import Implementation, Refusal, Signature, TensorSpec
@@ -28,7 +28,7 @@ _resolve_name = functools.cache(pkgutil.resolve_name)
 @dataclasses.dataclass(frozen=True, slots=True)
 class _RehearsedRoute(Route):
     def run(self, tensors: Sequence[Any]) -> None:
-        self.launch(self.call)
+        self.launch(as_made(self.call))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,19 +1,23 @@
 """A module is patched by giving it a subclass of its own class.
 
-All modules of a class share that subclass, and so one compiled graph. Unlike a bound method on the instance,
-it also survives `torch.save`.
+Modules of one class that get equal changes share that subclass, and so one compiled graph. Unlike a bound
+method on the instance, it also survives `torch.save`.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from cutekernels.integrations.forwards import hides_forward, innermost_slot, is_hub_kernel, is_own, layers
+from cutekernels.dispatch.caller import call_as, caller
+from cutekernels.integrations.forwards import hides_forward, innermost_slot, is_hub_kernel, is_own
 
+_PREFIX = "_cutekernels_"  # Of all that we keep on a patched instance.
 _MARK = "_cutekernels_change"
+_NAME = "_cutekernels_name"
 _HUB_KERNEL = "_cutekernels_hub_kernel"  # Where a Hub kernel waits while its module is patched.
 
 
@@ -21,37 +25,101 @@ class UnsafeError(Exception):
     """Why a change cannot be made."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Change:
-    name: str  # Pickles hold it, so it stays.
+class Promise(NamedTuple):
+    """An op that a patched module runs."""
+
     part: str  # The keyword of `patch` that asks for it.
-    effect: str
-    attributes: Callable[[Any], dict[str, Any]]  # Of the subclass, from the stock class.
-    prove: Callable[[Any], object]  # Raises UnsafeError unless the stock class does what the change assumes.
-    # What to bind on a patched instance when another library binds this forward there.
-    chain: Callable[[Any, Any], Any] = lambda module, forward: forward
-
-    def __post_init__(self) -> None:
-        _CHANGES[self.name] = self
+    op: str
+    always: bool = True  # False if a branch of the module's forward pass decides.
 
 
-_CHANGES: dict[str, Change] = {}
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """What a subclass does differently. Each kind of change has a function that proves it for a module."""
+
+    names: ClassVar[tuple[str, ...]]  # Pickles hold these, so they stay.
+
+    name: str  # One of `names`, or several joined by "+".
+    promises: tuple[Promise, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        _KINDS.update(dict.fromkeys(cls.names, cls))
+
+    @classmethod
+    def revived(cls, module: Module, stock: Any, name: str) -> "Change":
+        """The change for a module that was just unpickled. Raises UnsafeError if it no longer fits."""
+        return cls(name)
+
+    def attributes(self, stock: Any) -> dict[str, Any]:
+        """Of the subclass."""
+        return {}
+
+    def chain(self, module: Module, forward: Any) -> Any:
+        """What to bind on a patched instance when another library binds this forward there."""
+        return forward
+
+
+_KINDS: dict[str, type[Change]] = {}
+
+
+def change_of(module: Module) -> Change | None:
+    return getattr(type(module), _MARK, None)  # Not the instance's: an adapter would pass on its base's.
+
+
+def name_of(module: Module) -> str | None:
+    """A patched module's qualified name."""
+    return vars(module).get(_NAME)
+
+
+def set_name(module: Module, name: str | None) -> None:
+    vars(module)[_NAME] = name
+
+
+def as_caller(module: Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`, and record its calls as the module's."""
+    if is_dynamo_compiling():
+        return function(*args, **kwargs)
+    return call_as(name_of(module), function, *args, **kwargs)
+
+
+def apply_change(module: Module, change: Change) -> None:
+    stock = stock_class(type(module))
+    _become(module, _patched_class(stock, stock.forward, change))
+
+
+def undo_change(module: Module) -> None:
+    if change_of(module) is not None:
+        _become(module, stock_class(type(module)))
+        _forget(module)
 
 
 def revive(stock: Any, change: str) -> Module:
-    """An empty patched module, or a stock one if the installed code no longer admits the change."""
-    try:
-        _CHANGES[change].prove(stock)
-    except UnsafeError:
-        return object.__new__(stock)
-    return object.__new__(patched_class(stock, _CHANGES[change]))
+    """An empty module. Its state makes it patched, or stock if the installed code no longer admits that."""
+    return object.__new__(_reviving_class(stock, change))
 
 
 revive.__module__ = "cutekernels.integrations"  # Pickles of patched models hold that name.
 
 
 @functools.cache
-def patched_class(stock: Any, change: Change) -> Any:
+def _reviving_class(stock: Any, name: str) -> Any:
+    def set_state(module: Module, state: Any) -> None:
+        module.__class__ = stock
+        module.__setstate__(state)
+        try:
+            change = _KINDS[name.partition("+")[0]].revived(module, stock, name)
+        except UnsafeError:
+            _forget(module)
+        else:
+            module.__class__ = _patched_class(stock, stock.forward, change)
+
+    return _subclass(stock, {"__setstate__": set_state})
+
+
+@functools.cache
+def _patched_class(stock: Any, forward: Any, change: Change) -> Any:
+    """`forward` is the stock one. It keys the cache, since another library may replace it."""
+
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
         return revive, (stock, change.name), module.__getstate__()
 
@@ -66,17 +134,29 @@ def patched_class(stock: Any, change: Change) -> Any:
         vars(module).pop(_HUB_KERNEL, None)
         return getattr(stock, "kernel_condition", lambda module: True)(module)
 
-    # Saved configurations and FSDP's wrapping policies go by the class's name.
-    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     methods = {"__reduce_ex__": reduce, "__setattr__": set_attribute, "kernel_condition": kernel_condition}
-    return type(stock)(stock.__name__, (stock,), change.attributes(stock) | names | methods | {_MARK: change})
+    return _subclass(stock, change.attributes(stock) | methods | {_MARK: change, _NAME: None})
+
+
+def _subclass(stock: Any, attributes: dict[str, Any]) -> Any:
+    """Saved configurations and FSDP's wrapping policies go by the class's name."""
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
+    return type(stock)(stock.__name__, (stock,), attributes | names)
 
 
 def while_patched(stock: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
     """A forward that turns into the stock one after `unpatch`, since a wrapper may have kept hold of it."""
 
-    def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
-        return (ours if hasattr(type(self), _MARK) else stock.forward)(self, *args, **kwargs)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(type(self), _MARK):
+            return stock.forward(self, *args, **kwargs)
+        if is_dynamo_compiling():
+            return ours(self, *args, **kwargs)
+        token = caller.set(self._cutekernels_name)
+        try:
+            return ours(self, *args, **kwargs)
+        finally:
+            caller.reset(token)
 
     # torch.compile counts recompilations for each code object.
     forward.__code__ = forward.__code__.replace(co_name=f"{stock.__name__}_forward")
@@ -92,7 +172,12 @@ def stock_class(kind: type) -> Any:
     return type(kind)(kind.__name__, tuple(map(stock_class, kind.__bases__)), dict(vars(kind)))
 
 
-def become(module: Module, kind: Any) -> None:
+def hub_kernel_of(module: Module) -> Any:
+    """The Hub kernel that the module runs, or would run if it were not patched."""
+    return next(filter(is_hub_kernel, map(vars(module).get, (innermost_slot(module), _HUB_KERNEL))), None)
+
+
+def _become(module: Module, kind: Any) -> None:
     """A Hub kernel gives way to a patched class, and returns with a stock one."""
     attributes, slot, is_hidden = vars(module), innermost_slot(module), hides_forward(module)
     kernel = hub_kernel_of(module)
@@ -107,9 +192,9 @@ def become(module: Module, kind: Any) -> None:
         attributes.setdefault(slot, kind.forward.__get__(module))
 
 
-def hub_kernel_of(module: Module) -> Any:
-    """The Hub kernel that the module runs, or would run if it were not patched."""
-    return next(filter(is_hub_kernel, map(vars(module).get, (innermost_slot(module), _HUB_KERNEL))), None)
+def _forget(module: Module) -> None:
+    for name in [name for name in vars(module) if name.startswith(_PREFIX)]:
+        del vars(module)[name]
 
 
 def _bind(module: Any, forward: Any) -> None:
@@ -121,11 +206,3 @@ def _bind(module: Any, forward: Any) -> None:
         attributes.pop("forward", None)
     else:
         attributes["forward"] = getattr(module, _MARK).chain(module, forward)
-
-
-def require_original(stock: Any, library: str, *friends: str) -> None:
-    """The class's forward, with all that wraps it, is the library's own."""
-    for function in layers(stock.forward):
-        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-        if home.partition(".")[0] not in (library, *friends):
-            raise UnsafeError(f"its forward comes from {home}, not from {library}")

@@ -1,92 +1,122 @@
-"""What patched forward passes call.
+"""What rewritten forward passes call.
 
-A fusion looks at its modules on every call. If one has a hook or is not what the kernel computes, the modules
-are called as in the stock model.
+A fusion looks at its modules and tensors on every call. If a module has a hook, or they are not what the op
+takes, it steps aside: it says so, and calls them as the stock model does.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
 from cutekernels.core.tensors import autocast_dtype
-from cutekernels.integrations.families import NormStyle
+from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.forwards import hooks_of
+from cutekernels.integrations.norms import style_of
+from cutekernels.integrations.rotations import RotationStyle, can_rotate
 from cutekernels.ops.glu import geglu, swiglu
-from cutekernels.ops.norm import fused_add_rms_norm, rms_norm
-from cutekernels.ops.rope import qk_norm, rope
+from cutekernels.ops.norm import fused_add_rms_norm
+from cutekernels.ops.rope import qk_norm
 
-STYLE = "_cutekernels_norm_style"  # The attribute of a patched norm's class that holds its NormStyle.
-
-Rotation = Callable[..., tuple[Tensor, Tensor]]
-
-_GATES: dict[tuple[str, str], Callable[[Tensor, Tensor], Tensor]] = {
-    ("torch.nn.modules.activation", "SiLU"): swiglu,
-    ("transformers.activations", "SiLUActivation"): swiglu,
-    ("transformers.activations", "GELUTanh"): geglu,
-    ("transformers.activations", "NewGELUActivation"): geglu,
+_GATES = {
+    ("torch.nn.modules.activation", "SiLU"): "swiglu",
+    ("transformers.activations", "SiLUActivation"): "swiglu",
+    ("transformers.activations", "GELUTanh"): "geglu",
+    ("transformers.activations", "NewGELUActivation"): "geglu",
 }
 
 
-def gate_for(activation: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
-    return _GATES.get((type(activation).__module__, type(activation).__name__))
+def gate_op(activation: Any) -> str | None:
+    """The op that multiplies this activation by another tensor, if there is one."""
+    if activation is F.silu:
+        return "swiglu"
+    kind = type(activation).__module__, type(activation).__name__
+    if kind == ("torch.nn.modules.activation", "GELU"):
+        return "geglu" if activation.approximate == "tanh" else None
+    return _GATES.get(kind)
 
 
-def gate(activation: Module, a: Tensor, b: Tensor) -> Tensor:
-    op = gate_for(activation)
-    if op is None or hooks_of(activation) or a.dtype != b.dtype:
-        return activation(a) * b
-    return op(a, b)
+def gate(op: str, activation: Any, a: Tensor, b: Any) -> Tensor:
+    problem = _activation_problem(op, activation)
+    if problem is None and not (isinstance(b, Tensor) and (a.dtype, a.shape) == (b.dtype, b.shape)):
+        problem = "the two factors differ in dtype or shape"
+    if problem is None:
+        return swiglu(a, b) if op == "swiglu" else geglu(a, b)
+    lose_fusion(op, problem)
+    return activation(a) * b
 
 
-def norm(module: Any, style: NormStyle, x: Tensor) -> Tensor:
-    y = rms_norm(x, module.weight, getattr(module, style.eps), **_keywords(style))
-    return y if _may_keep(x, style, module.weight) else y.to(torch.result_type(y, module.weight))
-
-
-def add_norm(module: Any, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+def add_norm(norm: Any, branch: Any, residual: Any) -> tuple[Tensor, Tensor]:
     """The norm of the sum, and the sum."""
-    style = _style_to_fuse(module, branch)
-    if style is None or not (branch.dtype == residual.dtype or autocast_dtype(branch) is not None):
-        total = residual + branch
-        return module(total), total
-    return fused_add_rms_norm(branch, residual, module.weight, getattr(module, style.eps), **_keywords(style))
+    problem = _terms_problem(branch, residual) or _norm_problem(norm, branch)
+    if problem is None and (style := style_of(norm)) is not None:
+        weight, eps = style.weight_of(norm), style.eps_of(norm)
+        keywords: dict[str, Any] = {"offset": style.offset, "casting_mode": style.casting_mode}
+        return fused_add_rms_norm(branch, residual, weight, eps, **keywords)
+    lose_fusion("fused_add_rms_norm", str(problem))
+    total = residual + branch
+    return norm(total), total
 
 
-def rotate(
-    stock: Rotation, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads: int = 1
-) -> tuple[Tensor, Tensor]:
-    """`heads` is the dimension of `q` and `k` that counts them."""
-    if q.dtype != k.dtype or cos.requires_grad:
-        return stock(q, k, cos, sin, unsqueeze_dim=heads)
-    return rope(q, k, cos, sin, unsqueeze_dim=heads)
+def rotate(style: RotationStyle, stock: Callable[..., Any], *tensors: Any, **keywords: Any) -> Any:
+    if (rotated := style.run(*tensors)) is not None:
+        return rotated
+    lose_fusion("rope", "its tables need a gradient, or its tensors differ in dtype or shape")
+    return stock(*tensors, **keywords)
 
 
 def norm_rotate(
-    stock: Rotation, q_norm: Any, k_norm: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads: int
+    rotation: RotationStyle,
+    stock: Callable[..., Any],
+    norms: tuple[Any, Any],
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    heads: int,
 ) -> tuple[Tensor, Tensor]:
-    style = _style_to_fuse(q_norm, q)
-    if style is not None and style == _style_to_fuse(k_norm, k) and q.dtype == k.dtype:
-        eps = getattr(q_norm, style.eps)
-        if eps == getattr(k_norm, style.eps) and not cos.requires_grad:
-            weights = q_norm.weight, k_norm.weight
-            return qk_norm(q, k, *weights, eps, **_keywords(style), cos=cos, sin=sin, unsqueeze_dim=heads)
-    return rotate(stock, q_norm(q), k_norm(k), cos, sin, heads)
+    """`heads` is the dimension of `q` and `k` that counts them. In the results it is 1."""
+    (q_norm, k_norm), style = norms, style_of(norms[0])
+    problem = _norm_problem(q_norm, q) or _norm_problem(k_norm, k)
+    if problem is None and style is not None:
+        fits = (q.ndim, k.ndim, cos.ndim) == (4, 4, 3) and can_rotate(q, k, cos, sin, heads)
+        eps = style.eps_of(q_norm)
+        if (
+            fits
+            and rotation.keeps_dtype(q, cos)
+            and style == style_of(k_norm)
+            and eps == style.eps_of(k_norm)
+        ):
+            keywords: dict[str, Any] = {"offset": style.offset, "casting_mode": style.casting_mode}
+            weights = style.weight_of(q_norm), style.weight_of(k_norm)
+            q, k = qk_norm(q, k, *weights, eps, **keywords, cos=cos, sin=sin, unsqueeze_dim=heads)
+            return _heads_first(q, heads), _heads_first(k, heads)
+    lose_fusion("qk_norm", problem or "the two norms differ, or one pass cannot take these tensors")
+    return rotate(rotation, stock, _heads_first(q_norm(q), heads), _heads_first(k_norm(k), heads), cos, sin)
 
 
-def _style_to_fuse(module: Any, x: Tensor) -> NormStyle | None:
-    style = getattr(type(module), STYLE, None)  # Not the instance's: an adapter would pass on its base's.
-    return (
-        style if style is not None and not hooks_of(module) and _may_keep(x, style, module.weight) else None
-    )
+def _heads_first(x: Tensor, heads: int) -> Tensor:
+    return x if heads == 1 else x.transpose(1, 2)
 
 
-def _may_keep(x: Tensor, style: NormStyle, weight: Tensor) -> bool:
-    """Llama's norm widens to its weight's dtype. Under autocast, the next product would only narrow that."""
-    return x.dtype == weight.dtype or style.casting_mode != "llama" or autocast_dtype(x) is not None
+def _activation_problem(op: str, activation: Any) -> str | None:
+    if gate_op(activation) != op:
+        return "the activation was replaced after cutekernels.patch"
+    return "the activation has a hook" if isinstance(activation, Module) and hooks_of(activation) else None
 
 
-def _keywords(style: NormStyle) -> dict[str, Any]:
-    return {"offset": style.offset, "casting_mode": style.casting_mode}
+def _terms_problem(branch: Any, residual: Any) -> str | None:
+    if not (isinstance(branch, Tensor) and isinstance(residual, Tensor) and branch.shape == residual.shape):
+        return "the two terms differ in shape"
+    is_mixed = branch.dtype != residual.dtype and autocast_dtype(branch) is None
+    return "the two terms differ in dtype" if is_mixed else None
+
+
+def _norm_problem(norm: Any, x: Tensor) -> str | None:
+    if (style := style_of(norm)) is None or style.op != "rms_norm":
+        return "the norm was replaced after cutekernels.patch"
+    if hooks_of(norm):
+        return "the norm has a hook"
+    return None if style.keeps_dtype(norm, x) else "the norm's weight has another dtype than its input"

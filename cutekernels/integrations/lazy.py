@@ -1,6 +1,7 @@
 """Logits that are computed only if someone reads them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -58,11 +59,17 @@ class LazyLogits:
     def __repr__(self) -> str:
         return f"LazyLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
+    # What a model does to its logits before its loss is noted, for the fused loss to apply.
+
     def float(self) -> "LazyLogits":
         """Accelerate calls this on every output."""
         return LazyLogits(self._projection, (*self._operations, ("float",)))
 
-    # The model's own softcapping, which comes before its loss, is noted for the fused loss to apply.
+    def contiguous(self, *args: Any, **kwargs: Any) -> Any:
+        return self._tensor().contiguous(*args, **kwargs) if args or kwargs else self._note("contiguous")
+
+    def tanh(self) -> Any:
+        return self._note("tanh")
 
     def __truediv__(self, other: Any) -> Any:
         return self._note("div", other)
@@ -70,15 +77,18 @@ class LazyLogits:
     def __mul__(self, other: Any) -> Any:
         return self._note("mul", other)
 
+    __rmul__ = __mul__
+
     def _note(self, name: str, *args: Any) -> Any:
-        if self._projection.loss is None and all(isinstance(arg, (int, float)) for arg in args):
+        is_open = self._projection.loss is None and self._projection.value is None
+        if is_open and all(isinstance(arg, (int, float)) for arg in args):
             return LazyLogits(self._projection, (*self._operations, (name, *args)))
         return getattr(self._tensor(), name)(*args)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and len(args) == 1 and not kwargs:
-            return args[0]._note("tanh")
+            return args[0].tanh()
         args, kwargs = tree_map_only(cls, cls._tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -116,12 +126,21 @@ for _operator in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_COMPARI
         setattr(LazyLogits, f"__{_operator}__", _forwarding(f"__{_operator}__"))
 
 
-def unread_projection(logits: Any) -> tuple[Projection, float | None] | None:
-    """The projection and the softcap, if these logits are no more than that and have not been computed."""
+def unread_projection(logits: Any) -> tuple[Projection, dict[str, Any]] | None:
+    """The projection and the fused loss's keywords, if those give these logits and none were computed."""
     if not isinstance(logits, LazyLogits) or logits._projection.value is not None:
         return None
-    operations = logits._operations
-    if not operations:
-        return logits._projection, None
-    cap = operations[0][-1]
-    return (logits._projection, cap) if operations == (("div", cap), ("tanh",), ("mul", cap)) else None
+    # The logits z become `cap * tanh(z * numerator / denominator)`, or with no tanh just that argument.
+    numerator, denominator, cap = 1.0, 1.0, None
+    for name, *args in logits._operations:
+        if (args and not 0 < args[0] < math.inf) or (name == "tanh" and cap is not None):
+            return None
+        if name == "tanh":
+            cap = 1.0
+        elif args and cap is not None:
+            cap = cap * args[0] if name == "mul" else cap / args[0]
+        elif name == "mul":
+            numerator *= args[0]
+        elif name == "div":
+            denominator *= args[0]
+    return logits._projection, {"softcap": cap, "logit_scale": numerator * (cap or 1.0) / denominator}

@@ -1,6 +1,7 @@
 """`patch` and `unpatch`."""
 
 import functools
+import warnings
 from typing import Any
 
 from torch.nn import Module
@@ -8,17 +9,10 @@ from torch.nn import Module
 from cutekernels.core.checks import check_choice, check_flag, check_integer
 from cutekernels.dispatch.choice import current
 from cutekernels.dispatch.signal import FallbackError
-from cutekernels.integrations import causal_lm, changes
-from cutekernels.integrations.classes import (
-    Change,
-    UnsafeError,
-    become,
-    hub_kernel_of,
-    patched_class,
-    stock_class,
-)
-from cutekernels.integrations.head import DEFERS, head_problem
-from cutekernels.integrations.report import Applied, PatchReport, Skipped
+from cutekernels.integrations import causal_lm, trainers
+from cutekernels.integrations.classes import apply_change, set_name, undo_change
+from cutekernels.integrations.report import PatchReport
+from cutekernels.integrations.survey import Survey
 
 
 class PatchError(FallbackError):
@@ -26,7 +20,7 @@ class PatchError(FallbackError):
 
 
 def patch(
-    model: Module,
+    model: Any,
     *,
     norm: bool = True,
     mlp: bool = True,
@@ -35,93 +29,84 @@ def patch(
     logits: str = "lazy",
     chunk_size: int | None = None,
     skip_ignored: bool = False,
+    experts: bool | None = None,
 ) -> PatchReport:
     """Make this one model run its norms, gated MLPs, rotary embeddings and loss on cutekernels.
 
     Its parameters and state dict stay as they are. A later call replaces the earlier one's choices.
 
     Args:
+        model: A module; or a trainer of transformers or TRL, with its reference or teacher and their heads.
         logits: What a call with labels returns. "lazy": in training, a stand-in that is computed on first
             use. "always": the tensor, so the loss is not fused with the head. "never": none.
         chunk_size, skip_ignored: Those of `fused_linear_cross_entropy`.
+        experts: None patches them where that applies. With True, a skip is an error under `strict`.
     """
-    _check_model(model)
+    models = _models_in(model)
     flags = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss}
     parts = {part for part, wanted in flags.items() if check_flag(part, wanted)}
+    optional = {"experts": experts}
+    demanded = {part for part, wanted in optional.items() if wanted is not None and check_flag(part, wanted)}
+    parts |= demanded | {part for part, wanted in optional.items() if wanted is None}
     check_choice("logits", logits, ("lazy", "always", "never"))
     options = {
         "logits": logits,
         "chunk_size": None if chunk_size is None else check_integer("chunk_size", chunk_size, 1),
         "skip_ignored": check_flag("skip_ignored", skip_ignored),
     }
-    swaps, report = _survey(model, parts, fuses=logits != "always")
-    if report.skipped and current.request.strict:
-        first = report.skipped[0]
-        raise PatchError(f"cannot patch the {first}. Pass {first.part}=False, or use strict=False.")
-    unpatch(model)
-    for module, change in swaps:
-        become(module, patched_class(stock_class(type(module)), change))
-        if change is causal_lm.MODEL:
-            causal_lm.install(module, options)
+    report = _patch_all(models, parts, demanded, options, undone=model)
+    if trainers.is_trainer(model):
+        report = trainers.install(
+            model, report, lambda new: _patch_all({"": new}, parts, demanded, options, new)
+        )
+    if not report.applied:
+        why = (
+            f"it skipped the {report.skipped[0]}"
+            if report.skipped
+            else "it found none of the parts asked for"
+        )
+        warnings.warn(
+            f"cutekernels.patch changed nothing in this {type(model).__name__}: {why}", stacklevel=2
+        )
     return report
 
 
-def unpatch(model: Module) -> None:
-    """Undo `patch`. A model that is not patched stays as it is."""
-    _check_model(model)
-    for module in model.modules():
-        causal_lm.uninstall(module)
-        if (stock := stock_class(type(module))) is not type(module):
-            become(module, stock)
-            vars(module).pop(DEFERS, None)
+def unpatch(model: Any) -> None:
+    """Undo `patch`. A model or trainer that is not patched stays as it is."""
+    for each in _models_in(model).values():
+        for module in each.modules():
+            causal_lm.uninstall(module)
+            undo_change(module)
+    if trainers.is_trainer(model):
+        trainers.uninstall(model)
 
 
-def _check_model(model: Any) -> None:
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+def _models_in(model: Any) -> dict[str, Module]:
+    if isinstance(model, Module):
+        return {"": model}
+    if trainers.is_trainer(model):
+        return trainers.models_of(model)
+    raise TypeError(f"model must be a torch.nn.Module or a transformers.Trainer; got {type(model).__name__}")
 
 
-def _survey(model: Module, parts: set[str], fuses: bool) -> tuple[list[tuple[Module, Change]], PatchReport]:
-    """The changes to make. Makes none."""
-    prove = functools.cache(lambda change, stock: change.prove(stock))
-    swaps, applied, skipped = [], [], []
-    for name, module in model.named_modules():
-        stock = stock_class(type(module))
-        change = changes.change_for(stock)
-        part = change.part if change else changes.part_resembled(module)
-        if part is None or part not in parts:
-            continue
-        entry = part, name, changes.name_of(module)
-        try:
-            if change is None:
-                raise UnsafeError(changes.why_unknown(module))
-            prove(change, stock)
-            changes.check_instance(module, stock, change)
-        except UnsafeError as error:
-            skipped.append(Skipped(*entry, str(error)))
-            continue
-        swaps.append((module, change))
-        if change.part == "mlp":
-            swaps.append((changes.activation_of(module), changes.ACTIVATION))
-        effect = change.effect
-        if change is causal_lm.MODEL:
-            problem = head_problem(module.lm_head) if fuses else None
-            if problem:
-                skipped.append(Skipped(*entry, f"the fused loss, because {problem}"))
-            if problem or not fuses:
-                effect = "cross_entropy on the full logits"
-        applied.append(Applied(*entry, effect))
-    return swaps, PatchReport(tuple(applied), tuple(skipped), _notes(model, swaps))
-
-
-def _notes(model: Module, swaps: list[tuple[Module, Change]]) -> tuple[str, ...]:
-    # transformers binds Hub kernels when the model is next put in training or evaluation mode on a GPU.
-    awaited = any(vars(module).get("_use_kernels") for module in model.modules())
-    displaced = (
-        type(module).__name__
-        for module, _ in swaps
-        if hub_kernel_of(module) or (awaited and hasattr(module, "kernel_layer_name"))
-    )
-    if not (names := ", ".join(dict.fromkeys(displaced))):
-        return ()
-    return (f"Until unpatch, cutekernels runs in place of any Hub kernel for {names}.",)
+def _patch_all(
+    models: dict[str, Module], parts: set[str], demanded: set[str], options: dict[str, Any], undone: Any
+) -> PatchReport:
+    """Nothing changes until every model has been surveyed. Then `undone` loses any earlier patch."""
+    surveys = {name: Survey(model, parts, options["logits"] != "always") for name, model in models.items()}
+    for name, survey in surveys.items() if current.request.strict else ():
+        for skip, is_plain in survey.skips(name):
+            if is_plain or skip.part in demanded:
+                raise PatchError(f"cannot patch the {skip}. Pass {skip.part}=False, or use strict=False.")
+    report = functools.reduce(PatchReport.joined, (survey.report(name) for name, survey in surveys.items()))
+    unpatch(undone)
+    for survey in surveys.values():
+        changed = [
+            (name, module) for name, module in survey.model.named_modules() if module in survey.changes
+        ]
+        for name, module in changed:
+            apply_change(module, survey.changes[module])
+            set_name(module, name)
+            if isinstance(survey.changes[module], causal_lm.LanguageModel):
+                causal_lm.install(module, options)
+    return report

@@ -11,11 +11,16 @@ from torch import Tensor
 
 from cutekernels._compat import is_forward_ad_enabled, version_of
 from cutekernels.core.sharded import is_sharded
+from cutekernels.dispatch.counts import lose_fusion
+from cutekernels.integrations.classes import as_caller
 from cutekernels.integrations.forwards import hooks_of
 
-Criterion = Callable[
-    [Tensor, Tensor, Tensor | None], Tensor
-]  # Of the hidden states, the weight and the bias.
+# Of the hidden states, the weight and the bias.
+Criterion = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def lose_loss(problem: str) -> None:
+    lose_fusion("fused_linear_cross_entropy", f"it builds the full logits, because {problem}")
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,7 +58,7 @@ class Projection:
 
         def measure(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             self._seen = _Seen(weight, bias, weight.detach()[:, 0].clone(), self._versions(weight, bias))
-            self.loss = criterion(hidden, weight, bias)
+            self.loss = as_caller(self.head, criterion, hidden, weight, bias)
             return self.loss
 
         loss = self._call_head(measure)
@@ -98,6 +103,10 @@ class Projection:
             if is_sharded(self.head.weight) and not self._is_hooked:
                 raise _too_late(
                     "FSDP had sharded the head's weight again", "Apply fully_shard to the head too"
+                )
+            if self.loss is None and getattr(self.head, "_cutekernels_defers", False):
+                as_caller(
+                    self.head, lose_loss, "the model reads them before its loss, or has a loss of its own"
                 )
             if self._seen is None or self._is_hooked:
                 self.value = self._call_head(self._project)

@@ -9,7 +9,7 @@ from cutekernels.dispatch.tables import Footnotes, Tabular
 
 
 class Applied(NamedTuple):
-    part: str  # "norm", "mlp", "rope" or "loss".
+    part: str  # The keyword of `patch` that asks for it.
     module: str  # As in `named_modules`.
     kind: str  # The name of its class.
     effect: str
@@ -35,6 +35,10 @@ class PatchReport(Tabular):
 
     columns = ("part", "class", "modules", "outcome")
     nothing = "nothing to patch"
+
+    def joined(self, other: "PatchReport") -> "PatchReport":
+        notes = tuple(dict.fromkeys(self.notes + other.notes))
+        return PatchReport(self.applied + other.applied, self.skipped + other.skipped, notes)
 
     def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
         lines = [(each.part, each.kind, f"patched: {each.effect}") for each in self.applied]

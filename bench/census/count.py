@@ -1,0 +1,52 @@
+"""The census of one model type."""
+
+import warnings
+from typing import Any
+
+import torch
+
+import cutekernels as ck
+from bench.census.small import small_model
+from cutekernels.cli import models
+from cutekernels.cli.reports import first_line
+
+PARTS = ("loss", "norm", "mlp", "rope", "experts")
+FUSED = "fused_linear_cross_entropy"
+
+
+def count(model_type: str, device: str = "cpu", dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+    """A type that cannot be trained small is only patched, at its default size on the meta device."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            model = small_model(model_type, dtype, device)
+            batch = models.random_batch(model.config, (2, 32), device)
+            model(**batch).loss.backward()
+        except Exception as small:  # The stock model's failure, which is no finding about the patch.
+            try:
+                model = models.build(transformers.AutoConfig.for_model(model_type), dtype, "meta")
+            except Exception as whole:
+                return {"type": model_type, "outcome": "not built", "problem": first_line(whole)}
+            return _facts(model_type, ck.patch(model)) | {"outcome": "not run", "problem": first_line(small)}
+        report = ck.patch(model)
+        if not report.applied:
+            return _facts(model_type, report) | {"outcome": "not patched"}
+        result = ck.verify(model, batch)
+    facts = _facts(model_type, report) | {"ops": sorted({call.op.partition(".")[0] for call in result.calls})}
+    return facts | (
+        {"outcome": "verified"} if result.passed else {"outcome": "FAILED", "problem": str(result)}
+    )
+
+
+def _facts(model_type: str, report: ck.PatchReport) -> dict[str, Any]:
+    def state(part: str) -> str:
+        applied = any(
+            each.part == part and (part != "loss" or each.effect == FUSED) for each in report.applied
+        )
+        skipped = any(each.part == part for each in report.skipped)
+        return {(True, False): "yes", (True, True): "some", (False, True): "no"}.get((applied, skipped), "-")
+
+    skips = dict.fromkeys(f"{each.kind}: {each.reason}" for each in report.skipped if each.part != "experts")
+    return {"type": model_type, "parts": {part: state(part) for part in PARTS}, "skipped": list(skips)}

@@ -1,0 +1,78 @@
+"""Runs a model on meta tensors, which have shapes and no values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+
+def _no_indices(tensor: Tensor, as_tuple: bool = False) -> Any:
+    indices = tensor.new_empty((0, tensor.ndim), dtype=torch.int64)
+    return indices.unbind(1) if as_tuple else indices
+
+
+# A model asks for values mostly to find a shortcut, such as a mask with no padding. It finds none.
+_ANSWERS: dict[Any, Callable[..., Any]] = {
+    Tensor.__bool__: lambda tensor: False,
+    Tensor.__contains__: lambda tensor, element: False,
+    Tensor.item: lambda tensor: False if tensor.dtype == torch.bool else 0,
+    Tensor.nonzero: _no_indices,
+    torch.nonzero: _no_indices,
+}
+_AUTOCAST = {F.linear, F.scaled_dot_product_attention, torch.matmul, Tensor.matmul, Tensor.__matmul__}
+
+
+def on_meta(tensor: Tensor) -> Tensor:
+    """With the same strides and alignment."""
+    elements = tensor.untyped_storage().nbytes() // tensor.itemsize
+    storage = torch.empty(elements, dtype=tensor.dtype, device="meta")
+    view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return view.detach().requires_grad_(tensor.requires_grad)
+
+
+def with_meta_state(model: Module, function: Callable[[], None]) -> None:
+    """Call `function` while meta tensors stand in for the model's parameters and buffers."""
+    holder = _Holder(model, function)
+    state = {name: on_meta(tensor) for name, tensor in (*holder.named_parameters(), *holder.named_buffers())}
+    torch.func.functional_call(holder, state, ())
+
+
+class _Holder(Module):
+    def __init__(self, model: Module, function: Callable[[], None]) -> None:
+        super().__init__()
+        self.model, self.forward = model, function
+
+
+class WithoutValues(TorchFunctionMode):
+    """Answers a model's questions about values, and does for its products what autocast would."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _ANSWERS and args[0].is_meta:
+            return _ANSWERS[function](*args, **kwargs or {})
+        if function.__name__ == "_grouped_mm":  # On meta tensors it takes bf16 alone.
+            return function(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(
+                args[0].dtype
+            )
+        if function in _AUTOCAST and (dtype := autocast_dtype_on(self._device_type)):
+            args = [
+                each.to(dtype) if isinstance(each, Tensor) and each.is_floating_point() else each
+                for each in args
+            ]
+        try:
+            return function(*args, **kwargs or {})
+        except NotImplementedError as error:
+            raise ValueError(
+                f"op needs values for {function.__name__}. Run it under cutekernels.trace() instead."
+            ) from error
+
+
+def autocast_dtype_on(device_type: str) -> torch.dtype | None:
+    is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None

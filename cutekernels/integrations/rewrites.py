@@ -1,0 +1,208 @@
+"""The statements that `patch` replaces in a forward pass, in whatever module they stand."""
+
+import ast
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from cutekernels.integrations import drafts, rotations
+from cutekernels.integrations.classes import Change, Promise, UnsafeError, while_patched
+from cutekernels.integrations.drafts import Draft, Match
+from cutekernels.integrations.fusions import gate_op
+from cutekernels.integrations.norms import NormStyle, style_of
+from cutekernels.integrations.probes import remembered
+
+
+class Child(NamedTuple):
+    """What the rules know of one of a module's children."""
+
+    kind: str = ""  # The name of its class.
+    gate: str | None = None  # For an activation, the op that multiplies it by another tensor.
+    overwrites: bool = False  # Whether it works in place.
+    norm: NormStyle | None = None  # For an RMSNorm that is patched.
+
+
+Children = Mapping[str, Child]
+
+
+def _child(node: ast.AST, children: Children) -> Child:
+    is_child = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+    return children.get(ast.unparse(node).removeprefix("self."), Child()) if is_child else Child()
+
+
+def _gates(draft: Draft, children: Children) -> Iterator[Promise]:
+    """The factors stay in their order, since an adapter's dropout may draw random numbers in each."""
+    strangers = []
+    for before, factors in (("ACT(A) * B", "A, B"), ("B * ACT(A)", "b=B, a=A")):
+        for match in draft.find(before):
+            child = _child(match["ACT"], children)
+            op = child.gate or gate_op(draft.global_value(match["ACT"]))
+            is_scalar = isinstance(match["B"], (ast.Constant, ast.Attribute))
+            if op and not is_scalar and (isinstance(match["A"], ast.Call) or not child.overwrites):
+                match.replace(f"fusions.gate({op!r}, ACT, {factors})")
+                yield Promise("mlp", op, match.always)
+            elif not op and re.search("act", ast.unparse(match["ACT"])) and child.kind:
+                strangers.append(child.kind)
+    if strangers:
+        raise UnsafeError(f"its activation, {strangers[0]}, is neither SiLU nor the tanh GELU")
+
+
+def _residual_norms(draft: Draft, children: Children) -> Iterator[Promise]:
+    for total in ("RESIDUAL + BRANCH", "BRANCH + RESIDUAL"):
+        for match in draft.find(f"X = {total}\nRESIDUAL = X\nX = NORM(X)"):
+            if _child(match["NORM"], children).norm and _are_variables(match, "X", "RESIDUAL"):
+                match.replace("X, RESIDUAL = fusions.add_norm(NORM, BRANCH, RESIDUAL)")
+                yield Promise("norm", "fused_add_rms_norm", match.always)
+
+
+_NORMS_THEN_ROTATION = {
+    """
+    Q = Q_NORM(Q_HEADS).transpose(1, 2)
+    K = K_NORM(K_HEADS).transpose(1, 2)
+    V = V_HEADS
+    COS, SIN = TABLES
+    Q, K = ROTATE(Q, K, COS, SIN)
+    """: """
+    Q = Q_HEADS
+    K = K_HEADS
+    V = V_HEADS
+    COS, SIN = TABLES
+    Q, K = fusions.norm_rotate(STYLE, ROTATE, (Q_NORM, K_NORM), Q, K, COS, SIN, heads=2)
+    """,
+    """
+    Q = Q_NORM(Q)
+    K = K_NORM(K)
+    COS, SIN = TABLES
+    Q, K = ROTATE(Q, K, COS, SIN)
+    """: """
+    COS, SIN = TABLES
+    Q, K = fusions.norm_rotate(STYLE, ROTATE, (Q_NORM, K_NORM), Q, K, COS, SIN, heads=1)
+    """,
+}
+
+
+def _rotations(draft: Draft, children: Children) -> Iterator[Promise]:
+    for before, after in _NORMS_THEN_ROTATION.items():
+        for match in draft.find(before):
+            norms = _child(match["Q_NORM"], children).norm, _child(match["K_NORM"], children).norm
+            if (
+                norms[0]
+                and norms[0] == norms[1]
+                and _is_rotation(draft, match["ROTATE"])
+                and _may_wait(match)
+            ):
+                style = _style(draft, match["ROTATE"], 4, [])
+                if style.is_usual:
+                    match["STYLE"] = draft.constant(style)
+                    match.replace(after)
+                    yield Promise("rope", "qk_norm", match.always)
+    for match in draft.find("CALL"):
+        if isinstance(call := match["CALL"], ast.Call) and _is_rotation(draft, call.func):
+            style = _style(draft, call.func, len(call.args), call.keywords)
+            ours = ast.parse("fusions.rotate", mode="eval").body
+            match.replace(ast.Call(ours, [draft.constant(style), call.func, *call.args], call.keywords))
+            yield Promise("rope", "rope", match.always)
+
+
+def _is_rotation(draft: Draft, callee: ast.AST) -> bool:
+    """Only a hint of which functions are worth a probe."""
+    return bool(re.search("apply.*(rot|rope)", ast.unparse(callee)) and callable(draft.global_value(callee)))
+
+
+def _style(draft: Draft, callee: ast.AST, count: int, keywords: list[ast.keyword]) -> rotations.RotationStyle:
+    constants = tuple((str(k.arg), k.value.value) for k in keywords if isinstance(k.value, ast.Constant))
+    if len(constants) < len(keywords):
+        raise UnsafeError(f"it calls {ast.unparse(callee)} with keywords that a probe cannot give")
+    return rotations.find_style(draft.global_value(callee), ast.unparse(callee), count, constants)
+
+
+def _may_wait(match: Match) -> bool:
+    """Whether nothing between the norms and the rotation reads or replaces their results."""
+    between = [match[name] for name in ("K_HEADS", "V", "V_HEADS", "COS", "SIN", "TABLES") if name in match]
+    names = [{node.id for node in ast.walk(each) if isinstance(node, ast.Name)} for each in between]
+    q, k = ast.unparse(match["Q"]), ast.unparse(match["K"])
+    early = "K_HEADS" in match  # It may read K, which it replaces.
+    return _are_variables(match, "Q", "K") and all(
+        q not in read and (k not in read or (early and index == 0)) for index, read in enumerate(names)
+    )
+
+
+def _are_variables(match: Match, *names: str) -> bool:
+    return len({match[name].id for name in names if isinstance(match[name], ast.Name)}) == len(names)
+
+
+class _Rule(NamedTuple):
+    part: str
+    apply: Callable[[Draft, Children], Iterator[Promise]]
+
+
+_RULES = {
+    "mlp": _Rule("mlp", _gates),
+    "attention": _Rule("rope", _rotations),
+    "layer": _Rule("norm", _residual_norms),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewrite(Change):
+    names = tuple(_RULES)
+
+    source: str = ""
+    constants: tuple[Any, ...] = ()
+
+    @classmethod
+    def revived(cls, module: Module, stock: Any, name: str) -> Change:
+        change, _ = find_rewrite(module, stock, {_RULES[each].part for each in name.split("+")}, style_of)
+        if change is None:
+            raise UnsafeError("no rule fits")
+        return change
+
+    def attributes(self, stock: Any) -> dict[str, Any]:
+        return {"forward": while_patched(stock, drafts.compiled(stock.forward, self.source, self.constants))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation(Change):
+    """It keeps its forward. Being patched only keeps a Hub kernel from being bound to it."""
+
+    names = ("activation",)
+
+
+def find_rewrite(
+    module: Module, stock: Any, parts: Collection[str], norm_style: Callable[[Module], NormStyle | None]
+) -> tuple[Rewrite | None, dict[str, str]]:
+    """The rewrite for these parts, if any rule fits; and why not, for each part that has a reason.
+
+    Raises UnsafeError if the forward pass cannot be rewritten at all.
+    """
+
+    def described(child: Module) -> Child:
+        style = norm_style(child)
+        rms = style if style is not None and style.op == "rms_norm" else None
+        return Child(type(child).__name__, gate_op(child), vars(child).get("inplace") is True, rms)
+
+    children = tuple((name, described(child)) for name, child in module.named_children())
+    return _rewrite(stock.forward, frozenset(parts), children)
+
+
+@remembered
+def _rewrite(
+    forward: Any, parts: frozenset[str], children: tuple[tuple[str, Child], ...]
+) -> tuple[Rewrite | None, dict[str, str]]:
+    """A rule that fails halfway spoils its draft, so the others start again without it."""
+    draft = Draft(forward)
+    promises: dict[str, list[Promise]] = {}
+    for name, rule in _RULES.items():
+        try:
+            if rule.part in parts and (found := list(rule.apply(draft, dict(children)))):
+                promises[name] = found
+        except UnsafeError as error:
+            change, reasons = _rewrite(forward, parts - {rule.part}, children)
+            return change, reasons | {rule.part: str(error)}
+    if not promises:
+        return None, {}
+    distinct = tuple(dict.fromkeys(promise for found in promises.values() for promise in found))
+    return Rewrite("+".join(promises), distinct, draft.source, tuple(draft.constants)), {}

@@ -1,0 +1,237 @@
+"""`verify`: a patched model against itself unpatched, on the user's own batch."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from cutekernels.dispatch.counts import summary
+from cutekernels.dispatch.records import Fallback, Trace, trace
+from cutekernels.dispatch.tables import Footnotes, Tabular
+from cutekernels.integrations import trl
+from cutekernels.integrations.causal_lm import LanguageModel, lazy_in_any_mode
+from cutekernels.integrations.classes import change_of, set_name
+from cutekernels.integrations.passes import Dither, Results, Runner, state_kept
+from cutekernels.integrations.patching import unpatch
+
+_DITHERED_PASSES = 2
+_SMALLEST_BOUND = 1e-4  # The kernels' fp32 functions are accurate to a few units in the last place.
+_SHOWN = 5
+
+
+class Difference(NamedTuple):
+    """Between the patched and the stock model, relative to the stock value's norm."""
+
+    name: str  # "loss", or a parameter's.
+    error: float
+    bound: float
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.bound
+
+
+class Missing(NamedTuple):
+    """An op that the patch promised, and that did not run."""
+
+    module: str
+    op: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Verification(Tabular):
+    loss: Difference
+    gradients: tuple[Difference, ...]  # The nearest to its bound, or the furthest past it, comes first.
+    missing: tuple[Missing, ...]
+    fallbacks: Mapping[str, tuple[Fallback, ...]]  # By module.
+    calls: Trace  # Of the patched pass.
+    is_patched: bool
+
+    columns = ("", "difference", "bound", "outcome")
+
+    @property
+    def passed(self) -> bool:
+        agree = all(each.agrees for each in (self.loss, *self.gradients))
+        return self.is_patched and agree and not self.missing
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def verdict(self) -> str:
+        if not self.is_patched:
+            return "FAILED: the model has no patch. Call cutekernels.patch(model) first."
+        wrong = sum(not each.agrees for each in self.gradients)
+        loss = "agrees" if self.loss.agrees else "differs"
+        return (
+            f"{'Passed' if self.passed else 'FAILED'}: the loss {loss}, "
+            f"{len(self.gradients) - wrong} of {len(self.gradients)} gradients agree, "
+            f"and {len(self.missing) or 'none'} of the promised ops failed to run."
+        )
+
+    def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
+        for each in (self.loss, *self.gradients[:_SHOWN]):
+            yield each.name, f"{each.error:.1e}", f"{each.bound:.1e}", "agrees" if each.agrees else "DIFFERS"
+        events = [(each.module, "NOT RUN", f"{each.op}: {each.reason}") for each in self.missing]
+        events += [
+            (module, "fallback", str(each)) for module, found in self.fallbacks.items() for each in found
+        ]
+        for outcome, note in dict.fromkeys(event[1:] for event in events):
+            first, *others = (event[0] or "the model" for event in events if event[1:] == (outcome, note))
+            yield (
+                first + (f" and {len(others)} more" if others else ""),
+                "",
+                "",
+                f"{outcome} {notes.mark(note)}",
+            )
+        notes.add(self.verdict)
+
+
+def verify(
+    model: Module, batch: Mapping[str, Any], *, loss: Callable[[Any], Any] | None = None
+) -> Verification:
+    """Run `model(**batch)` and its backward pass as patched and as stock, and compare them.
+
+    The model is left as it was. `loss` maps the outputs to a scalar, and by default takes their `.loss`.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, such as trainer.model; got {type(model).__name__}")
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"batch must map the model's keywords to their values; got {type(batch).__name__}")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss must be a function of the model's outputs; got {loss!r}")
+    patched = {
+        name: (module, change) for name, module in model.named_modules() if (change := change_of(module))
+    }
+    runner = Runner(model, batch, loss or (lambda outputs: getattr(outputs, "loss", None)))
+    with state_kept(model), torch.compiler.set_stance("force_eager"):  # Compiled graphs name no module.
+        for name, (module, _) in patched.items():
+            set_name(module, name)
+        lost_before = summary().lost
+        with lazy_in_any_mode(model), trace() as calls:
+            found = runner.run()
+        lost = {
+            each[:2]: each.reason for each, count in summary().lost.items() if count != lost_before.get(each)
+        }
+        with _unpatched(model):
+            wanted = runner.run()
+            dithers = [Dither(seed) for seed in range(_DITHERED_PASSES)]
+            noise = [
+                _errors(_dithered(runner, each, [m for m, _ in patched.values()]), wanted) for each in dithers
+            ]
+    differences = _differences(found, wanted, noise, max(dithers[0].eps, _SMALLEST_BOUND))
+    called = {name: change for name, (module, change) in patched.items() if module in dithers[0].called}
+    fallbacks: dict[str, tuple[Fallback, ...]] = {}
+    for call in (call for call in calls if call.fallbacks):
+        fallbacks[call.module or ""] = tuple(
+            dict.fromkeys(fallbacks.get(call.module or "", ()) + call.fallbacks)
+        )
+    return Verification(
+        loss=differences.pop("loss"),
+        gradients=tuple(sorted(differences.values(), key=lambda each: -each.error / each.bound)),
+        missing=tuple(_missing(called, batch, calls, lost)),
+        fallbacks=fallbacks,
+        calls=calls,
+        is_patched=any(change.promises for _, change in patched.values()),
+    )
+
+
+@contextlib.contextmanager
+def _unpatched(model: Module) -> Iterator[None]:
+    """`state_kept` puts the patch back, but for TRL's forward, which is no attribute."""
+    rerouted = [forward for each in model.modules() if trl.is_rerouted(forward := trl.forward_of(each))]
+    unpatch(model)
+    try:
+        yield
+    finally:
+        for forward in rerouted:
+            trl.reroute_head(forward)
+
+
+def _dithered(runner: Runner, dither: Dither, modules: Sequence[Module]) -> Results:
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(dither))
+        return runner.run()
+
+
+class _Error(NamedTuple):
+    """Both are relative to the stock value's norm."""
+
+    whole: float
+    scale: float  # The part that lies along the stock value. Noise has little there.
+
+
+def _errors(found: Results, wanted: Results) -> dict[str, _Error]:
+    ours, theirs = ({"loss": each.loss} | each.gradients for each in (found, wanted))
+    return {name: _error(ours.get(name), theirs.get(name)) for name in theirs | ours}
+
+
+def _error(found: Tensor | None, wanted: Tensor | None) -> _Error:
+    """An absent gradient counts as zero."""
+    truth = torch.zeros(()) if wanted is None else wanted.float()
+    difference = (0 if found is None else found.float()) - truth
+    size, error = (float(torch.linalg.vector_norm(each, dtype=torch.float64)) for each in (truth, difference))
+    if not (size > 0 and math.isfinite(error)):
+        return _Error(0.0, 0.0) if error == 0 else _Error(math.inf, math.inf)
+    return _Error(error / size, abs(float((difference / size * (truth / size)).sum())))
+
+
+def _differences(
+    found: Results, wanted: Results, noise: Sequence[Mapping[str, _Error]], eps: float
+) -> dict[str, Difference]:
+    """The bounds come from how far a rounding moves each of the stock model's own results."""
+    levels = {name: max(each[name].whole for each in noise if name in each) for name in noise[0]}
+    typical = statistics.median(level for level in levels.values() if math.isfinite(level))
+    differences = {}
+    for name, error in _errors(found, wanted).items():
+        count = wanted.gradients[name].numel() if name in wanted.gradients else 1
+        level = levels.get(name, 0.0)
+        # Few numbers show their noise badly.
+        bound = eps + (2 + 32 / count) * (level if name == "loss" else max(level, typical / 2))
+        choices = Difference(name, error.whole, bound), Difference(name, error.scale, eps + bound / 2)
+        differences[name] = choices[1] if choices[0].agrees and not choices[1].agrees else choices[0]
+    return differences
+
+
+def _missing(
+    changes: Mapping[str, Any], batch: Mapping[str, Any], calls: Trace, lost: Mapping[Any, str]
+) -> Iterator[Missing]:
+    """For the patched modules that the stock pass called."""
+    ran = {(call.op.partition(".")[0], call.module) for call in calls}
+    for name, change in changes.items():
+        for _, op, always in change.promises:
+            if isinstance(change, LanguageModel):
+                op = trl.OP if batch.get("fused_lm_head") else op
+                places = [(op, name), *((op, module) for module in _heads(name, change, ran | lost.keys()))]
+                always = batch.get("labels") is not None and not _is_inner(name, changes)
+            else:
+                parent = name.rpartition(".")[0]
+                absorbed = [("fused_add_rms_norm", parent), ("qk_norm", parent)] if op == "rms_norm" else []
+                places = [(op, name), *absorbed]
+            reason = next((lost[place] for place in places if place in lost and place[0] == op), None)
+            if reason or (always and ran.isdisjoint(places)):
+                yield Missing(
+                    name, op, reason or "the module's patched forward was not reached, or went round it"
+                )
+
+
+def _heads(name: str, change: LanguageModel, events: Any) -> set[str]:
+    """The head's name, or those of PEFT's copies of it."""
+    head = ".".join(filter(None, (name, change.head)))
+    return {module for _, module in events if f"{module}.".startswith(f"{head}.")}
+
+
+def _is_inner(name: str, changes: Mapping[str, Any]) -> bool:
+    """Whether another language model holds this one, and so may keep the labels from it."""
+    outer = (
+        other for other, change in changes.items() if isinstance(change, LanguageModel) and other != name
+    )
+    return any(not other or name.startswith(f"{other}.") for other in outer)
