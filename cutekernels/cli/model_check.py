@@ -39,7 +39,9 @@ def check_model(
     facts = {
         "backend": args.backend,
         "patch": models.facts_of(report),
-        "differences": [_finite(each._asdict()) for each in (result.loss, *result.gradients)],
+        "differences": [
+            _finite(each._asdict()) for each in (result.loss, *result.gradients, *result.activations)
+        ],
         "missing": [each._asdict() for each in result.missing],
         "fallbacks": {name: [each._asdict() for each in found] for name, found in result.fallbacks.items()},
     }

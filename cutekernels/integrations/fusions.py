@@ -7,6 +7,7 @@ takes, it steps aside: it says so, and calls them as the stock model does.
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
@@ -40,9 +41,12 @@ def gate_op(activation: Any) -> str | None:
 
 def gate(op: str, activation: Any, a: Tensor, b: Any) -> Tensor:
     problem = _activation_problem(op, activation)
-    if problem is None and not (isinstance(b, Tensor) and (a.dtype, a.shape) == (b.dtype, b.shape)):
-        problem = "the two factors differ in dtype or shape"
+    if problem is None and not (isinstance(b, Tensor) and b.is_floating_point() and a.shape == b.shape):
+        problem = "the two factors differ in shape or kind"
     if problem is None:
+        if a.dtype != b.dtype:
+            wider = torch.promote_types(a.dtype, b.dtype)
+            a, b = a.to(wider), b.to(wider)
         return swiglu(a, b) if op == "swiglu" else geglu(a, b)
     lose_fusion(op, problem)
     return activation(a) * b

@@ -1,7 +1,14 @@
-"""Forward and backward passes of a model that can be compared with each other, and that leave no trace."""
+"""Forward and backward passes of a model that can be compared with each other, and that leave no trace.
+
+A deep model magnifies each rounding, until two right passes in bf16 give gradients a tenth apart. So later
+passes are held to the first one: where a tensor or its gradient enters or leaves a patched module, theirs is
+noted for comparison, and the first pass's takes its place. Each difference then comes from one module.
+"""
 
 import collections
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,35 +25,112 @@ _LARGEST_COPIED_BUFFER = 2**22  # Elements. Larger ones are quantised weights or
 
 
 class Results(NamedTuple):
+    """All on the CPU."""
+
     loss: Tensor
-    gradients: dict[str, Tensor]  # On the CPU.
+    gradients: dict[str, Tensor]
+    activations: dict[str, Tensor]  # What enters and leaves the held modules, and the gradients of that.
+
+
+class Dither:
+    """Moves tensors by about one rounding, as another kernel would."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+        self.eps = 0.0  # Of the coarsest dtype that it has met.
+        self.called: set[Module] = set()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        eps = torch.finfo(autocast_dtype(tensor) or tensor.dtype).eps
+        self.eps = max(self.eps, eps)
+        offsets = torch.rand(tensor.shape, generator=self._generator, device="cpu").to(tensor.device) - 0.5
+        return (tensor + tensor * (eps * offsets)).to(tensor.dtype)
+
+    def hook(self, module: Module, inputs: Any, outputs: Any) -> Any:
+        self.called.add(module)
+        return _on_hidden_states(self, outputs)
 
 
 class Runner:
     """Each pass starts from the same state, with dropout off, and chooses the first pass's experts."""
 
-    def __init__(self, model: Module, batch: Mapping[str, Any], loss: Callable[[Any], Any]) -> None:
-        self._model, self._batch, self._loss = model, batch, loss
+    def __init__(
+        self, model: Module, batch: Mapping[str, Any], loss: Callable[[Any], Any], held: Mapping[str, Module]
+    ) -> None:
+        self._model, self._batch, self._loss, self._held = model, batch, loss, held
         self._choices: list[Tensor] | None = None
+        self._first: dict[str, Tensor] | None = None
 
-    def run(self) -> Results:
-        model = self._model
+    def run(self, dither: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Results:
+        """`dither` gets what enters each held module."""
+        model, holder = self._model, _Holder(self._first or {})
         devices = sorted({each.device.index for each in model.parameters() if each.is_cuda})
         with state_kept(model), _fresh_gradients(model), torch.random.fork_rng(devices), torch.enable_grad():
             for module in model.modules():
                 module.training = False  # `eval()` may do more, such as bind Hub kernels.
-            with _SameChoices(self._choices) as choices:
+            with holder.hooked(self._held, dither), _SameChoices(self._choices) as choices:
                 loss = self._loss(model(**self._batch))
             if not isinstance(loss, Tensor) or loss.numel() != 1:
-                found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+                got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
                 raise ValueError(
-                    f"loss must give one number from the outputs, or batch hold labels; got {found}"
+                    f"loss must give one number from the outputs, or batch hold labels; got {got}"
                 )
-            self._choices = choices.made
             if loss.requires_grad:
                 loss.backward()
+            if self._first is None:
+                self._first, self._choices = holder.noted, choices.made
             gradients = {name: _on_cpu(p.grad) for name, p in model.named_parameters() if p.grad is not None}
-            return Results(_on_cpu(loss), gradients)
+            return Results(_on_cpu(loss), gradients, holder.noted)
+
+
+class _Holder:
+    def __init__(self, first: Mapping[str, Tensor]) -> None:
+        self._first, self.noted = first, dict[str, Tensor]()
+
+    def hooked(
+        self, modules: Mapping[str, Module], dither: Callable[[Tensor], Tensor]
+    ) -> contextlib.ExitStack:
+        def enter(name: str, module: Module, args: Any, kwargs: Any) -> Any:
+            def hold(tensor: Tensor) -> Tensor:
+                return dither(self._hold(f"{name} input", tensor))
+
+            return _on_hidden_states(hold, args), _on_hidden_states(hold, kwargs)
+
+        def leave(name: str, module: Module, inputs: Any, outputs: Any) -> Any:
+            return _on_hidden_states(functools.partial(self._hold, f"{name} output"), outputs)
+
+        hooks = contextlib.ExitStack()
+        for name, module in modules.items():
+            hooks.enter_context(
+                module.register_forward_pre_hook(functools.partial(enter, name), with_kwargs=True)
+            )
+            hooks.enter_context(module.register_forward_hook(functools.partial(leave, name)))
+        return hooks
+
+    def _hold(self, place: str, tensor: Tensor) -> Tensor:
+        names = (place if count == 1 else f"{place} {count}" for count in itertools.count(1))
+        name = next(name for name in names if name not in self.noted)  # A module may be called again.
+        held = self._swap(name, tensor)
+        if held.requires_grad:
+            held.register_hook(functools.partial(self._swap, f"{name} gradient"))
+        return held
+
+    def _swap(self, name: str, tensor: Any) -> Any:
+        if tensor is None:  # A gradient that nothing gave.
+            return None
+        self.noted[name], held = _on_cpu(tensor), tensor.clone()
+        if name in self._first and self._first[name].shape == held.shape:
+            held.detach().copy_(self._first[name])
+        return held
+
+
+def _on_hidden_states(function: Callable[[Tensor], Tensor], values: Any) -> Any:
+    """A module's arguments or results, with the function applied to the first of them."""
+    if type(values) is tuple and values:
+        return _on_hidden_states(function, values[0]), *values[1:]
+    if type(values) is dict and "hidden_states" in values:
+        return values | {"hidden_states": _on_hidden_states(function, values["hidden_states"])}
+    return function(values) if type(values) is Tensor and values.is_floating_point() else values
 
 
 @contextlib.contextmanager
@@ -86,7 +170,7 @@ def _fresh_gradients(model: Module) -> Iterator[None]:
 
 
 def _on_cpu(tensor: Any) -> Tensor:
-    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().to_dense().cpu()
+    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().to_dense().to("cpu", copy=True)
 
 
 class _SameChoices(TorchFunctionMode):
@@ -104,23 +188,3 @@ class _SameChoices(TorchFunctionMode):
             result = type(result)((given["input"].gather(given.get("dim", -1), indices), indices.clone()))
         self.made.append(result.indices.clone())  # A router may mask its indices in place.
         return result
-
-
-class Dither:
-    """A forward hook that moves a module's result by about one rounding, as another kernel would."""
-
-    def __init__(self, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
-        self.eps = 0.0  # Of the coarsest dtype that it has met.
-        self.called: set[Module] = set()
-
-    def __call__(self, module: Module, inputs: Any, outputs: Any) -> Any:
-        self.called.add(module)
-        result = outputs[0] if type(outputs) is tuple else outputs
-        if not (isinstance(result, Tensor) and result.is_floating_point()) or is_sharded(result):
-            return outputs
-        eps = torch.finfo(autocast_dtype(result) or result.dtype).eps
-        self.eps = max(self.eps, eps)
-        offsets = torch.rand(result.shape, generator=self._generator, device="cpu").to(result.device) - 0.5
-        moved = (result + result * (eps * offsets)).to(result.dtype)
-        return (moved, *outputs[1:]) if type(outputs) is tuple else moved

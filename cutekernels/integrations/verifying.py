@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import math
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,19 +16,22 @@ from cutekernels.dispatch.records import Fallback, Trace, trace
 from cutekernels.dispatch.tables import Footnotes, Tabular
 from cutekernels.integrations import trl
 from cutekernels.integrations.causal_lm import LanguageModel, lazy_in_any_mode
-from cutekernels.integrations.classes import change_of, set_name
+from cutekernels.integrations.classes import Change, change_of, set_name
+from cutekernels.integrations.norms import Norm
 from cutekernels.integrations.passes import Dither, Results, Runner, state_kept
 from cutekernels.integrations.patching import unpatch
+from cutekernels.integrations.rewrites import Rewrite
 
-_DITHERED_PASSES = 2
+_DITHERED_PASSES = 3
 _SMALLEST_BOUND = 1e-4  # The kernels' fp32 functions are accurate to a few units in the last place.
+_FEW = 32
 _SHOWN = 5
 
 
 class Difference(NamedTuple):
     """Between the patched and the stock model, relative to the stock value's norm."""
 
-    name: str  # "loss", or a parameter's.
+    name: str  # "loss", a parameter's, or a module's with "input" or "output".
     error: float
     bound: float
 
@@ -49,6 +52,7 @@ class Missing(NamedTuple):
 class Verification(Tabular):
     loss: Difference
     gradients: tuple[Difference, ...]  # The nearest to its bound, or the furthest past it, comes first.
+    activations: tuple[Difference, ...]  # What enters and leaves patched modules, and its gradients.
     missing: tuple[Missing, ...]
     fallbacks: Mapping[str, tuple[Fallback, ...]]  # By module.
     calls: Trace  # Of the patched pass.
@@ -58,7 +62,7 @@ class Verification(Tabular):
 
     @property
     def passed(self) -> bool:
-        agree = all(each.agrees for each in (self.loss, *self.gradients))
+        agree = all(each.agrees for each in (self.loss, *self.gradients, *self.activations))
         return self.is_patched and agree and not self.missing
 
     def __bool__(self) -> bool:
@@ -68,20 +72,24 @@ class Verification(Tabular):
     def verdict(self) -> str:
         if not self.is_patched:
             return "FAILED: the model has no patch. Call cutekernels.patch(model) first."
-        wrong = sum(not each.agrees for each in self.gradients)
+
+        def tally(differences: Sequence[Difference]) -> str:
+            return f"{sum(each.agrees for each in differences)} of {len(differences)}"
+
         loss = "agrees" if self.loss.agrees else "differs"
         return (
-            f"{'Passed' if self.passed else 'FAILED'}: the loss {loss}, "
-            f"{len(self.gradients) - wrong} of {len(self.gradients)} gradients agree, "
+            f"{'Passed' if self.passed else 'FAILED'}: the loss {loss}. "
+            f"{tally(self.gradients)} gradients and {tally(self.activations)} activations agree, "
             f"and {len(self.missing) or 'none'} of the promised ops failed to run."
         )
 
     def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
-        for each in (self.loss, *self.gradients[:_SHOWN]):
+        wrong = [each for each in self.activations if not each.agrees]
+        for each in (self.loss, *self.gradients[:_SHOWN], *wrong[:_SHOWN]):
             yield each.name, f"{each.error:.1e}", f"{each.bound:.1e}", "agrees" if each.agrees else "DIFFERS"
         events = [(each.module, "NOT RUN", f"{each.op}: {each.reason}") for each in self.missing]
         events += [
-            (module, "fallback", str(each)) for module, found in self.fallbacks.items() for each in found
+            (module, "fallback", "; ".join(map(str, found))) for module, found in self.fallbacks.items()
         ]
         for outcome, note in dict.fromkeys(event[1:] for event in events):
             first, *others = (event[0] or "the model" for event in events if event[1:] == (outcome, note))
@@ -107,12 +115,13 @@ def verify(
         raise TypeError(f"batch must map the model's keywords to their values; got {type(batch).__name__}")
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the model's outputs; got {loss!r}")
-    patched = {
-        name: (module, change) for name, module in model.named_modules() if (change := change_of(module))
-    }
-    runner = Runner(model, batch, loss or (lambda outputs: getattr(outputs, "loss", None)))
+    modules = {name: module for name, module in model.named_modules() if change_of(module)}
+    changes = {name: change_of(module) for name, module in modules.items()}
+    held = {name or "model": modules[name] for name in changes if _may_hold(name, changes)}
+    runner = Runner(model, batch, loss or (lambda outputs: getattr(outputs, "loss", None)), held)
+    dithers = [Dither(seed) for seed in range(_DITHERED_PASSES)]
     with state_kept(model), torch.compiler.set_stance("force_eager"):  # Compiled graphs name no module.
-        for name, (module, _) in patched.items():
+        for name, module in modules.items():
             set_name(module, name)
         lost_before = summary().lost
         with lazy_in_any_mode(model), trace() as calls:
@@ -122,25 +131,34 @@ def verify(
         }
         with _unpatched(model):
             wanted = runner.run()
-            dithers = [Dither(seed) for seed in range(_DITHERED_PASSES)]
-            noise = [
-                _errors(_dithered(runner, each, [m for m, _ in patched.values()]), wanted) for each in dithers
-            ]
+            noise = [_errors(_dithered(runner, each, modules.values()), wanted) for each in dithers]
     differences = _differences(found, wanted, noise, max(dithers[0].eps, _SMALLEST_BOUND))
-    called = {name: change for name, (module, change) in patched.items() if module in dithers[0].called}
-    fallbacks: dict[str, tuple[Fallback, ...]] = {}
-    for call in (call for call in calls if call.fallbacks):
-        fallbacks[call.module or ""] = tuple(
-            dict.fromkeys(fallbacks.get(call.module or "", ()) + call.fallbacks)
-        )
+    worst_first = sorted(differences.values(), key=lambda each: -each.error / each.bound)
+    called = {name: change for name, change in changes.items() if modules[name] in dithers[0].called}
     return Verification(
-        loss=differences.pop("loss"),
-        gradients=tuple(sorted(differences.values(), key=lambda each: -each.error / each.bound)),
+        loss=differences["loss"],
+        gradients=tuple(each for each in worst_first if each.name in found.gradients | wanted.gradients),
+        activations=tuple(
+            each for each in worst_first if each.name in found.activations | wanted.activations
+        ),
         missing=tuple(_missing(called, batch, calls, lost)),
-        fallbacks=fallbacks,
+        fallbacks=_fallbacks(calls),
         calls=calls,
-        is_patched=any(change.promises for _, change in patched.values()),
+        is_patched=any(change and change.promises for change in changes.values()),
     )
+
+
+def _may_hold(name: str, changes: Mapping[str, Change | None]) -> bool:
+    """A hook on a module that its parent fuses would make that fusion step aside."""
+    is_fused = bool(name) and isinstance(changes.get(name.rpartition(".")[0]), Rewrite)
+    return isinstance(changes[name], Rewrite) or (isinstance(changes[name], Norm) and not is_fused)
+
+
+def _fallbacks(calls: Trace) -> dict[str, tuple[Fallback, ...]]:
+    found: dict[str, dict[Fallback, None]] = {}
+    for call in (call for call in calls if call.fallbacks):
+        found.setdefault(call.module or "", {}).update(dict.fromkeys(call.fallbacks))
+    return {module: tuple(distinct) for module, distinct in found.items()}
 
 
 @contextlib.contextmanager
@@ -155,11 +173,11 @@ def _unpatched(model: Module) -> Iterator[None]:
             trl.reroute_head(forward)
 
 
-def _dithered(runner: Runner, dither: Dither, modules: Sequence[Module]) -> Results:
+def _dithered(runner: Runner, dither: Dither, modules: Iterable[Module]) -> Results:
     with contextlib.ExitStack() as hooks:
         for module in modules:
-            hooks.enter_context(module.register_forward_hook(dither))
-        return runner.run()
+            hooks.enter_context(module.register_forward_hook(dither.hook))
+        return runner.run(dither)
 
 
 class _Error(NamedTuple):
@@ -170,8 +188,12 @@ class _Error(NamedTuple):
 
 
 def _errors(found: Results, wanted: Results) -> dict[str, _Error]:
-    ours, theirs = ({"loss": each.loss} | each.gradients for each in (found, wanted))
+    ours, theirs = _by_name(found), _by_name(wanted)
     return {name: _error(ours.get(name), theirs.get(name)) for name in theirs | ours}
+
+
+def _by_name(results: Results) -> dict[str, Tensor]:
+    return {"loss": results.loss} | results.gradients | results.activations
 
 
 def _error(found: Tensor | None, wanted: Tensor | None) -> _Error:
@@ -188,17 +210,22 @@ def _differences(
     found: Results, wanted: Results, noise: Sequence[Mapping[str, _Error]], eps: float
 ) -> dict[str, Difference]:
     """The bounds come from how far a rounding moves each of the stock model's own results."""
+    tensors, differences = _by_name(wanted), {}
     levels = {name: max(each[name].whole for each in noise if name in each) for name in noise[0]}
-    typical = statistics.median(level for level in levels.values() if math.isfinite(level))
-    differences = {}
+    alike: dict[str, float] = {}  # The most for a name in any layer. Few numbers show their own noise badly.
+    for name, level in levels.items():
+        alike[_any_layer(name)] = max(level, alike.get(_any_layer(name), 0.0))
     for name, error in _errors(found, wanted).items():
-        count = wanted.gradients[name].numel() if name in wanted.gradients else 1
-        level = levels.get(name, 0.0)
-        # Few numbers show their noise badly.
-        bound = eps + (2 + 32 / count) * (level if name == "loss" else max(level, typical / 2))
-        choices = Difference(name, error.whole, bound), Difference(name, error.scale, eps + bound / 2)
-        differences[name] = choices[1] if choices[0].agrees and not choices[1].agrees else choices[0]
+        count = tensors[name].numel() if name in tensors else 1
+        level = alike.get(_any_layer(name), 0.0) if count <= _FEW else levels.get(name, 0.0)
+        bound = (eps / 8 if name == "loss" else eps) + (2 + 8 / math.sqrt(count or 1)) * level
+        whole, scale = Difference(name, error.whole, bound), Difference(name, error.scale, eps + bound / 2)
+        differences[name] = scale if whole.agrees and not scale.agrees and count > _FEW else whole
     return differences
+
+
+def _any_layer(name: str) -> str:
+    return re.sub(r"\d+", "", name)
 
 
 def _missing(

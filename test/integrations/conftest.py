@@ -73,6 +73,24 @@ def fresh_accelerate():
 
 
 @pytest.fixture
+def settings(tmp_path, model_target):
+    """Of a short run of any trainer."""
+    return {
+        "output_dir": tmp_path,
+        "use_cpu": model_target.device == "cpu",
+        "max_steps": 3,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "bf16": False,
+    }
+
+
+@pytest.fixture
 def tokenizer():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

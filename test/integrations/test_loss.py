@@ -1,5 +1,6 @@
 """The loss and the logits of a patched language model."""
 
+import copy
 import functools
 
 import pytest
@@ -169,7 +170,8 @@ def test_a_loss_function_set_later_gets_the_logits(pair, batch, assert_alike):
     models = pair("gemma2")
     for model in models:
         model.loss_function = lambda logits, *args, **kwargs: (logits / 2).square().mean()
-    assert FUSED not in assert_alike(*models, batch())
+    with pytest.warns(UserWarning, match="has a loss of its own"):
+        assert FUSED not in assert_alike(*models, batch())
 
 
 def test_a_resized_vocabulary_stays_fused(pair, batch, assert_alike):
@@ -281,3 +283,61 @@ def test_logits_come_from_the_weight_that_the_forward_pass_saw(pair, batch):
         logits = torch.func.functional_call(model, {"lm_head.weight": weight}, kwargs=batch()).logits
         results.append((logits[...], torch.autograd.grad(z_loss(logits), weight)))
     torch.testing.assert_close(results[1], results[0])
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["before", "after"])
+def test_a_head_under_modules_to_save_keeps_the_fused_loss(first, tiny, batch, assert_alike):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False
+        )
+        model = peft.get_peft_model(model, config)
+        model.lm_head.modules_to_save["default"].weight.data *= 2
+        return model
+
+    stock, model = adapted(tiny()), adapted(tiny()) if first else tiny()
+    assert not ck.patch(model).skipped
+    model = model if first else adapted(model)
+    assert FUSED in assert_alike(stock, model, batch())
+    assert ck.verify(model, batch()).passed
+    with stock.disable_adapter(), model.disable_adapter():
+        torch.testing.assert_close(model(**batch()).loss, stock(**batch()).loss)
+    assert not ck.summary().lost
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "keywords"),
+    [
+        ("granite", {"logits_scaling": 0.125}, {}),
+        ("cohere", {"logit_scale": 9.0}, {}),
+        ("mixtral", {"router_aux_loss_coef": 0.5}, {"output_router_logits": True}),
+        ("granitemoe", {"logits_scaling": 0.3, "router_aux_loss_coef": 0.5}, {"output_router_logits": True}),
+    ],
+)
+def test_scales_and_extra_terms_are_kept(family, settings, keywords, pair, batch, assert_alike):
+    assert FUSED in assert_alike(*pair(family, **settings), batch() | keywords | {"num_items_in_batch": 70})
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_fused"),
+    [
+        (lambda z: 0.5 * F.tanh(3 * z.float().contiguous() / 0.1) / 0.2, True),
+        (lambda z: z * -2.0, False),
+        (lambda z: z.tanh().tanh(), False),
+        (lambda z: z + 1, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:cutekernels does not run")
+def test_what_a_model_does_to_its_logits_is_fused_or_said(shape, is_fused, tiny, batch, assert_alike):
+    class Shaped(type(stock := tiny())):
+        def forward(self, input_ids, labels):
+            logits = shape(self.lm_head(self.model(input_ids).last_hidden_state))
+            return self.loss_function(logits, labels, self.vocab_size)
+
+    stock.__class__ = Shaped
+    ck.patch(model := copy.deepcopy(stock))
+    assert (FUSED in assert_alike(stock, model, batch(), lambda loss: loss)) == is_fused
+    assert [each[:2] for each in ck.summary().lost] == [(FUSED, "lm_head")] * (not is_fused)

@@ -168,6 +168,7 @@ def test_gradient_checkpointing(reentrant, pair, batch, assert_alike, model_targ
     assert assert_alike(stock, patched, batch(device=model_target.device)) == expected_ops("qwen3")
 
 
+@pytest.mark.filterwarnings("ignore:cutekernels does not run")
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "phi3"])
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward"])
 def test_hooks_added_later_see_what_they_see_in_the_stock_model(kind, family, pair, batch, assert_alike):
@@ -196,6 +197,7 @@ def test_a_wider_norm_weight_widens_the_result_as_in_the_stock_model(pair):
     torch.testing.assert_close(found, wanted, rtol=2**-7, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:cutekernels does not run")
 def test_modules_under_accelerates_device_hooks(tiny, batch, assert_alike):
     hooks = pytest.importorskip("accelerate.hooks")
     stock, model = tiny("llama"), tiny("llama")
@@ -242,14 +244,8 @@ def with_subclassed_norm(model, monkeypatch):
     model.model.norm.__class__ = Doubled
 
 
-def with_wrapped_class(model, monkeypatch):
-    kind = type(model.model.layers[0].mlp)
-    inner = kind.forward
-    monkeypatch.setattr(kind, "forward", functools.wraps(inner)(lambda self, x: 2 * inner(self, x)))
-
-
 def with_other_rotation(model, monkeypatch):
-    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: x.flip(-1))
+    monkeypatch.setattr(sys.modules[type(model).__module__], "rotate_half", lambda x: -x)
 
 
 def with_relu(model, monkeypatch):
@@ -278,8 +274,7 @@ def with_unknown_source(model, monkeypatch):
     ("alter", "parts", "reason"),
     [
         (with_instance_forward, {"mlp"}, "replaced on the instance"),
-        (with_subclassed_norm, {"norm"}, "not from transformers"),
-        (with_wrapped_class, {"mlp"}, "not from transformers"),
+        (with_subclassed_norm, {"norm"}, "neither an RMSNorm nor"),
         (with_other_rotation, {"rope"}, "not the usual rotation"),
         (with_relu, {"mlp"}, "ReLU, is neither"),
         (with_own_loss, {"loss"}, "loss_function of its own"),
@@ -300,17 +295,19 @@ def test_what_is_not_proved_safe_is_left_alone(alter, parts, reason, tiny, batch
     assert assert_alike(stock, model, batch())
 
 
-def test_the_report_of_an_unknown_family(tiny):
-    report = ck.patch(tiny("granite"))
-    assert not report.applied
-    assert [line.split() for line in str(report).splitlines()[2:6]] == [
-        ["loss", "GraniteForCausalLM", "1", "skipped", "[1]"],
-        ["rope", "GraniteAttention", "2", "skipped", "[1]"],
-        ["mlp", "GraniteMLP", "2", "skipped", "[1]"],
-        ["norm", "GraniteRMSNorm", "5", "skipped", "[1]"],
-    ]
-    assert str(report).count("no known family") == 1
-    assert str(ck.patch(torch.nn.Linear(2, 2))) == "nothing to patch"
+def test_experts_are_reported_and_are_an_error_only_on_demand(tiny):
+    model = tiny("mixtral")
+    with ck.use_backend("torch", strict=True):
+        with pytest.raises(ck.PatchError, match="Pass experts=False"):
+            ck.patch(model, experts=True)
+        assert not ck.patch(model, experts=False).skipped
+        report = ck.patch(model)
+    assert ["experts", "MixtralExperts", "2", "skipped", "[1]"] in map(str.split, str(report).splitlines())
+
+
+def test_a_patch_that_changes_nothing_warns():
+    with pytest.warns(UserWarning, match="changed nothing in this Linear"):
+        assert str(ck.patch(torch.nn.Linear(2, 2))) == "nothing to patch"
 
 
 @pytest.mark.parametrize(
@@ -321,6 +318,7 @@ def test_the_report_of_an_unknown_family(tiny):
         ("logits", "sometimes", ValueError),
         ("chunk_size", 0, ValueError),
         ("skip_ignored", None, TypeError),
+        ("experts", "all", TypeError),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(name, value, error):

@@ -1,4 +1,4 @@
-"""Patched models under Trainer, Accelerate, PEFT and TRL."""
+"""Patched models under Trainer, Accelerate and PEFT."""
 
 import pytest
 import torch
@@ -10,23 +10,6 @@ LAYER_OPS = {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu"}
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 when = pytest.mark.parametrize("moment", ["before", "after"])
-
-
-@pytest.fixture
-def settings(tmp_path, model_target):
-    return {
-        "output_dir": tmp_path,
-        "use_cpu": model_target.device == "cpu",
-        "max_steps": 3,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "learning_rate": 1e-2,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-        "bf16": False,
-    }
 
 
 @pytest.fixture
@@ -119,36 +102,43 @@ def test_accelerate_prepare_and_unpatch(moment, tiny, batch, assert_alike):
     )
 
 
-@pytest.fixture
-def snippets(prose):
-    return [prose[40 * index :][: 12 + index] for index in range(12)]
+@pytest.mark.parametrize("loss_only", [True, False])
+def test_an_evaluation_that_wants_only_the_loss_builds_no_logits(loss_only, tiny, rows, settings):
+    from transformers import Trainer, TrainingArguments
+
+    metrics = None if loss_only else lambda prediction: {"top": prediction.predictions.max()}
+    stock, patched = (
+        Trainer(tiny(), TrainingArguments(**settings), compute_metrics=metrics) for _ in range(2)
+    )
+    attributes = set(vars(patched))
+    ck.patch(patched)
+    ck.patch(patched)
+    with ck.trace() as calls:
+        found = patched.evaluate(rows)
+    wanted = stock.evaluate(rows)
+    for name in ("eval_loss", *["eval_top"] * (not loss_only)):
+        assert found[name] == pytest.approx(wanted[name], rel=1e-5)
+    assert (FUSED in {call.op for call in calls}) == loss_only
+    assert not ck.summary().lost
+    ck.unpatch(patched)
+    assert not {"prediction_step", "call_model_init"} & (set(vars(patched)) | attributes)
+    with ck.trace() as calls:
+        patched.evaluate(rows)
+    assert not calls
 
 
-@when
-@pytest.mark.optional
-def test_sft_trainer_keeps_its_own_loss(moment, tiny, tokenizer, snippets, settings):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+def test_a_model_that_the_trainer_makes_later_is_patched_too(tiny, rows, settings):
+    from transformers import Trainer, TrainingArguments
 
-    def trainer(model):
-        text = datasets.Dataset.from_dict({"text": snippets})
-        return trl.SFTTrainer(
-            model, trl.SFTConfig(**settings), train_dataset=text, processing_class=tokenizer
-        )
-
-    assert compare_runs(tiny, trainer, moment) == LAYER_OPS
+    trainer = Trainer(model_init=lambda: tiny(), args=TrainingArguments(**settings), train_dataset=rows)
+    ck.patch(trainer)
+    with ck.trace() as calls:
+        trainer.train()
+    assert FUSED in {call.op for call in calls}
 
 
-@when
-@pytest.mark.optional
-def test_grpo_trainer_keeps_its_own_loss(moment, tiny, tokenizer, snippets, settings):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+def test_the_report_says_when_the_trainer_needs_the_logits(tiny, settings):
+    from transformers import Trainer, TrainingArguments
 
-    def reward(completion_ids, **_):
-        return [sum(tokens) / 1000 for tokens in completion_ids]
-
-    def trainer(model):
-        prompts = datasets.Dataset.from_dict({"prompt": snippets})
-        config = trl.GRPOConfig(**settings, num_generations=2, max_completion_length=5)
-        return trl.GRPOTrainer(model, reward, config, train_dataset=prompts, processing_class=tokenizer)
-
-    assert compare_runs(tiny, trainer, moment) == LAYER_OPS
+    [note] = ck.patch(Trainer(tiny(), TrainingArguments(**settings, label_smoothing_factor=0.1))).notes
+    assert "builds the full logits" in note

@@ -1,0 +1,65 @@
+"""`explain --model` and `check --model`."""
+
+import json
+
+import pytest
+
+from cutekernels import cli
+
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """With a config and no weights. Every third layer is of another kind."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 300, "head_dim": 16}
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 4
+    transformers.Gemma3TextConfig(**sizes, num_hidden_layers=12, layer_types=kinds).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def report(capsys, *words, status=0):
+    assert cli.main([*words, "--json"]) == status
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.compiler
+def test_explain_shows_the_patch_and_each_path_with_no_gpu(folder, capsys):
+    found = report(capsys, "explain", "--model", folder, "--arch", "sm_100", "--shape", "2x64")
+    assert {call["backend"] for call in found["calls"]} == {"nvidia-cutedsl", "cublas"}
+    assert {call["phase"] for call in found["calls"] if call["module"] == "model.layers.11.mlp"} == {
+        "forward",
+        "backward",
+    }
+    assert {entry["part"] for entry in found["patch"]["applied"]} >= {"loss", "norm", "mlp", "rope"}
+    assert cli.main(["explain", "--model", folder, "--arch", "sm_80"]) == 0
+    output = capsys.readouterr().out
+    assert output.count("model.layers.*.mlp") == 1
+    assert "nvidia-cutedsl refused (architecture)" in " ".join(output.split())
+
+
+def test_check_verifies_the_first_layers_of_each_kind(folder, capsys, model_target):
+    found = report(capsys, "check", "--model", folder, "--backend", model_target.backend)
+    layers = {each["name"].split(".")[2] for each in found["differences"] if ".mlp." in each["name"]}
+    assert (layers, found["missing"], found["fallbacks"]) == ({"0", "1", "2"}, [], {})
+
+
+def test_check_fails_on_a_wrong_kernel(folder, capsys, plant):
+    plant("torch", "backward", tamper=lambda t: getattr(t, "da", None) is None or t.da.mul_(1.05))
+    assert not report(capsys, "check", "--model", folder, "--backend", "torch", status=1)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("explain", "required: --op, --shape; or --model"),
+        ("explain --model {0}/..", "cannot read the config"),
+        ("explain --model {0} --op rope", "--op: cannot be given with --model"),
+        ("explain --model {0} --shape 4", "--shape: with --model"),
+        ("check --model {0} --dtype bf16 fp16", "--dtype: with --model"),
+    ],
+)
+def test_mistakes_get_one_line(words, message, folder, capsys):
+    assert cli.main(words.format(folder).split()) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,71 @@
+"""A sample of the census, and the documents that are drawn from it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.census import __main__ as census
+from bench.census.count import count
+
+ROOT = Path(__file__).parents[2]
+STORED = {entry["type"]: entry for entry in json.loads((ROOT / "docs/census.json").read_text())["census"]}
+NORMS, FUSED = {"rms_norm", "fused_add_rms_norm"}, {"fused_linear_cross_entropy"}
+# Among them are all the styles of norm and rotation.
+SAMPLE = {
+    "cohere2": {"layer_norm", "rope", "swiglu"},
+    "deepseek_v2": NORMS | {"rope", "swiglu"},
+    "deepseek_v3": NORMS | {"rope", "swiglu"},
+    "falcon_h1": NORMS | {"rope", "swiglu"},
+    "gemma4_text": {"rms_norm", "fused_add_rms_norm", "rope", "geglu"},
+    "glm4": NORMS | {"rope", "swiglu"},
+    "gpt_oss": NORMS | {"rope"},
+    "gptj": {"layer_norm", "rope"},
+    "granite": NORMS | {"rope", "swiglu"},
+    "llama4_text": NORMS | {"rope", "swiglu"},
+    "mixtral": NORMS | {"rope"},
+    "nanochat": NORMS | {"rope"},
+    "nemotron": {"layer_norm", "rope"},
+    "olmo": {"layer_norm", "rope", "swiglu"},
+    "olmo3": {"rms_norm", "rope", "swiglu"},
+    "qwen2_5_vl": NORMS | {"rope", "swiglu"},
+    "qwen3_5_text": NORMS | {"qk_norm", "swiglu"},
+    "qwen3_moe": NORMS | {"qk_norm"},
+    "smollm3": NORMS | {"rope", "swiglu"},
+}
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_family_keeps_its_results_and_runs_its_ops(name, model_target):
+    pytest.importorskip("transformers")
+    entry = count(
+        name, model_target.device, torch.bfloat16 if model_target.device == "cuda" else torch.float32
+    )
+    assert entry["outcome"] == "verified", entry["problem"]
+    assert set(entry["ops"]) == SAMPLE[name] | FUSED
+    assert entry["parts"] == STORED[name]["parts"]
+
+
+def test_each_of_ligers_types_gets_the_loss_its_norms_and_its_dense_mlps():
+    for name in census.LIGER_TYPES.split():
+        entry = STORED[name]
+        assert (entry["outcome"], entry["parts"]["loss"]) == ("verified", "yes"), name
+        assert entry["parts"]["mlp"] in ("yes", "-"), name
+        assert entry["parts"]["norm"] == "yes" or all("NormGated" in each for each in entry["skipped"]), name
+
+
+def test_the_readme_has_the_table_and_the_totals_of_the_stored_census(capsys):
+    assert census.main(["--show", str(ROOT / "docs/census.json"), "--well-known"]) == 0
+    _, *lines = (line.strip() for line in capsys.readouterr().out.splitlines())
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    assert all(" ".join(line.split()) in readme for line in lines)
+    assert len(lines) > len(census.WELL_KNOWN.split())
+
+
+def test_a_run_writes_a_report_that_opens(tmp_path, capsys):
+    pytest.importorskip("transformers")
+    assert census.main(["--type", "gpt2", "bart", "--json", str(tmp_path / "census.json")]) == 0
+    output = capsys.readouterr().out
+    assert "1 of 2 causal language model types get the fused loss" in output
+    assert "bart: BartForCausalLM: its forward does not call loss_function" in output

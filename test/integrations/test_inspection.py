@@ -1,0 +1,106 @@
+"""Which module made a call, which fusions were lost, and `explain` for a whole model."""
+
+import json
+import warnings
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+LAYER = "model.layers.1"
+
+
+def paths(calls):
+    return [(call.module, call.op, call.phase, call.shapes, call.dtypes) for call in calls]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_each_call_names_its_module_in_both_passes(checkpointed, pair, batch, model_target):
+    _, model = pair(device=model_target.device)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    loss = model(**batch(device=model_target.device)).loss  # Before anyone traces.
+    with ck.trace() as calls:
+        loss.backward()
+        ck.softmax(loss.detach()[None])
+    named = {(call.module, call.op.partition(".")[0]) for call in calls if call.phase == "backward"}
+    assert named >= {
+        (f"{LAYER}.input_layernorm", "rms_norm"),
+        (f"{LAYER}.self_attn", "qk_norm"),
+        (LAYER, "fused_add_rms_norm"),
+        (f"{LAYER}.mlp", "swiglu"),
+        ("lm_head", "fused_linear_cross_entropy"),
+    }
+    assert [call.op for call in calls if call.module is None] == ["softmax"]
+    assert [each["module"] for each in json.loads(calls.to_json())["calls"]] == [c.module for c in calls]
+    assert f"\n{LAYER}.mlp\n  " in str(calls)
+
+
+def test_our_own_modules_have_their_names_too():
+    ck.patch(model := torch.nn.Sequential(torch.nn.LayerNorm(8), ck.nn.RMSNorm(8)))
+    with ck.trace() as calls:
+        model(torch.randn(2, 8))
+    assert [call.module for call in calls] == ["0", "1"]
+
+
+def test_a_compiled_graph_names_no_module(pair, batch):
+    _, model = pair(num_hidden_layers=1)
+    model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
+    with ck.trace() as calls:
+        model(**batch()).loss.backward()
+    assert {call.op for call in calls if call.module is None} == {"swiglu"}
+
+
+def test_warnings_and_errors_name_the_module(pair, batch):
+    _, model = pair()
+    where = r"rms_norm forward in model\.layers\.0\.input_layernorm"
+    with ck.use_backend("nvidia-cutedsl", strict=True), pytest.raises(ck.FallbackError, match=where):
+        model(**batch())
+    with ck.use_backend("nvidia-cutedsl"), pytest.warns(ck.FallbackWarning) as caught:
+        model(**batch())
+    assert caught.pop().message.args[0].startswith(where.replace("\\", ""))
+
+
+def test_a_lost_fusion_is_counted_warned_of_once_and_no_error(pair, batch):
+    _, model = pair()
+    for layer in model.model.layers:
+        layer.self_attn.k_norm.register_forward_hook(lambda *args: None)
+    with ck.use_backend("torch", strict=True), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model(**batch())
+        model(**batch())
+    assert [str(each.message) for each in caught] == [
+        "cutekernels does not run qk_norm in model.layers.0.self_attn: the norm has a hook"
+    ]
+    assert ck.summary().lost[("qk_norm", f"{LAYER}.self_attn", "the norm has a hook")] == 2
+    text = " ".join(str(ck.summary()).split())
+    assert "qk_norm 4 - fusion lost [1]" in text
+    assert "lost in model.layers.0.self_attn and 1 more: the norm has a hook" in text
+    ck.reset_summary()
+    assert not ck.summary().lost
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "mixtral"])
+def test_explain_foretells_a_real_models_calls(family, autocasts, pair, batch):
+    _, model = pair(family)
+    model.gradient_checkpointing_enable()
+    inputs = batch() | {"attention_mask": torch.ones(2, 24, dtype=torch.long)}
+    with torch.autocast("cpu", torch.bfloat16, autocasts):
+        foretold = ck.explain(model, **inputs)
+        assert not ck.summary()
+        assert all(parameter.grad is None and not parameter.is_meta for parameter in model.parameters())
+        with ck.trace() as calls:
+            model(**inputs).loss.backward()
+    assert paths(foretold) == paths(calls)
+    assert {call.phase for call in foretold} == {"forward", "backward"}
+
+
+def test_explain_says_when_a_model_needs_values():
+    class Counting(torch.nn.Module):
+        def forward(self, x):
+            return x.tolist()
+
+    with pytest.raises(ValueError, match="needs values for tolist"):
+        ck.explain(Counting(), torch.ones(2))

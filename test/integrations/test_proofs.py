@@ -1,0 +1,214 @@
+"""A module is patched for what its code does, whatever its name and wherever it is defined."""
+
+import copy
+import functools
+import importlib.util
+import inspect
+import pickle
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import cutekernels as ck
+
+
+class Scaler(nn.Module):
+    """An RMSNorm in a style of its own."""
+
+    def __init__(self, width=16, tiny=1e-2):
+        super().__init__()
+        self.weight, self.tiny = nn.Parameter(torch.randn(width)), tiny
+
+    def normed(self, x):
+        return x / (x.square().mean(-1, keepdim=True) + self.tiny).sqrt()
+
+
+class PlainNorm(Scaler):
+    def forward(self, stream):
+        return self.normed(stream) * (1 + self.weight)
+
+
+class ClampedNorm(Scaler):
+    def forward(self, x):
+        return self.normed(x).clamp(-1000, 1000) * self.weight
+
+
+class SizedNorm(Scaler):
+    def forward(self, x):
+        return self.normed(x) * self.weight * (2 if len(x) > 100 else 1)
+
+
+class TrainingNorm(Scaler):
+    def forward(self, x):
+        return self.normed(x) * self.weight * (2 if self.training else 1)
+
+
+class DroppingNorm(Scaler):
+    def forward(self, x):
+        return F.dropout(self.normed(x), 1e-9) * self.weight
+
+
+class OuterEpsNorm(Scaler):
+    def forward(self, x):
+        return x / (x.square().mean(-1, keepdim=True).sqrt() + self.tiny) * self.weight
+
+
+class FirstDimensionNorm(Scaler):
+    def forward(self, x):
+        return x * (x.square().mean(1, keepdim=True) + self.tiny).rsqrt() * self.weight
+
+
+def squares(y):
+    return (y * torch.arange(y.shape[-1])).square().sum()
+
+
+def test_a_norm_in_a_style_of_its_own(assert_alike):
+    ck.patch(model := copy.deepcopy(stock := PlainNorm()))
+    stock.tiny = model.tiny = 0.5
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert assert_alike(stock, each, {"stream": torch.randn(3, 16)}, squares) == {"rms_norm"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (ClampedNorm, "calls clamp"),
+        (SizedNorm, "calls len|depends on whether"),
+        (TrainingNorm, "neither an RMSNorm"),
+        (DroppingNorm, "calls dropout"),
+        (OuterEpsNorm, "neither an RMSNorm"),
+        (FirstDimensionNorm, "neither an RMSNorm"),
+    ],
+)
+def test_what_only_looks_like_a_norm_is_left_alone(kind, reason):
+    with (
+        ck.use_backend("torch", strict=True),
+        pytest.warns(UserWarning, match=f"changed nothing.*({reason})"),
+    ):
+        ck.patch(model := kind())
+    assert type(model) is kind
+
+
+def test_a_pickle_opens_as_stock_once_the_code_has_changed(monkeypatch):
+    ck.patch(model := PlainNorm())
+    stored = pickle.dumps(model)
+    monkeypatch.setattr(PlainNorm, "forward", OuterEpsNorm.forward)
+    ck.patch(nn.LayerNorm(2))  # As in a new process, nothing is remembered.
+    assert (type(loaded := pickle.loads(stored)), vars(loaded).keys()) == (
+        PlainNorm,
+        vars(PlainNorm()).keys(),
+    )
+
+
+def doubling(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return 2 * function(*args, **kwargs)
+
+    return wrapper
+
+
+class Block(nn.Module):
+    """A norm and a gate in one forward pass, with a decorator, a default and dropout in both factors."""
+
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w2, self.norm, self.drop = (
+            nn.Linear(16, 16),
+            nn.Linear(16, 16),
+            PlainNorm(),
+            nn.Dropout(),
+        )
+
+    @doubling
+    def forward(self, x, *, shift=3.0):
+        torch.manual_seed(0)
+        skip = x
+        x = self.w1(x) + skip
+        skip = x
+        x = self.norm(x)
+        if shift:
+            x = self.drop(self.w2(x)) * F.silu(self.drop(self.w1(x)))
+        return x + skip + shift
+
+
+def test_two_rewrites_of_one_forward(assert_alike):
+    report = ck.patch(model := copy.deepcopy(stock := Block()))
+    assert [(entry.part, entry.module) for entry in report.applied] == [
+        ("mlp", ""),
+        ("norm", ""),
+        ("norm", "norm"),
+    ]
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert assert_alike(stock, each, {"x": torch.randn(3, 16)}, squares) == {
+            "fused_add_rms_norm",
+            "swiglu",
+        }
+    assert ck.verify(model, {"x": torch.randn(3, 16), "shift": 0}, loss=squares).passed
+
+
+def test_a_wrapper_on_the_class_stays(tiny, batch, assert_alike, monkeypatch):
+    kind = type((stock := tiny("llama")).model.layers[0].mlp)
+    monkeypatch.setattr(kind, "forward", doubling(kind.forward))
+    assert not ck.patch(model := copy.deepcopy(stock)).skipped
+    assert "swiglu" in assert_alike(stock, model, batch())
+
+
+def test_remote_code(tiny, batch, assert_alike, tmp_path, monkeypatch):
+    """A copy of a model's file, under other names and outside transformers."""
+    original = tiny("qwen3")
+    source = inspect.getsource(sys.modules[type(original).__module__]).replace(
+        "from ...", "from transformers."
+    )
+    source = source.replace("from .conf", "from transformers.models.qwen3.conf").replace(
+        "@auto_docstring\n", "\n"
+    )
+    source = source.replace("Qwen3", "Acme").replace("import AcmeConfig", "import Qwen3Config as AcmeConfig")
+    (tmp_path / "acme.py").write_text(source)
+    spec = importlib.util.spec_from_file_location("transformers_modules_acme", tmp_path / "acme.py")
+    monkeypatch.setitem(sys.modules, spec.name, acme := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(acme)
+    assert not ck.patch(model := copy.deepcopy(stock := acme.AcmeForCausalLM(original.config))).skipped
+    ops = {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu", "fused_linear_cross_entropy"}
+    assert assert_alike(stock, model, batch()) == ops
+
+
+def test_a_rotation_that_a_layer_switches_off(pair, batch, assert_alike):
+    stock, model = pair("smollm3", no_rope_layers=[1, 0])
+    with ck.trace() as calls:
+        assert_alike(stock, model, batch())
+    assert {call.module for call in calls if call.op == "rope"} == {"model.layers.0.self_attn"}
+
+
+@pytest.mark.filterwarnings("ignore:cutekernels does not run rope")
+def test_tables_that_are_learned_keep_their_gradient(tiny, batch, assert_alike):
+    models = tiny("llama"), tiny("llama")
+    for model in models:
+        gain = model.model.rotary_emb.gain = nn.Parameter(torch.ones(16))
+        model.model.rotary_emb.register_forward_hook(lambda _, x, tables, g=gain: (tables[0], g * tables[1]))
+    ck.patch(models[1])
+    assert "rope" not in assert_alike(*models, batch())
+    assert {each.op for each in ck.summary().lost} == {"rope"}
+
+
+def test_a_vision_tower_with_its_rotation(model_target):
+    pytest.importorskip("transformers")
+    from bench.census.small import small_model
+
+    model = small_model("qwen2_5_vl", device=model_target.device)
+    assert not ck.patch(model).skipped
+    vision, tokens = model.config.vision_config, torch.arange(70, 82)[None]
+    tokens[0, 2:6] = model.config.image_token_id
+    batch = {
+        "input_ids": tokens,
+        "labels": tokens,
+        "mm_token_type_ids": (tokens == model.config.image_token_id).int(),
+        "pixel_values": torch.randn(16, 3 * vision.temporal_patch_size * vision.patch_size**2),
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+    }
+    result = ck.verify(model, {name: value.to(model_target.device) for name, value in batch.items()})
+    assert result.passed, result
+    assert {call.op for call in result.calls if "visual" in call.module} >= {"rope", "rms_norm", "swiglu"}

@@ -1,0 +1,189 @@
+"""TRL's trainers, with their heads on `fused_linear_logprob`."""
+
+import math
+import warnings
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
+pytestmark = [pytest.mark.optional, pytest.mark.usefixtures("fresh_accelerate")]
+
+HEAD = "fused_linear_logprob.loss"
+
+
+@pytest.fixture
+def make(tiny, tokenizer, prose, settings):
+    """A trainer of some kind, on a new model."""
+    texts = [prose[40 * index :][: 12 + index] for index in range(12)]
+    answers = [" " + text.strip() for text in texts]
+    columns = {
+        "SFT": {"text": texts},
+        "DPO": {"prompt": texts, "chosen": answers[::-1], "rejected": answers[5:] + answers[:5]},
+        "KTO": {"prompt": texts, "completion": answers[::-1], "label": [True, False] * 6},
+    }
+
+    def reward(completion_ids, **_):
+        return [sum(tokens) / 1000 for tokens in completion_ids]
+
+    def build(kind, lora=False, model=None, dtype=torch.float32, **options):
+        def new():
+            return tiny(**model or {}).to(dtype)
+
+        given = {"model": new(), "processing_class": tokenizer}
+        given["train_dataset"] = datasets.Dataset.from_dict(columns.get(kind, {"prompt": texts}))
+        if kind not in columns:
+            given["reward_funcs"] = reward
+            options = {
+                "num_generations": 2,
+                "max_completion_length": 5,
+                "temperature": 0.7,
+                "beta": 0.0,
+            } | options
+        if lora:
+            given["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        elif kind in ("DPO", "KTO"):
+            given["ref_model"] = new().requires_grad_(False)
+        config = getattr(trl, f"{kind}Config")(**settings | {"max_steps": 2} | options)
+        return getattr(trl, f"{kind}Trainer")(args=config, **given)
+
+    return build
+
+
+def logged(trainer):
+    """Each step's metrics, and the calls that training made."""
+    with ck.trace() as calls:
+        trainer.train()
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    return [{name: v for name, v in step.items() if "time" not in name} for step in steps], calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SFT", {}),
+        ("SFT", {"packing": True, "max_length": 48, "loss_type": "dft"}),
+        ("SFT", {"padding_free": True, "max_length": None}),
+        ("SFT", {"lora": True}),
+        ("SFT", {"model": {"family": "gemma2"}}),
+        ("SFT", {"model": {"family": "granitemoe", "logits_scaling": 0.5, "output_router_logits": True}}),
+        ("DPO", {"use_weighting": True}),
+        ("DPO", {"lora": True}),
+        ("KTO", {}),
+        ("GRPO", {}),
+        ("GRPO", {"lora": True, "beta": 0.1}),
+        ("RLOO", {}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("error:cutekernels")
+def test_losses_gradients_and_metrics_are_the_stock_trainers(kind, options, make):
+    wanted, _ = logged(make(kind, **options))
+    report = ck.patch(trainer := make(kind, **options))
+    assert {entry.effect for entry in report.applied if entry.part == "loss"} == {
+        "fused_linear_logprob for TRL"
+    }
+    found, calls = logged(trainer)
+    assert wanted[0]["grad_norm"]
+    assert found == [pytest.approx(step, rel=2e-3, abs=2e-5) for step in wanted]
+    assert found[0] == pytest.approx(wanted[0], rel=1e-4, abs=2e-6)
+    assert {HEAD, "rms_norm"} <= {call.op for call in calls}
+    assert {call.module for call in calls if call.op == HEAD} <= {"lm_head", "base_model.model.lm_head"}
+
+
+@pytest.mark.parametrize("chunk_size", [None, 16])
+def test_a_reference_rounds_as_its_policy(chunk_size, make):
+    trainer = make("DPO", dtype=torch.bfloat16, bf16=True, max_steps=1)
+    report = ck.patch(trainer, chunk_size=chunk_size)
+    assert {entry.module for entry in report.applied if entry.part == "loss"} == {"", "ref_model"}
+    [step], _ = logged(trainer)
+    assert step["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert step["rewards/chosen"] == step["rewards/rejected"] == 0
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_patching_only_the_model_warns_once(moment, make, monkeypatch):
+    if moment == "before":
+        add = trl.trainer.sft_trainer.add_fused_lm_head
+        monkeypatch.setattr(
+            trl.trainer.sft_trainer,
+            "add_fused_lm_head",
+            lambda model, **k: (ck.patch(model), add(model, **k)),
+        )
+    trainer = make("SFT")
+    if moment == "after":
+        ck.patch(trainer.model)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        _, calls = logged(trainer)
+    assert sum("cutekernels.patch(trainer)" in str(each.message) for each in caught) == 1
+    assert {call.op for call in calls} & {HEAD, "rms_norm"} == {"rms_norm"}
+
+
+def head_calls(trainer, **keywords):
+    tokens = torch.arange(40, 52, device=trainer.model.device).view(2, 6)
+    with ck.trace() as calls:
+        outputs = trainer.model(tokens, labels=tokens, fused_lm_head=True, **keywords)
+    return outputs, sum(call.op == HEAD for call in calls)
+
+
+def test_no_other_trainer_changes_and_unpatch_undoes_all(make):
+    one, other, function = make("SFT"), make("SFT"), trl.trainer.utils._ChunkedLogProbFunction
+    forward, code = one.model.forward, one.model.forward.__code__
+    ck.patch(one)
+    assert (head_calls(one)[1], head_calls(other)[1]) == (1, 0)
+    assert trl.trainer.utils._ChunkedLogProbFunction is function
+    tokens = torch.arange(40, 52, device=one.model.device).view(2, 6)
+    assert ck.verify(one.model, {"input_ids": tokens, "labels": tokens, "fused_lm_head": True}).passed
+    assert head_calls(one)[1] == 1
+    ck.unpatch(one)
+    assert (one.model.forward, one.model.forward.__code__, head_calls(one)[1]) == (forward, code, 0)
+
+
+def test_an_option_that_we_lack_leaves_trls_head_running(make):
+    ck.patch(trainer := make("SFT"))
+    scores = torch.ones(2, 6, 3, dtype=torch.long, device=trainer.model.device)
+    with pytest.warns(UserWarning, match="takes no score_ids"):
+        outputs, count = head_calls(trainer, score_ids=scores)
+    assert (outputs.score_log_probs.shape, count) == ((2, 5, 3), 0)
+
+
+@pytest.mark.parametrize("change", ["arguments", "results"])
+def test_a_seam_that_has_changed_leaves_trls_head_running(change, make, monkeypatch):
+    stock = trl.trainer.utils._ChunkedLogProbFunction
+
+    class Changed:
+        forward = stock.forward if change == "results" else lambda ctx, *arguments: None
+
+        def apply(*arguments):
+            logprobs, *others = stock.apply(*arguments)
+            return 2 * logprobs, *others
+
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", Changed)
+    wanted, _ = head_calls(trainer := make("SFT"))
+    [skipped] = ck.patch(trainer).skipped
+    assert "this version of TRL" in skipped.reason
+    with pytest.warns(UserWarning, match="TRL computes the head itself"):
+        found, count = head_calls(trainer)
+    torch.testing.assert_close((found.log_probs, count), (wanted.log_probs, 0))
+
+
+def test_a_distillation_trainer_keeps_its_head_and_its_teacher_is_patched(tiny, tokenizer, prose, settings):
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    prompts = datasets.Dataset.from_dict({"prompt": [prose[40 * index :][:12] for index in range(8)]})
+
+    def trainer():
+        config = trl.DistillationConfig(**settings | {"max_steps": 1}, max_completion_length=4)
+        models = {"model": tiny(), "teacher_model": tiny("llama")}
+        return trl.DistillationTrainer(
+            **models, args=config, train_dataset=prompts, processing_class=tokenizer
+        )
+
+    wanted, _ = logged(trainer())
+    assert "keeps its own head" in ck.patch(patched := trainer()).notes[0]
+    found, calls = logged(patched)
+    assert found == [pytest.approx(step, rel=1e-3) for step in wanted]
+    assert {"qk_norm", "rope"} <= {call.op for call in calls}
+    assert not any(call.op.startswith("fused_linear") for call in calls)
