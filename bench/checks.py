@@ -24,9 +24,13 @@ def check_results(
         expected = expect(case, upstream[0].device.type)
         pairs = ((name, results[name], each.truth) for name, each in expected.items())
     for name, result, truth in pairs:
-        error = float((result.detach() - truth).norm() / truth.norm())
-        if not error <= MAX_RELATIVE_ERROR:
-            raise AssertionError(f"{name} is wrong, with a relative error of {error:.2g}")
+        check_agreement(name, result, truth)
+
+
+def check_agreement(name: str, result: Tensor, truth: Tensor) -> None:
+    error = float((result.detach() - truth).norm() / truth.norm())
+    if not error <= MAX_RELATIVE_ERROR:
+        raise AssertionError(f"{name} is wrong, with a relative error of {error:.2g}")
 
 
 def _in_pieces(

@@ -92,8 +92,8 @@ def time_entry(name: str, race: Race, repeats: int) -> tuple[float, float] | Non
         return device_microseconds(entry.step, repeats, entry.restore), mebibytes
 
 
-def _time_products(race: Race) -> float:
-    """The logits (twice, in a race of four products), and the two gradients."""
+def time_products(race: Race) -> float:
+    """The logits and the input's gradient. A third product is the weight's, and a fourth more logits."""
     tokens, hidden, classes = race.shape
     x, weight = (
         torch.randn(rows, hidden, dtype=race.case.dtype, device="cuda") for rows in (tokens, classes)
@@ -101,9 +101,11 @@ def _time_products(race: Race) -> float:
     logits = x @ weight.T
 
     def products() -> None:
-        for _ in range(race.passes - 2):
+        for _ in range(max(race.passes - 2, 1)):
             torch.mm(x, weight.T, out=logits)
-        torch.mm(logits, weight), torch.mm(logits.T, x)
+        torch.mm(logits, weight)
+        if race.passes > 2:
+            torch.mm(logits.T, x)
 
     products()
     return device_microseconds(products, FUSED_REPEATS)
@@ -111,7 +113,7 @@ def _time_products(race: Race) -> float:
 
 def time_floor(race: Race, repeats: int) -> float:
     if race.case.op.is_fused_linear:
-        return _time_products(race)
+        return time_products(race)
     source = torch.randn(race.passes * race.elements // 2, dtype=race.case.dtype, device="cuda")
     target = source.clone()
     return device_microseconds(lambda: target.copy_(source), repeats)

@@ -20,7 +20,13 @@ _NUMBER = (int, float)
 _SECTIONS: dict[str, dict[str, Any]] = {
     "races": {
         "races": [
-            _CASE | {"floor": "time", "times": {"*": (str, NoneType, "time")}, "memory?": {"*": _NUMBER}}
+            _CASE
+            | {
+                "floor": "time",
+                "times": {"*": (str, NoneType, "time")},
+                "memory?": {"*": _NUMBER},
+                "use?": str,
+            }
         ],
         "host?": {"*": {"*": _NUMBER}},
     },

@@ -1,71 +1,74 @@
-"""A GRPO-style loss. A bigram policy learns to follow each token with one of the other parity.
+"""Teach a pretrained model to answer briefly, with TRL's GRPO. Two lines put the trainer on cutekernels."""
 
-The sampler scores one position at a time, and the trainer all positions at once. `logprob` gives both the
-same bits, so the first update of each round is exactly on-policy.
-"""
-
-from typing import NamedTuple
+import argparse
+import itertools
+import sys
+import tempfile
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
 
 import cutekernels as ck
 
-VOCABULARY, PROMPTS, GROUP, LENGTH = 32, 16, 8, 8
-TEMPERATURE, CLIP, ENTROPY_BONUS, UPDATES = 0.8, 0.2, 0.01, 2
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = ("What is {}?", "Describe {}.", "Why does {} matter?")
+TOPICS = ("rain", "a bridge", "the moon", "bread", "a library", "music", "a river", "sleep")
+LONGEST = 32  # Tokens in an answer.
 
 
-class Round(NamedTuple):
-    reward: float
-    mismatch: float  # The largest gap between the sampler's and the trainer's log-probabilities.
+def brevity(completion_ids: list[list[int]], **unused: Any) -> list[float]:
+    return [1 - len(tokens) / LONGEST for tokens in completion_ids]
 
 
-@torch.no_grad()
-def sample(policy: nn.Module, prompts: Tensor) -> tuple[Tensor, Tensor]:
-    """Each prompt with its completion, and the completion's log-probabilities."""
-    tokens, logprobs = [prompts], torch.empty(len(prompts), LENGTH, device=prompts.device)
-    for position in range(LENGTH):
-        logits = policy(tokens[-1])
-        tokens.append(ck.softmax(logits / TEMPERATURE).multinomial(1)[:, 0])
-        ck.logprob(logits, tokens[-1], temperature=TEMPERATURE, out=logprobs[:, position])
-    return torch.stack(tokens, 1), logprobs
+def train(model: Any, tokenizer: Any, steps: int) -> list[float]:
+    """The mean reward of each step."""
+    questions = itertools.starmap(str.format, itertools.product(QUESTIONS, TOPICS))
+    prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": each}] for each in questions]})
+    with tempfile.TemporaryDirectory() as folder:
+        settings = GRPOConfig(
+            folder,
+            max_steps=steps,
+            per_device_train_batch_size=16,
+            num_generations=8,
+            max_completion_length=LONGEST,
+            learning_rate=2e-5,
+            bf16=torch.cuda.is_available() and torch.cuda.is_bf16_supported(),
+            logging_steps=1,
+            save_strategy="no",
+            report_to=[],
+        )
+        trainer = GRPOTrainer(model, brevity, settings, prompts, processing_class=tokenizer)
+
+        ck.set_backend("nvidia-cutedsl")
+        print(ck.patch(trainer))
+
+        trainer.train()
+    return [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
 
 
-def grpo_loss(logprobs: Tensor, old_logprobs: Tensor, rewards: Tensor) -> Tensor:
-    groups = rewards.view(-1, GROUP)
-    advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).view(-1, 1)
-    ratios = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder; default: %(default)s")
+    parser.add_argument("--steps", type=int, default=20, help="default: %(default)s")
+    args = parser.parse_args(argv)
 
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1; got {args.steps}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        parser.error(f"--model: cannot load {args.model}: {str(error).splitlines()[0]}")
+    if not tokenizer.chat_template:
+        parser.error(f"--model: {args.model} has no chat template; choose an instruction-tuned model")
 
-def train(device: str, rounds: int) -> list[Round]:
-    torch.manual_seed(0)
-    policy = nn.Embedding(VOCABULARY, VOCABULARY).to(device)
-    optimizer, history = torch.optim.Adam(policy.parameters(), lr=0.1), []
-    for _ in range(rounds):
-        prompts = torch.randint(VOCABULARY, (PROMPTS,), device=device).repeat_interleave(GROUP)
-        tokens, old_logprobs = sample(policy, prompts)
-        rewards = (tokens.diff() % 2).float().mean(1)
-        for update in range(UPDATES):
-            # With a large head, `fused_linear_logprob` takes the hidden states and never holds the logits.
-            logprobs, entropy = ck.logprob(
-                policy(tokens)[:, :-1], tokens[:, 1:], temperature=TEMPERATURE, return_entropy=True
-            )
-            if update == 0:
-                history.append(Round(rewards.mean().item(), (logprobs - old_logprobs).abs().max().item()))
-            (grpo_loss(logprobs, old_logprobs, rewards) - ENTROPY_BONUS * entropy.mean()).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    return history
-
-
-def main(rounds: int = 40) -> None:
-    history = train("cuda" if torch.cuda.is_available() else "cpu", rounds)
-    print(f"Reward {history[0].reward:.2f} -> {history[-1].reward:.2f} in {rounds} rounds.")
-    print(
-        f"Sampler and trainer differed by at most {max(each.mismatch for each in history)}.\n\n{ck.summary()}"
-    )
+    rewards = train(model, tokenizer, args.steps)
+    print(f"The reward went from {rewards[0]:.2f} to {rewards[-1]:.2f}.\n\n{ck.summary()}")
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

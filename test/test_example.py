@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cutekernels as ck
-from examples import distill, grpo, train
+from examples import distill, train
 
 TEXT = "Grüße aus Köln, où l'on boit un café.\n" * 10
 
@@ -94,15 +94,6 @@ def test_the_student_approaches_its_teacher(device, backend):
     assert losses[-1] < 0.5 * losses[0]
 
 
-@pytest.mark.parametrize(("device", "backend"), DEVICES)
-def test_grpo_raises_the_reward_and_starts_each_update_on_policy(device, backend):
-    with ck.use_backend(backend, strict=True), ck.testing.expect_native(backend):
-        rounds = grpo.train(device, rounds=25)
-    assert rounds[-1].reward > rounds[0].reward + 0.3
-    assert {each.mismatch for each in rounds} == {0.0}
-
-
-@pytest.mark.parametrize("script", [distill, grpo])
-def test_the_short_scripts_run_and_show_their_paths(script, capsys):
-    script.main(3)
+def test_the_distillation_script_runs_and_shows_its_paths(capsys):
+    distill.main(3)
     assert "backward" in capsys.readouterr().out

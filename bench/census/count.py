@@ -28,8 +28,8 @@ def count(model_type: str, device: str = "cpu", dtype: torch.dtype = torch.float
             try:
                 model = models.build(transformers.AutoConfig.for_model(model_type), dtype, "meta")
             except Exception as whole:
-                return {"type": model_type, "outcome": "not built", "problem": first_line(whole)}
-            return _facts(model_type, ck.patch(model)) | {"outcome": "not run", "problem": first_line(small)}
+                return {"type": model_type, "outcome": "not built", "problem": _cause(whole)}
+            return _facts(model_type, ck.patch(model)) | {"outcome": "not run", "problem": _cause(small)}
         report = ck.patch(model)
         if not report.applied:
             return _facts(model_type, report) | {"outcome": "not patched"}
@@ -38,6 +38,10 @@ def count(model_type: str, device: str = "cpu", dtype: torch.dtype = torch.float
     return facts | (
         {"outcome": "verified"} if result.passed else {"outcome": "FAILED", "problem": str(result)}
     )
+
+
+def _cause(error: Exception) -> str:
+    return first_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
 
 
 def _facts(model_type: str, report: ck.PatchReport) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from cutekernels._compat import tree_leaves, tree_map_only
+from cutekernels._compat import run_backward, tree_leaves, tree_map_only
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.meta import WithoutValues, on_meta, with_meta_state
 from cutekernels.dispatch.records import Call, Trace
@@ -41,8 +41,10 @@ def explain(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kw
 
     def run_model() -> None:
         with WithoutValues(device.type), torch.compiler.set_stance("force_eager"):
-            outputs = _differentiable(op(*args, **kwargs))
-            torch.autograd.backward(outputs, list(map(torch.empty_like, outputs)))
+            outputs = tuple(_differentiable(op(*args, **kwargs)))
+            # `torch.autograd.backward` would leave the mode, and a checkpoint would recompute without it.
+            upstream = tuple(map(torch.empty_like, outputs))
+            run_backward(outputs, upstream, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
     token = rehearsal.set(dry)
     try:

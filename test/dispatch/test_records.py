@@ -53,6 +53,7 @@ def test_json_format_1():
                 "dtypes": ["bfloat16", "float32"],
                 "arch": None,
                 "plan": None,
+                "module": None,
             }
         ],
     }

@@ -332,7 +332,9 @@ def test_scales_and_extra_terms_are_kept(family, settings, keywords, pair, batch
 )
 @pytest.mark.filterwarnings("ignore:cutekernels does not run")
 def test_what_a_model_does_to_its_logits_is_fused_or_said(shape, is_fused, tiny, batch, assert_alike):
-    class Shaped(type(stock := tiny())):
+    stock = tiny()
+
+    class Shaped(type(stock)):
         def forward(self, input_ids, labels):
             logits = shape(self.lm_head(self.model(input_ids).last_hidden_state))
             return self.loss_function(logits, labels, self.vocab_size)

@@ -237,11 +237,11 @@ def with_instance_forward(model, monkeypatch):
 
 
 def with_subclassed_norm(model, monkeypatch):
-    class Doubled(type(model.model.norm)):
+    class DoubledRMSNorm(type(model.model.norm)):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    model.model.norm.__class__ = Doubled
+    model.model.norm.__class__ = DoubledRMSNorm
 
 
 def with_other_rotation(model, monkeypatch):

@@ -182,8 +182,35 @@ def test_a_distillation_trainer_keeps_its_head_and_its_teacher_is_patched(tiny, 
         )
 
     wanted, _ = logged(trainer())
-    assert "keeps its own head" in ck.patch(patched := trainer()).notes[0]
+    report = ck.patch(patched := trainer())
+    assert "keeps its own head" in report.notes[0]
     found, calls = logged(patched)
     assert found == [pytest.approx(step, rel=1e-3) for step in wanted]
     assert {"qk_norm", "rope"} <= {call.op for call in calls}
     assert not any(call.op.startswith("fused_linear") for call in calls)
+
+
+@pytest.mark.filterwarnings("ignore::cutekernels.FallbackWarning")
+def test_the_grpo_example(tiny, tokenizer, tmp_path, capsys):
+    from examples import grpo
+
+    tiny().save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    for flags, message in {"--steps=0": "at least 1", f"--model={tmp_path}": "no chat template"}.items():
+        with pytest.raises(SystemExit, match="2"):
+            grpo.main([flags])
+        assert message in capsys.readouterr().err
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    assert grpo.main([f"--model={tmp_path}", "--steps=1"]) == 0
+    assert "The reward went from" in capsys.readouterr().out
+    assert (HEAD, "forward") in {key[:2] for key in ck.summary()}
+
+
+@pytest.mark.parametrize("use", ["SFT", "GRPO with LoRA"])
+def test_the_benchmarks_two_heads_agree(use, model_target):
+    from bench import heads
+
+    ours, theirs = heads.steps(heads.USES[use], (16, 32, 200), model_target.device).values()
+    for found, wanted in zip(ours(), theirs(), strict=True):
+        heads.check_agreement(use, found, wanted.detach().float())

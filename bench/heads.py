@@ -1,0 +1,136 @@
+"""Race the head of TRL's trainers against the one that `patch(trainer)` puts in its place."""
+
+import argparse
+import functools
+import importlib.util
+import itertools
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich.progress import track
+from torch import Tensor
+
+import cutekernels as ck
+from bench import report, stored
+from bench.cases import Race
+from bench.checks import check_agreement
+from bench.entries import FUSED_REPEATS, time_products
+from cutekernels.cli.reports import installed_version
+from cutekernels.testing.timing import device_microseconds, extra_mebibytes
+
+SHAPES = ((2048, 2048, 128256), (8192, 1024, 151936), (8192, 4096, 128256))  # Tokens, hidden size, classes.
+
+
+class Use(NamedTuple):
+    """What a trainer asks of its head."""
+
+    temperature: float
+    outputs: tuple[str, ...]
+    trains_head: bool = True
+
+
+_SFT, _GRPO = Use(1.0, ("entropy", "is_top1")), Use(0.7, ("entropy",))
+USES = {
+    "SFT": _SFT,
+    "GRPO": _GRPO,
+    "SFT with LoRA": _SFT._replace(trains_head=False),
+    "GRPO with LoRA": _GRPO._replace(trains_head=False),
+}
+
+
+def _ours(use: Use, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return ck.fused_linear_logprob(
+        hidden, weight, targets, temperature=use.temperature, outputs=use.outputs
+    ).logprob
+
+
+def _trls(use: Use, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE, _ChunkedLogProbFunction
+
+    settings = use.temperature, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ("log_probs", *use.outputs)
+    return _ChunkedLogProbFunction.apply(hidden, weight, None, targets, *settings)[0]
+
+
+def steps(use: Use, shape: tuple[int, int, int], device: str) -> dict[str, Callable[[], list[Tensor]]]:
+    """For each contender, a function that gives the log-probabilities and the gradients."""
+    tokens, width, classes = shape
+    torch.manual_seed(0)
+    with torch.device(device):
+        hidden = torch.randn(tokens, width, dtype=torch.bfloat16, requires_grad=True)
+        weight = (torch.randn(classes, width) * 2 / width**0.5).bfloat16().requires_grad_(use.trains_head)
+        targets, upstream = torch.randint(classes, (tokens,)), torch.randn(tokens) / tokens
+
+    def step(head: Callable[..., Tensor]) -> list[Tensor]:
+        logprobs = head(use, hidden, weight, targets)
+        trained = [each for each in (hidden, weight) if each.requires_grad]
+        return [logprobs, *torch.autograd.grad(logprobs, trained, upstream)]
+
+    return {"cutekernels": functools.partial(step, _ours), "trl": functools.partial(step, _trls)}
+
+
+def _race(name: str, shape: tuple[int, int, int]) -> dict[str, Any]:
+    race = Race("fused_linear_logprob", shape, passes=2 + USES[name].trains_head)
+    contenders = steps(USES[name], shape, "cuda")
+    for found, wanted in zip(contenders["cutekernels"](), contenders["trl"](), strict=True):
+        check_agreement(name, found, wanted.detach().float())
+    return {
+        "op": race.op,
+        "use": name,
+        "shape": shape,
+        "passes": race.passes,
+        "floor": time_products(race),
+        "times": {each: device_microseconds(step, FUSED_REPEATS) for each, step in contenders.items()},
+        "memory": {each: extra_mebibytes(step) for each, step in contenders.items()},
+    }
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.heads", description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("heads.json"), help="default: %(default)s")
+    parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
+    args = parser.parse_args(argv)
+    if args.show:
+        show(stored.open_or_exit(parser, args.show, "races"))
+        return 0
+    report.check_destination(parser, args.json)
+    if not importlib.util.find_spec("trl"):
+        parser.error("the benchmark needs TRL: pip install trl")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+
+    results: report.Report = report.describe_run(FUSED_REPEATS) | {"races": []}
+    results["versions"]["trl"] = installed_version("trl")
+    with ck.use_backend("nvidia-cutedsl", strict=True):
+        for name, shape in track(list(itertools.product(USES, SHAPES)), "timing", transient=True):
+            results["races"].append(_race(name, shape))
+            args.json.write_text(json.dumps(results, indent=1) + "\n")
+    show(results)
+    return 0
+
+
+def show(results: report.Report) -> None:
+    table = report.table("use", "case", "floor ms", "cutekernels ms", "TRL ms", "cutekernels MiB", "TRL MiB")
+    for race in results["races"]:
+        times, memory = race["times"], race.get("memory", {})
+        table.add_row(
+            race.get("use", race["op"]),
+            "×".join(map(str, race["shape"])),
+            *(
+                _figure(time, 1000, ".1f")
+                for time in (race["floor"], times.get("cutekernels"), times.get("trl"))
+            ),
+            *(_figure(memory.get(name), 1, ".0f") for name in ("cutekernels", "trl")),
+        )
+    report.terminal().print(report.heading(results), table, sep="\n")
+
+
+def _figure(value: Any, unit: int, form: str) -> str:
+    return format(value / unit, form) if isinstance(value, (int, float)) else "-"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
