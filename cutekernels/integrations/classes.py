@@ -172,6 +172,11 @@ def stock_class(kind: type) -> Any:
     return type(kind)(kind.__name__, tuple(map(stock_class, kind.__bases__)), dict(vars(kind)))
 
 
+def has_torchs_forward(stock: Any) -> bool:
+    """The class's own home says nothing: `fully_shard` makes a subclass of a model's class inside torch."""
+    return (getattr(stock.forward, "__module__", None) or "").startswith("torch.")
+
+
 def hub_kernel_of(module: Module) -> Any:
     """The Hub kernel that the module runs, or would run if it were not patched."""
     return next(filter(is_hub_kernel, map(vars(module).get, (innermost_slot(module), _HUB_KERNEL))), None)

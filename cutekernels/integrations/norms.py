@@ -12,7 +12,14 @@ from torch.nn import Module
 
 from cutekernels import nn
 from cutekernels.core.tensors import autocast_dtype
-from cutekernels.integrations.classes import Change, Promise, UnsafeError, change_of, while_patched
+from cutekernels.integrations.classes import (
+    Change,
+    Promise,
+    UnsafeError,
+    change_of,
+    has_torchs_forward,
+    while_patched,
+)
 from cutekernels.integrations.forwards import layers
 from cutekernels.integrations.probes import are_close, numbers, probing, remembered, run_plainly
 from cutekernels.ops.norm import layer_norm, rms_norm
@@ -89,7 +96,7 @@ def may_be_norm(module: Module, stock: Any) -> bool:
     """Whether to try the proof."""
     if issubclass(stock, tuple(base for base, _ in _TORCH_NORMS.values())):
         return True
-    if next(module.children(), None) is not None or stock.__module__.startswith("torch."):
+    if next(module.children(), None) is not None or has_torchs_forward(stock):
         return False
     code = getattr(inspect.unwrap(stock.forward), "__code__", None)
     return "norm" in stock.__name__.lower() or not _TELLTALES.isdisjoint(code.co_names if code else ())

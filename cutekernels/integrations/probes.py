@@ -110,7 +110,7 @@ class _Watcher(TorchFunctionMode):
 
 @remembered
 def _check_branches(code: CodeType) -> None:
-    """A branch may ask about the module, or whether an argument is None: the probe takes the same side."""
+    """A branch may ask about the module, about None or about Apple's GPUs: the probe takes the same side."""
     if code.co_name.startswith("<"):  # A comprehension, which is checked with the function that holds it.
         return
     tests = (
@@ -120,6 +120,6 @@ def _check_branches(code: CodeType) -> None:
     )
     for test in tests:
         names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
-        is_about_none = isinstance(test, ast.Compare) and ast.unparse(test).endswith(" None")
-        if names & {*code.co_varnames, *code.co_cellvars} - {"self"} and not is_about_none:
+        is_settled = isinstance(test, ast.Compare) and ast.unparse(test).endswith((" None", "= 'mps'"))
+        if names & {*code.co_varnames, *code.co_cellvars} - {"self"} and not is_settled:
             raise UnsafeError(f"its {code.co_name} depends on whether {ast.unparse(test)}")

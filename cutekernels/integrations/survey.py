@@ -8,7 +8,14 @@ import torch
 from torch.nn import Module
 
 from cutekernels.integrations import causal_lm, norms, rewrites
-from cutekernels.integrations.classes import Change, Promise, UnsafeError, hub_kernel_of, stock_class
+from cutekernels.integrations.classes import (
+    Change,
+    Promise,
+    UnsafeError,
+    has_torchs_forward,
+    hub_kernel_of,
+    stock_class,
+)
 from cutekernels.integrations.forwards import hides_forward
 from cutekernels.integrations.fusions import gate_op
 from cutekernels.integrations.head import head_problem
@@ -52,7 +59,7 @@ class Survey:
             self._try("loss", module, lambda: self._language_model(module, stock))
         elif norms.may_be_norm(module, stock):
             self._try("norm", module, lambda: norms.prove_norm(module, stock))
-        elif not stock.__module__.startswith("torch.") and next(module.children(), None) is not None:
+        elif not has_torchs_forward(stock) and next(module.children(), None) is not None:
             self._rewrite(module, stock)
         change = self.changes.get(module)
         promised = {each.part for each in change.promises} if change else set()

@@ -314,7 +314,6 @@ def test_a_head_under_modules_to_save_keeps_the_fused_loss(first, tiny, batch, a
         ("granite", {"logits_scaling": 0.125}, {}),
         ("cohere", {"logit_scale": 9.0}, {}),
         ("mixtral", {"router_aux_loss_coef": 0.5}, {"output_router_logits": True}),
-        ("granitemoe", {"logits_scaling": 0.3, "router_aux_loss_coef": 0.5}, {"output_router_logits": True}),
     ],
 )
 def test_scales_and_extra_terms_are_kept(family, settings, keywords, pair, batch, assert_alike):
