@@ -15,7 +15,7 @@ from cutekernels.dispatch.signature import address_of
 from cutekernels.engines.blas import ALIGNMENT, multiply
 
 ALL = slice(None)
-NARROWEST_SLICE, WIDEST_SLICE = 128, 8192
+NARROWEST_SLICE, WIDEST_SLICE = 128, 32768
 
 
 class Head:
