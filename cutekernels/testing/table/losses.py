@@ -159,12 +159,15 @@ def _for_trainers() -> Iterator[Case]:
     """Scaled logits, a log-probability's other outputs, and a frozen head."""
     case = partial(Case, shape=(99, 1271), path=NATIVE, ignored=0.3)
     scaled = {"logit_scale": 0.3, "softcap": 2.0}
-    smoothed = {"label_smoothing": 0.1, "lse_square_scale": 0.01, "return_metrics": True}
+    smoothed = {"label_smoothing": 0.1, "lse_square_scale": 0.01}
+    metrics = smoothed | {"return_metrics": True}  # In fp32, since rounded logits tie for the largest.
     outputs = {"return_entropy": False, "outputs": ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")}
     head = ("weight", "bias")
     for chunk in ({}, {"chunk_size": 16}):
-        yield case(FUSED_LINEAR_CROSS_ENTROPY, dtype=float32, options=scaled | smoothed | chunk)
-        yield case(FUSED_LINEAR_CROSS_ENTROPY, options={"reduction": "none"} | smoothed | chunk, frozen=head)
+        yield case(FUSED_LINEAR_CROSS_ENTROPY, dtype=float32, options=scaled | metrics | chunk)
+        unreduced = partial(case, FUSED_LINEAR_CROSS_ENTROPY, frozen=head)
+        yield unreduced(options={"reduction": "none"} | smoothed | chunk)
+        yield unreduced(dtype=float32, options={"reduction": "none"} | metrics | chunk)
         yield case(FUSED_LINEAR_LOGPROB, dtype=float32, options=scaled | outputs | chunk)
     yield case(FUSED_LINEAR_JSD, options={"logit_scale": 0.3})
     yield case(FUSED_LINEAR_LOGPROB, shape=(300, 3), dtype=float32, options=outputs)  # Many are the top one.
