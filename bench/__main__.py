@@ -32,7 +32,9 @@ def main(argv: list[str] | None = None) -> int:
 
     if args.show:
         results = stored.open_or_exit(parser, args.show, "races")
-        results["races"] = [race for race in results["races"] if race["op"] in args.op]
+        results["races"] = [
+            race for race in report.with_best_floors(results["races"]) if race["op"] in args.op
+        ]
         if not results["races"]:
             parser.error(f"--op: {args.show} has no race of {', '.join(args.op)}")
         report.show(results)
@@ -52,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
     for progress in run_races(races, names, args.workers, args.repeats):
         results |= progress
         args.json.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps its figures.
-    report.show(results)
+    report.show(results | {"races": report.with_best_floors(results["races"])})
     return int(any(is_ours(name) for name, _ in report.failures(results)))
 
 

@@ -35,14 +35,21 @@ def draw(results: report.Report, path: Path) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
-    parser.add_argument("report", type=Path, help="the JSON of `python -m bench`")
+    parser.add_argument(
+        "report", type=Path, nargs="+", help="JSON of `python -m bench`, from one kind of card"
+    )
     parser.add_argument("chart", type=Path, help="the SVG to write")
     args = parser.parse_args(argv)
-    results = stored.open_or_exit(parser, args.report, "races")
+    reports = [stored.open_or_exit(parser, path, "races") for path in args.report]
+    if len(cards := sorted({each["card"] for each in reports})) > 1:
+        parser.error(f"the reports are of different cards: {', '.join(cards)}")
+    results = reports[0] | {
+        "races": [race for each in reports for race in report.with_best_floors(each["races"])]
+    }
     try:
         draw(results, args.chart)
     except statistics.StatisticsError:
-        parser.error(f"{args.report} has no race that both cutekernels and a peer finished")
+        parser.error("no race was finished by both cutekernels and a peer")
     except (ImportError, OSError) as error:
         parser.error(f"cannot draw {args.chart}: {error}")
     return 0

@@ -114,7 +114,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def show(results: report.Report) -> None:
     table = report.table("use", "case", "floor ms", "cutekernels ms", "TRL ms", "cutekernels MiB", "TRL MiB")
-    for race in results["races"]:
+    for race in report.with_best_floors(results["races"]):
         times, memory = race["times"], race.get("memory", {})
         table.add_row(
             race.get("use", race["op"]),

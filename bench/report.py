@@ -60,6 +60,16 @@ def failures(report: Report) -> list[tuple[str, str]]:
     ]
 
 
+def with_best_floors(races: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Races that move the same bytes have timed the same floor, and the shortest time is the truest."""
+
+    def floor(race: dict[str, Any]) -> float:
+        alike = (each for each in races if all(each.get(key) == race.get(key) for key in ("shape", "passes")))
+        return min(each["floor"] for each in alike)
+
+    return [race | {"floor": floor(race)} for race in races]
+
+
 def show(report: Report) -> None:
     console = terminal()
     console.print(heading(report))

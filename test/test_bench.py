@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import chart, sweep
+from bench import chart, heads, sweep
 from bench.__main__ import main
 from bench.cases import RACES, Race
 from bench.checks import check_results
@@ -28,6 +28,8 @@ def cells(text):
 
 def test_the_documented_figures_are_those_of_the_stored_report(capsys):
     assert main(["--show", str(DOCS / "h200.json")]) == 0
+    assert main(["--show", str(DOCS / "h200-fused.json")]) == 0
+    assert heads.main(["--show", str(DOCS / "h200-heads.json")]) == 0
     assert step_command.main(["--show", str(DOCS / "h200-step.json")]) == 0
     figures = (DOCS / "speed.md").read_text().partition("## Method")[0]
     assert cells(capsys.readouterr().out) == cells(figures)
@@ -39,8 +41,8 @@ def test_the_documented_count_is_that_of_the_stored_sweep(capsys):
     assert count in (DOCS / "speed.md").read_text()
 
 
-def test_the_stored_reports_are_of_one_source():
-    assert len({json.loads(path.read_text())["source"] for path in DOCS.glob("h200*.json")}) == 1
+def test_the_stored_reports_are_of_one_card():
+    assert {json.loads(path.read_text())["card"] for path in DOCS.glob("h200*.json")} == {"NVIDIA H200"}
 
 
 @pytest.fixture
@@ -66,6 +68,14 @@ def test_format_1_still_opens(encoding, stored, tmp_path, capsys):
     output = capsys.readouterr().out
     assert cells(output)[1][1:-1] == ["rms_norm 4×8", "100", "1.10", "2.00", "-", "2.00"]
     assert "quack failed rms_norm 4×8: RuntimeError: no" in output
+
+
+def test_races_of_the_same_bytes_share_the_shortest_floor(stored, tmp_path, capsys):
+    [race] = stored["races"]
+    stored["races"] += [race | {"op": "softmax", "floor": 55.0}, race | {"passes": 3, "floor": 10.0}]
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    assert main(["--show", str(tmp_path / "report.json"), "--op", "rms_norm"]) == 0
+    assert [row[2:4] for row in cells(capsys.readouterr().out)[1:3]] == [["55", "2.00"], ["10", "11.00"]]
 
 
 def test_names_stay_text_and_whole_numbers_are_times(stored, tmp_path, capsys):
@@ -184,7 +194,9 @@ def test_the_chart_is_that_of_the_stored_report(tmp_path):
     def labels(path):
         return sorted(re.findall(r">([^<>]*[a-z]{3}[^<>]*)</text>", path.read_text()))
 
-    assert chart.main([str(DOCS / "h200.json"), str(tmp_path / "chart.svg")]) == 0
+    assert (
+        chart.main([str(DOCS / "h200.json"), str(DOCS / "h200-fused.json"), str(tmp_path / "chart.svg")]) == 0
+    )
     assert labels(tmp_path / "chart.svg") == labels(DOCS / "h200.svg")
     assert sum("×" in label for label in labels(DOCS / "h200.svg")) == 33
 
