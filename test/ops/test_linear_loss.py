@@ -10,6 +10,7 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Product
 from cutekernels.dispatch.signature import Signature, TensorSpec
 from cutekernels.engines import blas
+from cutekernels.ops.linear_loss.head import Head
 from cutekernels.testing.accuracy import assert_same_results
 from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
 from cutekernels.testing.table.loss_ops import (
@@ -164,6 +165,15 @@ def test_16_bit_logits_are_formed_again_only_by_the_same_products(op, options, c
         for phase in ("forward", "backward")
     )
     assert backward in ([], forward)
+
+
+@pytest.mark.parametrize(
+    ("classes", "widths"), [(128256, [32256] * 3 + [31488]), (151936, [30464] * 4 + [30080])]
+)
+def test_slices_are_as_even_as_whole_tiles_allow(classes, widths):
+    x, weight = (torch.empty(rows, 64, dtype=torch.bfloat16, device="meta") for rows in (8192, classes))
+    head = Head(x, weight, None, None, torch.bfloat16)
+    assert [logits.shape[1] for _, logits in head.slices(head.slice_width(4096))] == widths
 
 
 def test_a_slice_of_classes_that_the_bias_masks(target):

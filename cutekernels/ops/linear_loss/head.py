@@ -53,7 +53,8 @@ class Head:
         if self.tokens <= chunk_size:
             return self.classes
         width = next_power_of_two(chunk_size * self.classes // self.tokens + 1) // 2
-        return min(max(width, NARROWEST_SLICE), WIDEST_SLICE, self.classes)
+        # A short last slice would be padded to its kernel's tile.
+        return even_size(self.classes, min(max(width, NARROWEST_SLICE), WIDEST_SLICE), tile=256)
 
     def slices(self, width: int, memory: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
         """Each slice's classes, and room for its logits."""
@@ -104,9 +105,9 @@ def spans(total: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, total)) for start in range(0, max(total, 1), max(size, 1)))
 
 
-def even_size(total: int, most: int) -> int:
+def even_size(total: int, most: int, tile: int = 1024) -> int:
     """The size of the fewest pieces of at most `most`, evened out as far as whole tiles allow."""
-    return min(round_up(ceil_div(total, ceil_div(total, most) or 1), 1024), most, total)
+    return min(round_up(ceil_div(total, ceil_div(total, most) or 1), tile), most, total)
 
 
 def _pieces(logits: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensors]:
