@@ -147,7 +147,7 @@ def test_explain_checks_its_arguments():
         ck.explain(ck.rms_norm, meta(), meta(), arch="sm_100")
     with pytest.raises(ValueError, match=r"^arch must look like"):
         ck.explain(ck.rms_norm, meta(), arch="blackwell")
-    with pytest.raises(TypeError, match=r"^op must be a function"):
+    with pytest.raises(TypeError, match=r"^op must be a model, or a function"):
         ck.explain("rms_norm", meta())
 
 

@@ -1,6 +1,7 @@
 """A sample of the census, and the documents that are drawn from it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,8 @@ def test_the_readme_has_the_table_and_the_totals_of_the_stored_census(capsys):
     assert census.main(["--show", str(ROOT / "docs/census.json"), "--well-known"]) == 0
     _, *lines = (line.strip() for line in capsys.readouterr().out.splitlines())
     readme = " ".join((ROOT / "README.md").read_text().split())
-    assert all(" ".join(line.split()) in readme for line in lines)
+    for line in lines:
+        assert re.sub("-{3,}", "---", " ".join(line.split())) in readme
     assert len(lines) > len(census.WELL_KNOWN.split())
 
 
