@@ -1,7 +1,8 @@
-"""Teach a pretrained model to answer briefly, with TRL's GRPO. Two lines put the trainer on cutekernels."""
+"""Teach a pretrained model to use short words, with TRL's GRPO. Two lines put the trainer on cutekernels."""
 
 import argparse
 import itertools
+import re
 import sys
 import tempfile
 from typing import Any
@@ -19,8 +20,10 @@ TOPICS = ("rain", "a bridge", "the moon", "bread", "a library", "music", "a rive
 LONGEST = 32  # Tokens in an answer.
 
 
-def brevity(completion_ids: list[list[int]], **unused: Any) -> list[float]:
-    return [1 - len(tokens) / LONGEST for tokens in completion_ids]
+def short_words(completions: list[list[dict[str, str]]], **unused: Any) -> list[float]:
+    """The share of each answer's words that have at most four letters."""
+    answers = [re.findall(r"\w+", messages[0]["content"]) for messages in completions]
+    return [sum(len(word) <= 4 for word in words) / max(len(words), 1) for words in answers]
 
 
 def train(model: Any, tokenizer: Any, steps: int) -> list[float]:
@@ -40,7 +43,7 @@ def train(model: Any, tokenizer: Any, steps: int) -> list[float]:
             save_strategy="no",
             report_to=[],
         )
-        trainer = GRPOTrainer(model, brevity, settings, prompts, processing_class=tokenizer)
+        trainer = GRPOTrainer(model, short_words, settings, prompts, processing_class=tokenizer)
 
         ck.set_backend("nvidia-cutedsl")
         print(ck.patch(trainer))
