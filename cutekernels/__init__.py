@@ -14,6 +14,7 @@ from cutekernels.ops.cross_entropy.criterion import LogprobOutputs, LossMetrics
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.group_norm import group_norm
+from cutekernels.ops.linear import Adapter, gated_mlp, linear, linears
 from cutekernels.ops.linear_loss import fused_linear_cross_entropy, fused_linear_jsd, fused_linear_logprob
 from cutekernels.ops.norm import fused_add_rms_norm, layer_norm, rms_norm
 from cutekernels.ops.rope import qk_norm, rope
@@ -22,6 +23,7 @@ from cutekernels.ops.softmax import log_softmax, softmax
 __version__ = "0.1.0"
 
 __all__ = [
+    "Adapter",
     "Call",
     "Fallback",
     "FallbackError",
@@ -40,6 +42,7 @@ __all__ = [
     "fused_linear_cross_entropy",
     "fused_linear_jsd",
     "fused_linear_logprob",
+    "gated_mlp",
     "geglu",
     "get_backend",
     "group_norm",
@@ -47,6 +50,8 @@ __all__ = [
     "jsd_loss_and_grad",
     "kl_div",
     "layer_norm",
+    "linear",
+    "linears",
     "log_softmax",
     "logprob",
     "nn",

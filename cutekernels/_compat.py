@@ -23,6 +23,7 @@ PRIVATE_NAMES = {
     "is_graph_kept": "torch._C._autograd:_get_current_graph_task_keep_graph",
     "run_backward": "torch.autograd.graph:_engine_run_backward",
     "process_group_named": "torch.distributed.distributed_c10d:_resolve_process_group",
+    "copy_each": "torch:_foreach_copy_",  # In one launch.
     "sleep_on_gpu": "torch.cuda:_sleep",
     # Each of these three has a public counterpart that takes at least twice the host time.
     "current_device": "torch._C:_cuda_getDevice",

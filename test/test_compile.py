@@ -8,12 +8,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutekernels as ck
+from cutekernels._compat import tree_map_only
 from cutekernels.core.library import _SOURCE
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in
 from cutekernels.testing.table import FUSED_ADD_RMS_NORM, GROUP_NORM, OPS, QK_NORM, RMS_NORM
 from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY, LOGPROB
+from cutekernels.testing.table.projections import GATED_MLP, LINEARS, without_adapters
 
 PLAIN = [op.case(3, 264) for op in OPS]
 CASES = [
@@ -29,6 +31,9 @@ CASES = [
     FUSED_LINEAR_CROSS_ENTROPY.case(520, 264, options={"chunk_size": 1024}),
     FUSED_LINEAR_CROSS_ENTROPY.case(3, 264, dtype=torch.float16, options={"chunk_size": 4}),
     FUSED_LINEAR_CROSS_ENTROPY.case(3, 264, ignored=0.5, options={"skip_ignored": True, "reduction": "none"}),
+    LINEARS.case(3, 264, frozen=("input", "k_weight")),
+    GATED_MLP.case(3, 264, options={"joined": True}, frozen=GATED_MLP.parameters),
+    GATED_MLP.case(3, 264, dtypes=without_adapters(GATED_MLP)),
 ]
 
 
@@ -59,11 +64,11 @@ def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
         expected = run(case, *target)
     compiled = torch.compile(case.op.function, fullgraph=True, backend=graph_backend(target))
     for _ in range(2):
-        with ck.testing.expect_native(target.backend) as calls:
+        with ck.testing.expect_native(target.backend, form=case.op.form) as calls:
             assert_same_results(both_passes(case, compiled, target.device), expected)
         assert tasks(calls) == tasks(eager)
         assert {call.op for call in calls} == {call.op for call in eager}
-        if not case.op.is_fused_linear:
+        if not case.op.has_products:
             phases = ["forward", "backward"] if case.op.differentiable else ["forward"]
             assert tasks(calls) == [(case.op.name, phase) for phase in phases]
 
@@ -117,7 +122,7 @@ def test_opcheck(case, target):
     _, args = mode.seen[0]
     torch.library.opcheck(getattr(torch.ops.cutekernels, f"{case.op.name}_with_autograd").default, args)
     for function, args in mode.seen:
-        detached = [a.detach() if isinstance(a, torch.Tensor) else a for a in args]
+        detached = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         torch.library.opcheck(function, detached, test_utils=("test_schema", "test_faketensor"))
 
 

@@ -7,6 +7,7 @@ ops/test_cache.py and cutedsl/test_gpu_context.py hold the other kinds.
 import dataclasses
 import inspect
 import itertools
+import re
 import threading
 
 import pytest
@@ -90,7 +91,9 @@ def test_frozen_parameters_get_no_work(case, kernel_target, plant):
         with ck.trace() as calls:
             results = run(case, *kernel_target)
         sums = [name for name in given if name.endswith(("dweight", "dbias"))]
-        return results.keys(), sums + [call for call in calls if call.op.endswith(".weight_grad")]
+        return results.keys(), sums + [
+            call for call in calls if call.op.endswith((".weight_grad", ".adapter_grad"))
+        ]
 
     given = set()
     plant(
@@ -149,7 +152,7 @@ def test_a_nan_stays_in_its_sample(op, target):
 
 @every_op
 def test_autocast_with_fp32_parameters(case, target):
-    case = dataclasses.replace(case, dtypes=dict.fromkeys(case.op.parameters, torch.float32))
+    case = dataclasses.replace(case, dtypes=dict.fromkeys(case.op.masters, torch.float32))
     expected = run(case, *target)
     with torch.autocast(target.device, torch.bfloat16):
         assert_same_results(run(case, *target), expected)
@@ -164,12 +167,12 @@ def test_checkpointing(case, target, reentrant):
     def layer(*tensors):
         return case.op.function(**arguments | dict(zip(inputs, tensors, strict=True)))
 
-    with ck.testing.expect_native(target.backend) as calls:
+    with ck.testing.expect_native(target.backend, form=case.op.form) as calls:
         outputs = named_outputs(case, checkpoint(layer, *inputs.values(), use_reentrant=reentrant))
         torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
     phases = [call.phase for call in calls if not call.is_product]
     tasks = max(len(phases) - 2, 1) if case.op.is_fused_linear else 1
-    assert phases == ["forward", "forward"] + ["backward"] * tasks
+    assert phases == (["forward", "forward"] + ["backward"] * tasks) * case.op.has_kernels
     assert_same_results(outputs | {f"d{name}": tensor.grad for name, tensor in inputs.items()}, expected)
 
 
@@ -233,7 +236,7 @@ def test_bad_arguments_raise_the_same_error_before_any_launch(op, bad, target):
     op.function(**good)  # The route that this leaves must not let the bad call through.
     messages = set()
     for backend in ("auto", "nvidia-cutedsl", "nvidia-triton", "torch"):
-        named = pytest.raises(bad.error, match=rf"^{bad.argument}\b")
+        named = pytest.raises(bad.error, match=rf"^{re.escape(bad.public_name or bad.argument)}(?!\w)")
         with ck.use_backend(backend, strict=True), ck.trace() as calls, named as raised:
             op.function(**good | {bad.argument: bad.value(good)})
         assert not calls

@@ -29,6 +29,9 @@ def cases(draw, op, widest):
     tables = [name for name in op.tables if name != op.labels]
     for names in (case.rows, tables, ["residual"] if "residual" in case.rows else []):
         dtypes |= dict.fromkeys(names, draw(st.sampled_from(DTYPES)))
+    if op.is_projection:
+        dtypes |= dict.fromkeys(op.parameters, dtypes["input"])
+        dtypes |= dict.fromkeys(op.masters, draw(st.sampled_from(DTYPES)))
     if op.is_fused_linear:
         case = dataclasses.replace(case, options={"chunk_size": draw(st.sampled_from([None, 3, 8]))})
     viewed = [*case.rows, *op.tables, *(f"d{name}" for name in op.outputs)]

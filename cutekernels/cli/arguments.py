@@ -66,7 +66,7 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape",
         type=shape,
-        help="of the first input, as 4096x8192 or 4096,8192; for a fused loss, tokens x hidden x vocabulary",
+        help="of the first input, as 4096x8192 or 4096,8192; with products, tokens x hidden x their width",
         **many,
     )
     parser.add_argument("--dtype", type=dtype, help="bf16, fp16 or fp32", **many)

@@ -53,7 +53,11 @@ def examine(setting: Setting, source: Source) -> dict[str, Any]:
         problem = " ".join(str(error).split())
     finally:
         torch.cuda.empty_cache()  # Other workers need the GPU's memory.
-    paths = {str(call) + str(call.plan): _path(call) for call in calls if not call.is_product}
+    paths = {
+        str(call) + str(call.plan): _path(call)
+        for call in calls
+        if not (call.is_product and case.op.has_kernels)
+    }
     return {"paths": list(paths.values()), "errors": errors, "problem": problem}
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import cutekernels as ck
 from cutekernels import ops
 from cutekernels.cli.arguments import OPS_BY_NAME
 from cutekernels.cli.reports import Outcome, current_card, device, first_line, versions
@@ -165,7 +166,8 @@ def _users_of(kernel: str) -> set[str]:
     fused = {
         "cross_entropy": ["fused_linear_cross_entropy.loss", "fused_linear_logprob.loss"],
         "divergence": ["fused_linear_jsd.loss"],
+        "glu": ["gated_mlp.swiglu", "gated_mlp.geglu"],
         "scaling": [f"{name}.scale" for name, op in OPS_BY_NAME.items() if op.is_fused_linear],
     }
-    own = (name for name, op in OPS_BY_NAME.items() if op.function.__module__.split(".")[2] == family)
+    own = (name for name in OPS_BY_NAME if getattr(ck, name).__module__.split(".")[2] == family)
     return {*own, *fused.get(family, ())}

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> Outcome:
     arch = on_card(card.arch, torch.device(device()))
     contests = _contests([recipe.case for recipe in recipes], arch, args.candidates)
     if not contests:
-        raise CommandError(f"nothing was tuned: {CUTEDSL} takes none of these shapes")
+        raise CommandError(f"nothing was tuned: {CUTEDSL} has no kernel for any of these calls")
     contests = _compiled(contests, card.arch, args.workers)
     results = [_decide(contest, card) for contest in progress(contests, "timing", len(contests))]
 
@@ -90,7 +90,7 @@ def _row(result: dict[str, Any]) -> tuple[str, ...]:
 def _contests(cases: list[Case], arch: Arch, most: int) -> list[_Contest]:
     found = {}
     for case in cases:
-        if case.op.is_fused_linear:  # The real products would drown the kernel's time.
+        if case.op.has_products:  # The real products would drown the kernel's time.
             case = dataclasses.replace(case, hidden=_STAND_IN_HIDDEN)
         for plan, *_ in launches(case, str(arch)):
             key = plan.key

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cutekernels.core.definition import kernel_task
 from cutekernels.core.op import Op
@@ -32,14 +32,15 @@ class Pass(NamedTuple):
     op: str
     phase: str
     request: Request
+    form: str | None = None
 
     def task(self, name: str) -> "Pass":
         """The same pass, whose tasks are recorded under this name within the op's."""
-        return Pass(f"{self.op}.{name}", self.phase, self.request)
+        return Pass(f"{self.op}.{name}", self.phase, self.request, self.form)
 
     def ready(self, kernel: Kernel, options: Any, /, **named: Any) -> Callable[[], None]:
         """Route a kernel, which raises a strict refusal, and return the function that runs it."""
-        task = _kernel_task(self.op, self.phase, kernel.family, kernel.operands)
+        task = _kernel_task(self.op, self.phase, kernel.family, kernel.operands, self.form)
         tensors = tuple(map(named.get, kernel.operands.roles))
         return functools.partial(task.route(tensors, self.request, options).run, tensors)
 
@@ -51,6 +52,7 @@ class CompositeOp(Op):
     """Its passes take the Pass, the options, and their inputs and outputs as attributes of one object."""
 
     fills_gradients = False
+    form: ClassVar[str | None] = None  # For an op with matrix products.
 
     @abc.abstractmethod
     def forward(self, run: Pass, options: Any, tensors: Any) -> None: ...
@@ -63,7 +65,7 @@ class CompositeOp(Op):
         return *outputs, *(None for _ in needs[len(outputs) :])
 
     def _task(self, phase: str, operands: Any) -> Any:
-        return _WholePass(self.name, phase, getattr(self, phase), *operands)
+        return _WholePass(self.name, phase, self.form, getattr(self, phase), *operands)
 
 
 _kernel_task = functools.cache(kernel_task)
@@ -81,12 +83,13 @@ class _WholePass:
 
     op: str
     phase: str
+    form: str | None
     function: Callable[[Pass, Any, Any], None]
     inputs: Sequence[str]
     outputs: Sequence[str]
 
     def new_route(self, tensors: Tensors, request: Request, options: Any) -> _Route:
-        names, run = (*self.inputs, *self.outputs), Pass(self.op, self.phase, request)
+        names, run = (*self.inputs, *self.outputs), Pass(self.op, self.phase, request, self.form)
 
         def launch(tensors: Tensors) -> None:
             self.function(run, options, SimpleNamespace(**dict(zip(names, tensors, strict=True))))

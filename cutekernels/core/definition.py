@@ -21,11 +21,14 @@ class Cut(NamedTuple):
 
 class Definition(abc.ABC):
     family: ClassVar[str]  # The package that holds the backend modules.
-    options_type: ClassVar[Any]  # A NamedTuple of floats, ints, bools, strings and such NamedTuples.
+    options_type: ClassVar[Any]  # A NamedTuple of numbers, strings, tuples of numbers and such NamedTuples.
     forward_operands: ClassVar[Any]  # Operands; or for a composite op, Names.
     backward_operands: ClassVar[Any]
     fills_gradients: ClassVar[bool] = True  # Whether an unused output's gradient is zeros, not None.
-    public_outputs: ClassVar[int] = 2  # No more of the forward pass's outputs reach the caller.
+    public_outputs: ClassVar[int | None] = 2  # No more of the forward pass's outputs reach the caller.
+    # Whether the options set the number of tensors. Then no output of the forward pass is absent, and the
+    # backward pass has one for each input of the forward pass, which is absent unless it is needed.
+    is_variadic: ClassVar[bool] = False
 
     def __init__(self, name: str, argument_names: Sequence[str] = ()) -> None:
         """`argument_names` are the public names of the inputs, if they are not the operands'."""
@@ -41,7 +44,7 @@ class Definition(abc.ABC):
         """Empty outputs of the forward pass."""
         return (empty_like(inputs[0]),)
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         """What the backward pass needs from the forward pass."""
         return inputs
 
@@ -61,11 +64,15 @@ class Definition(abc.ABC):
         """The ways in which ranks can divide the work on DTensors, the best first."""
         return ()
 
+    def names_of(self, options: Any) -> Sequence[str]:
+        """The public name of each input."""
+        return self.argument_names
+
     def _task(self, phase: str, operands: Any) -> Any:
         return kernel_task(self.name, phase, self.family, operands)
 
 
-def kernel_task(op: str, phase: str, family: str, operands: Operands) -> Task:
+def kernel_task(op: str, phase: str, family: str, operands: Operands, form: str | None = None) -> Task:
     """A task that each backend module of the package `family` implements."""
     paths = {backend: f"{family}.{module}:{operands.kernel}" for backend, module in _MODULES.items()}
-    return Task(op, phase, operands.inputs, operands.outputs, paths)
+    return Task(op, phase, operands.inputs, operands.outputs, paths, form)

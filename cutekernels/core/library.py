@@ -7,7 +7,7 @@ which tracing takes apart, joins the two passes in an `autograd.Function`.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import torch
 
@@ -36,88 +36,133 @@ class LibraryDoor:
         self, op: Definition, differentiate: Callable[[Any, Sequence[bool], Tensors], Tensors]
     ) -> None:
         self._op = op
+        self._choice_arguments = [*_declare(op.options_type), "str backend", "bool strict", "str source"]
 
         def allocate_gradients(inputs: Tensors, options: Any, needs: Sequence[bool]) -> Tensors:
             return op.allocate_gradients(needs, inputs, in_place=False)
 
         forward = self._define_pass(op.name, op.forward_task, [], op.allocate)
-        backward = self._define_pass(
+        self._backward = self._define_pass(
             f"{op.name}_backward", op.backward_task, ["bool[] needs"], allocate_gradients
         )
         self._applies = {
             op.forward_task: self._joined(forward, differentiate),
-            op.backward_task: _without_derivative(op.name, backward),
+            op.backward_task: _without_derivative(op.name, self._backward),
         }
-        self._forward, self._backward = (
-            _define(f"{op.name}_with_autograd", self._schema(op.forward_task, [])),
-            backward,
-        )
-        _LIBRARY.impl(self._forward, self._applies[op.forward_task], "CompositeImplicitAutograd")
+        self._forward = self._define(f"{op.name}_with_autograd", op.forward_task, [])
+        self._forward.implement(self._applies[op.forward_task], "CompositeImplicitAutograd")
 
     def forward(self, request: Request, options: Any, inputs: Tensors) -> Tensors:
-        return _as_tuple(self._forward(*inputs, *_flatten(options), *request, _SOURCE))
+        return self._forward.call(*inputs, *_flatten(options), *request, _SOURCE)
 
     def backward(self, request: Request, options: Any, needs: Sequence[bool], inputs: Tensors) -> Tensors:
-        backward = self._applies[self._op.backward_task] if torch.is_grad_enabled() else self._backward
-        return _as_tuple(backward(*inputs, list(needs), *_flatten(options), *request, _SOURCE))
+        backward = self._applies[self._op.backward_task] if torch.is_grad_enabled() else self._backward.call
+        outputs = backward(*inputs, list(needs), *_flatten(options), *request, _SOURCE)
+        if not self._op.is_variadic:
+            return outputs
+        present = iter(outputs)
+        return tuple(next(present) if need else None for need in needs)
 
-    def _define_pass(self, name: str, task: Task, extras: list[str], allocate: Callable[..., Tensors]) -> Any:
-        count = len(task.inputs)
-        choices_at = count + len(extras)
+    def _define(self, name: str, task: Task, extras: list[str]) -> "_LibraryOp":
+        return (_VariadicOp if self._op.is_variadic else _LibraryOp)(
+            name, task, extras + self._choice_arguments
+        )
+
+    def _define_pass(
+        self, name: str, task: Task, extras: list[str], allocate: Callable[..., Tensors]
+    ) -> "_LibraryOp":
+        choices_at = -len(self._choice_arguments)
+        extras_at = choices_at - len(extras)
 
         def new_route(inputs: Tensors, args: tuple[Any, ...]) -> Route:
-            request, options = self._choices(args[choices_at:])
+            request, options = self._choices(args)
             return task.new_route(
-                inputs + allocate(inputs, options, *args[count:choices_at]), request, options
+                inputs + allocate(inputs, options, *args[extras_at:choices_at]), request, options
             )
 
-        def run(*args: Any) -> Any:
-            inputs, given = args[:count], args[count:choices_at]
+        def run(*args: Any) -> Tensors:
+            inputs, given = args[:extras_at], args[extras_at:choices_at]
             if wants_gradients(inputs):  # A graph that was traced below autograd is being trained.
                 return self._applies[task](*args)
             if caller.get() is not None:  # A graph is no one module's: identical layers share it.
                 return call_as(None, run, *args)
-            key = describe(inputs, task, *map(tuple, given), args[choices_at:])
-            route = find_route(key, new_route, inputs, args)
+            settings = [tuple(each) if type(each) is list else each for each in args[extras_at:]]
+            route = find_route(describe(inputs, task, *settings), new_route, inputs, args)
             outputs = allocate(inputs, route.options, *given)
             route.run(inputs + outputs)
-            return _as_returned(outputs)
+            return outputs
 
-        def fake(*args: Any) -> Any:
-            options = self._choices(args[choices_at:]).options
-            return _as_returned(allocate(args[:count], options, *args[count:choices_at]))
+        def fake(*args: Any) -> Tensors:
+            return allocate(args[:extras_at], self._choices(args).options, *args[extras_at:choices_at])
 
-        overload = _define(name, self._schema(task, extras))
-        _LIBRARY.impl(overload, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(overload, fake, lib=_LIBRARY)
-        return overload
+        defined = self._define(name, task, extras)
+        defined.implement(run, "CompositeExplicitAutograd")
+        torch.library.register_fake(defined.overload, defined.as_kernel(fake), lib=_LIBRARY)
+        return defined
 
-    def _joined(self, overload: Any, differentiate: Callable[..., Tensors]) -> Callable[..., Any]:
-        op, count = self._op, len(self._op.forward_task.inputs)
+    def _joined(self, defined: "_LibraryOp", differentiate: Callable[..., Tensors]) -> Callable[..., Any]:
+        op, choices_at = self._op, -len(self._choice_arguments)
 
-        def forward(ctx: Any, *args: Any) -> Any:
-            returned = overload(*args)
-            ctx.state = self._choices(args[count:]), False
+        def forward(ctx: Any, *args: Any) -> Tensors:
+            outputs, choices = defined.call(*args), self._choices(args)
+            ctx.state = choices, False
             ctx.set_materialize_grads(op.fills_gradients)
-            ctx.save_for_backward(*op.save(args[:count], _as_tuple(returned)))
-            return returned
+            ctx.save_for_backward(*op.save(args[:choices_at], outputs, choices.options))
+            return outputs
 
         def backward(ctx: Any, *grads: Any) -> Tensors:
             needs = ctx.needs_input_grad
-            return *differentiate(ctx, needs[:count], grads), *(None for _ in needs[count:])
+            return *differentiate(ctx, needs[:choices_at], grads), *(None for _ in needs[choices_at:])
 
         return autograd_function(op.name, forward, backward).apply
 
-    def _schema(self, task: Task, extras: list[str]) -> str:
-        """An absent output is None, which PyTorch takes for a Tensor."""
-        first, *others = task.inputs
-        arguments = [f"Tensor {first}", *(f"Tensor? {other}" for other in others), *extras]
-        arguments += [*_declare(self._op.options_type), "str backend", "bool strict", "str source"]
-        return f"({', '.join(arguments)}) -> ({', '.join('Tensor' for _ in task.outputs)})"
-
-    def _choices(self, values: Sequence[Any]) -> _Choices:
-        *options, backend, strict, _ = values
+    def _choices(self, args: Sequence[Any]) -> _Choices:
+        *options, backend, strict, _ = args[-len(self._choice_arguments) :]
         return _Choices(Request(backend, strict), _nest(self._op.options_type, iter(options)))
+
+
+class _LibraryOp:
+    """On our side of it, each input is an argument of its own, and the outputs are a tuple."""
+
+    def __init__(self, name: str, task: Task, others: list[str]) -> None:
+        """`others` declares the arguments that follow the inputs."""
+        inputs, outputs = self._declarations(task)
+        schema = f"{name}({', '.join([f'Tensor {task.inputs[0]}', *inputs, *others])}) -> {outputs}"
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        self.overload, self._others_at = getattr(torch.ops.cutekernels, name).default, -len(others)
+
+    def implement(self, function: Callable[..., Tensors], key: str) -> None:
+        _LIBRARY.impl(self.overload, self.as_kernel(function), key)
+
+    def call(self, *args: Any) -> Tensors:
+        returned = self.overload(*args)
+        return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)
+
+    def as_kernel(self, function: Callable[..., Tensors]) -> Callable[..., Any]:
+        def kernel(*args: Any) -> Any:
+            outputs = function(*args)
+            return outputs if len(outputs) > 1 else outputs[0]
+
+        return kernel
+
+    def _declarations(self, task: Task) -> tuple[list[str], str]:
+        """Of the inputs after the first, and of the outputs. PyTorch takes None for an absent output."""
+        return [
+            f"Tensor? {name}" for name in task.inputs[1:]
+        ], f"({', '.join('Tensor' for _ in task.outputs)})"
+
+
+class _VariadicOp(_LibraryOp):
+    """PyTorch has the inputs after the first in one list, and the outputs that are present in another."""
+
+    def call(self, *args: Any) -> Tensors:
+        return tuple(self.overload(args[0], list(args[1 : self._others_at]), *args[self._others_at :]))
+
+    def as_kernel(self, function: Callable[..., Tensors]) -> Callable[..., Any]:
+        return lambda first, rest, *others: [t for t in function(first, *rest, *others) if t is not None]
+
+    def _declarations(self, task: Task) -> tuple[list[str], str]:
+        return ["Tensor?[] tensors"], "Tensor[]"
 
 
 def autograd_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
@@ -125,46 +170,39 @@ def autograd_function(name: str, forward: Callable[..., Any], backward: Callable
     return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
 
-def _without_derivative(name: str, overload: Any) -> Callable[..., Any]:
+def _without_derivative(name: str, defined: _LibraryOp) -> Callable[..., Any]:
     """For a backward pass under `create_graph=True`."""
 
     def refuse(ctx: Any, *grads: Any) -> Tensors:
         raise RuntimeError(f"cutekernels.{name} has no second derivative")
 
-    return autograd_function(f"{name}_backward", lambda ctx, *args: overload(*args), refuse).apply
+    return autograd_function(f"{name}_backward", lambda ctx, *args: defined.call(*args), refuse).apply
 
 
-def _define(name: str, schema: str) -> Any:
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    return getattr(torch.ops.cutekernels, name).default
-
-
-def _as_returned(outputs: Tensors) -> Any:
-    return outputs if len(outputs) > 1 else outputs[0]
-
-
-def _as_tuple(returned: Any) -> Tensors:
-    return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)
-
-
-# A library op takes nested options as one argument for each plain value.
+# A library op takes nested options as one argument for each plain value, or tuple of numbers.
 
 _fields = functools.cache(get_type_hints)
 
 
 def _declare(kind: Any, name: str = "") -> list[str]:
+    if get_origin(kind) is tuple:
+        return [f"{get_args(kind)[0].__name__}[] {name}"]
     if not issubclass(kind, tuple):
         return [f"{kind.__name__} {name}"]
     return [argument for field, inner in _fields(kind).items() for argument in _declare(inner, field)]
 
 
 def _flatten(options: Any) -> list[Any]:
+    if type(options) is tuple:
+        return [list(options)]
     if not isinstance(options, tuple):
         return [options]
     return [value for inner in options for value in _flatten(inner)]
 
 
 def _nest(kind: Any, values: Iterator[Any]) -> Any:
+    if get_origin(kind) is tuple:
+        return tuple(next(values))
     if not issubclass(kind, tuple):
         return next(values)
     return kind(*(_nest(inner, values) for inner in _fields(kind).values()))

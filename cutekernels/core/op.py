@@ -90,7 +90,7 @@ def _autograd_function(op: Op) -> Any:
         state[0].run(inputs + outputs)
         ctx.state, ctx.module = state, caller.get()
         ctx.set_materialize_grads(op.fills_gradients)
-        ctx.save_for_backward(*op.save(inputs, outputs))
+        ctx.save_for_backward(*op.save(inputs, outputs, state[0].options))
         return outputs
 
     def backward(ctx: Any, *grads: Any) -> Tensors:

@@ -30,7 +30,7 @@ def on_shards(
     """The op's results as DTensors. Inputs that are placed in a way that it cannot use are redistributed."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    inputs = _distributed(op.argument_names, inputs)
+    inputs = _distributed(op.names_of(options), inputs)
     mesh, possible = inputs[0].device_mesh, op.cuts(inputs, options)
     cuts = [_choose(possible, inputs, axis) for axis in range(mesh.ndim)]
 

@@ -15,6 +15,8 @@ from cutekernels.dispatch.caller import caller, in_module
 from cutekernels.dispatch.tables import Footnotes, Tabular
 
 JSON_FORMAT = 1
+# How an op with matrix products runs: on cuBLAS with row kernels between, or in the epilogue of our own GEMM.
+LIBRARY, EPILOGUE = FORMS = "library", "epilogue"
 
 
 class Reason(enum.StrEnum):
@@ -68,6 +70,7 @@ class Call:
     plan: Any
     planned_for: str | None = None  # The architecture whose plan ran, where that is not `arch`.
     module: str | None = None  # The qualified name of the patched module that made it.
+    form: str | None = None  # One of FORMS, in an op with matrix products.
 
     @property
     def reason(self) -> Reason | None:

@@ -40,6 +40,7 @@ class Task:
     inputs: Sequence[str]  # The first is never absent.
     outputs: Sequence[str]
     implementations: Mapping[str, str]  # Backend -> "module:name", imported on first use.
+    form: str | None = None
 
     def route(self, tensors: Sequence[Any], request: Request, options: Any) -> Route:
         """`tensors` holds the inputs and then the outputs, with None for absent ones."""
@@ -91,4 +92,5 @@ class Task:
             arch=str(arch) if arch else None,
             plan=plan,
             planned_for=None if planned == arch else str(planned),
+            form=self.form,
         )

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from cutekernels.core.composite import Pass
+from cutekernels.core.tensors import working_dtype
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUBLAS, TORCH
-from cutekernels.dispatch.records import Product
-from cutekernels.dispatch.signature import Launcher, Signature
+from cutekernels.dispatch.records import LIBRARY, Product
+from cutekernels.dispatch.signature import Launcher, Signature, address_of
 from cutekernels.dispatch.task import Task
 
 # cuBLAS takes six to eight times as long unless each contiguous dimension and stride is a multiple of this.
@@ -18,30 +19,48 @@ ALIGNMENT = 8
 
 
 def multiply(
-    run: Pass, a: Tensor, b: Tensor, out: Tensor, *, bias: Tensor | None = None, adds: bool = False
+    run: Pass,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    *,
+    bias: Tensor | None = None,
+    adds: bool = False,
+    scale: float = 1.0,
 ) -> None:
-    """Write `a @ b + bias` to `out`, or add `a @ b` to it. It has the factors' dtype, or is fp32."""
+    """Write `scale * a @ b + bias` to `out`, or add the scaled product to it.
+
+    That is fast if `out` has the factors' dtype, or is fp32.
+    """
     tensors = a, b, bias, out
-    _task(run.op, run.phase).route(tensors, run.request, Product(adds)).run(tensors)
+    _task(run.op, run.phase).route(tensors, run.request, (adds, scale)).run(tensors)
+
+
+def as_factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor or a copy: in `dtype`, and laid out so that cuBLAS always adds in the same order."""
+    if tensor.dtype == dtype and tensor.is_contiguous() and not address_of(tensor) % 16:
+        return tensor
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 @functools.cache
 def _task(op: str, phase: str) -> Task:
     """A product's record shows its two factors alone."""
-    return Task(op, phase, ("a", "b"), ("bias", "out"), dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT"))
+    paths = dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT")
+    return Task(op, phase, ("a", "b"), ("bias", "out"), paths, LIBRARY)
 
 
 class _Implementation:
     def plan(self, signature: Signature, arch: Arch | None) -> Product:
-        return signature.options
+        return Product(accumulates=signature.options[0])
 
     def build(self, plan: Product, signature: Signature) -> Launcher:
         factors, out = signature.tensors["a"].dtype, signature.tensors["out"].dtype
         # Most CPUs are far slower in 16 bits.
         is_direct = signature.device.type == "cuda" and (
-            out == factors or _has_fp32_output(signature, factors)
+            out == factors or (out == torch.float32 and _has_fp32_output(signature, factors))
         )
-        return functools.partial(_direct if is_direct else _widened, plan.accumulates)
+        return functools.partial(_direct if is_direct else _widened, *signature.options)
 
 
 PRODUCT = _Implementation()
@@ -50,25 +69,29 @@ PRODUCT = _Implementation()
 def _has_fp32_output(signature: Signature, factors: torch.dtype) -> bool:
     """Whether PyTorch takes `out_dtype`: only on NVIDIA's GPUs, and for bf16 not on a T4 or V100."""
     arch = arch_of(signature.device)
-    return arch is not None and (factors != torch.bfloat16 or arch >= Arch(8, 0))
+    return arch is not None and (
+        factors == torch.float16 or (factors == torch.bfloat16 and arch >= Arch(8, 0))
+    )
 
 
 # Autocast leaves alone what is written to `out=`.
 
 
-def _direct(adds: bool, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _direct(adds: bool, scale: float, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
     wider: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-    if adds:
-        torch.addmm(out, a, b, **wider, out=out)
-    elif bias is None:
+    if bias is None and scale == 1 and not adds:
         torch.mm(a, b, **wider, out=out)
+    elif bias is None:
+        torch.addmm(out, a, b, **wider, beta=int(adds), alpha=scale, out=out)
     elif out.is_contiguous():
-        torch.addmm(bias, a, b, **wider, out=out)
+        torch.addmm(bias, a, b, **wider, alpha=scale, out=out)
     else:  # In place, the bias would cost a second rounding.
-        out.copy_(torch.addmm(bias, a, b))
+        out.copy_(torch.addmm(bias, a, b, alpha=scale))
 
 
-def _widened(adds: bool, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    wide, addend = torch.promote_types(out.dtype, torch.float32), out if adds else bias
+def _widened(adds: bool, scale: float, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    wide, addend = working_dtype(a, out), out if adds else bias
     result = torch.mm(a.to(wide), b.to(wide), out=out.new_empty(out.shape, dtype=wide))
+    if scale != 1:
+        result *= scale
     out.copy_(result if addend is None else result.add_(addend))

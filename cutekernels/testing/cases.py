@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.dispatch.records import Reason, dtype_name
+from cutekernels.dispatch.records import LIBRARY, Reason, dtype_name
 from cutekernels.testing.oracles import Output
 from cutekernels.testing.views import laid_out
 
@@ -31,6 +31,7 @@ class BadCall(NamedTuple):
     argument: str
     error: type[Exception]
     value: Callable[[Mapping[str, Any]], Any]  # From the good arguments.
+    public_name: str = ""  # If the message has another name for the argument.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -80,6 +81,28 @@ class OpSpec:
     def is_fused_linear(self) -> bool:
         return self.name.startswith("fused_linear")
 
+    @property
+    def is_projection(self) -> bool:
+        return self.name in ("linear", "linears", "gated_mlp")
+
+    @property
+    def has_products(self) -> bool:
+        return self.is_fused_linear or self.is_projection
+
+    @property
+    def form(self) -> str | None:
+        return LIBRARY if self.has_products else None
+
+    @property
+    def has_kernels(self) -> bool:
+        return self.name not in ("linear", "linears")
+
+    @property
+    def masters(self) -> tuple[str, ...]:
+        """The parameters that may differ in dtype from the activations, even without autocast."""
+        tied = ("weight", "bias") if self.is_projection else ()
+        return tuple(name for name in self.parameters if not name.endswith(tied))
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -104,7 +127,7 @@ class Case:
     ignored: float = 0.0  # The fraction of rows that a loss's labels leave out. They hold NaN.
     confidence: float = 0.0  # Added to each target's logit.
     distance: float = 1.0  # The spread of a teacher's logits about its student's.
-    hidden: int = 32  # The width of a fused loss's input.
+    hidden: int = 32  # The width of the input of an op with products.
 
     def __str__(self) -> str:
         words = [self.op.name, "x".join(map(str, self.shape)), dtype_name(self.dtype)]

@@ -1,19 +1,33 @@
-"""Context managers that fail unless calls ran where they were meant to. Matrix products do not count."""
+"""Context managers that fail unless calls ran where they were meant to."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TRITON, check_backend
-from cutekernels.dispatch.records import Call, Reason, Trace, trace
+from cutekernels.core.checks import check_choice
+from cutekernels.dispatch.choice import CHAIN, CUBLAS, CUTEDSL, TORCH, TRITON, check_backend
+from cutekernels.dispatch.records import FORMS, Call, Reason, Trace, trace
 
 
-def expect_native(backend: str = CUTEDSL, *, phase: str | None = None) -> AbstractContextManager[Trace]:
+def expect_native(
+    backend: str = CUTEDSL, *, phase: str | None = None, form: str | None = None
+) -> AbstractContextManager[Trace]:
     """Assert that calls are made, and that each runs on `backend` without a fallback.
 
-    `phase`, "forward" or "backward", confines this to the calls of that phase.
+    Args:
+        phase: "forward" or "backward" confines this to the calls of that phase.
+        form: "library" or "epilogue". An op with matrix products must be called, and each must take this
+            form. Without it, PyTorch's bare products count for the `torch` backend alone.
     """
     backend = check_backend(backend, "backend", CHAIN)
-    return _expect(lambda call: call.backend == backend and not call.fallbacks, f"native on {backend}", phase)
+    if form is not None:
+        check_choice("form", form, FORMS)
+
+    def holds(call: Call) -> bool:
+        if call.is_product:  # Of the two GPU backends, only Triton ever runs beside products on the CPU.
+            return backend != CUTEDSL or call.backend == CUBLAS
+        return call.backend == backend and not call.fallbacks
+
+    return _expect(holds, f"native on {backend}", phase, form, products=backend == TORCH or form is not None)
 
 
 def expect_fallback(
@@ -28,17 +42,35 @@ def expect_fallback(
 
 
 @contextmanager
-def _expect(holds: Callable[[Call], bool], wanted: str, phase: str | None) -> Iterator[Trace]:
+def _expect(
+    holds: Callable[[Call], bool],
+    wanted: str,
+    phase: str | None,
+    form: str | None = None,
+    products: bool = False,
+) -> Iterator[Trace]:
     if phase not in (None, "forward", "backward"):
         raise ValueError(f"phase must be 'forward', 'backward' or None; got {phase!r}")
     with trace() as calls:
         yield calls
     kind = f"{phase} call" if phase else "call"
-    chosen = [call for call in calls if phase in (None, call.phase) and not call.is_product]
+    made = [call for call in calls if phase in (None, call.phase)]
+    chosen = [call for call in made if products or not call.is_product]
     if not chosen:
-        raise AssertionError(f"expected every {kind} to be {wanted}, but no {kind} was made")
-    if strays := [call for call in chosen if not holds(call)]:
+        but = ", apart from bare matrix products. form='library' counts those" if made else ""
+        raise AssertionError(f"expected every {kind} to be {wanted}, but no {kind} was made{but}")
+    _refuse([call for call in chosen if not holds(call)], chosen, f"every {kind} to be {wanted}")
+    if form is not None:
+        _check_form([call for call in chosen if call.form], form, kind)
+
+
+def _check_form(calls: list[Call], form: str, kind: str) -> None:
+    if not calls:
+        raise AssertionError(f"expected the {form} form, but no {kind} was of an op with matrix products")
+    _refuse([call for call in calls if call.form != form], calls, f"every {kind} to take the {form} form")
+
+
+def _refuse(strays: list[Call], calls: list[Call], wanted: str) -> None:
+    if strays:
         listed = "".join(f"\n  {line}" for line in dict.fromkeys(map(str, strays)))
-        raise AssertionError(
-            f"expected every {kind} to be {wanted}; {len(strays)} of {len(chosen)} were not:{listed}"
-        )
+        raise AssertionError(f"expected {wanted}; {len(strays)} of {len(calls)} were not:{listed}")

@@ -136,17 +136,20 @@ def _consult_oracle(case: Case, device: str, precision: torch.dtype) -> dict[str
         tensor = arguments[name]
         arguments[name] = tensor.detach().to(precision).requires_grad_(tensor.requires_grad)
     outputs = case.op.oracle(dtypes, **arguments)
-    if inputs := trainable(arguments):
+    if trainable(arguments):
         upstream = {name: g.to(precision) for name, g in case.upstream(outputs, device).items()}
         values = {name: output.value for name, output in outputs.items()}
-        gradients = differentiate(values, arguments, upstream, materialize_grads=True)
-        outputs |= {f"d{name}": Output(gradients[f"d{name}"], dtypes[name]) for name in inputs}
+        # Behind an unused result, a projection gives no gradient, and the other ops give zeros.
+        gradients = differentiate(values, arguments, upstream, materialize_grads=not case.op.is_projection)
+        outputs |= {name: Output(g, dtypes[name[1:]]) for name, g in gradients.items() if g is not None}
     return {name: output._replace(value=output.value.detach()) for name, output in outputs.items()}
 
 
 def _declared_path(case: Case, backend: str, phase: str) -> AbstractContextManager[Any]:
     reason = getattr(case.path, phase) if backend == CUTEDSL else None
-    return expect_fallback(reason, phase=phase) if reason else expect_native(backend, phase=phase)
+    if reason:
+        return expect_fallback(reason, phase=phase)
+    return expect_native(backend, phase=phase, form=case.op.form)
 
 
 def tensors_in(arguments: dict[str, Any]) -> dict[str, Tensor]:

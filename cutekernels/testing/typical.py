@@ -19,6 +19,7 @@ from cutekernels.testing.table import (
     ROPE,
     SWIGLU,
 )
+from cutekernels.testing.table.projections import GATED_MLP, without_adapters
 
 _OPTIONAL = ("bias", "shift_labels")
 _TOKEN_MAJOR = dict.fromkeys(["q", "k", "dq_y", "dk_y"], "token-major")
@@ -28,6 +29,8 @@ def usual_shapes(op: OpSpec) -> list[Shape]:
     """Those of common models, with enough rows to fill a GPU."""
     if op.is_fused_linear:
         return [(2048, 4096, 128256)]
+    if op.is_projection:
+        return [(2048, 4096, 4096 if op != GATED_MLP else 14336)]
     if op in LOSSES:
         return [(1024, 128256)]
     if op in (ROPE, QK_NORM):
@@ -40,6 +43,8 @@ def usual_shapes(op: OpSpec) -> list[Shape]:
 def shape_problem(op: OpSpec, shape: Shape) -> str | None:
     if op.is_fused_linear and len(shape) < 3:
         return f"{op.name} takes tokens x hidden size x vocabulary"
+    if op.is_projection and len(shape) < 3:
+        return f"{op.name} takes tokens x hidden size x {'inner size' if op == GATED_MLP else 'width'}"
     if op in (ROPE, QK_NORM) and len(shape) != 4:
         return f"{op.name} takes batch x heads x tokens x head size"
     if op == GROUP_NORM and len(shape) < 2:
@@ -50,29 +55,31 @@ def shape_problem(op: OpSpec, shape: Shape) -> str | None:
 def typical_case(
     op: OpSpec, shape: Shape, dtype: torch.dtype = torch.bfloat16, options: Mapping[str, Any] | None = None
 ) -> Case:
-    """`shape` is the first input's. For a fused loss it has the vocabulary added."""
+    """`shape` is the first input's. For an op with products it has the first product's width added."""
     case = Case(op, shape, NATIVE, dtype, dict(options or {}))
     if op in LOSSES:  # No bias, no entropy, no masked rows, and a constant target.
         outputs = op.outputs if case.options.get("return_entropy") or not op.options else op.outputs[:1]
         plain = dataclasses.replace(op, options={}, outputs=outputs)
         absent: dict[str, Any] = {name: None for name in _OPTIONAL if name in op.inputs(shape, {})}
         case = dataclasses.replace(case, op=plain, dtypes=absent, frozen=("target",) * (op.name == "kl_div"))
-        if op.is_fused_linear:
-            case = dataclasses.replace(case, shape=(*shape[:-2], shape[-1]), hidden=shape[-2])
+    elif op.is_projection:
+        case = dataclasses.replace(case, dtypes=without_adapters(op))
     elif op in (ROPE, QK_NORM):  # As Hugging Face passes them.
         tables = dict.fromkeys(op.tables, (1, *op.inputs(shape, case.options)["cos"][1:]))
         views = _TOKEN_MAJOR if case.options.get("unsqueeze_dim", 1) == 1 else {}
         case = dataclasses.replace(case, views=views, mirrored=True, shapes=tables)
     elif op == GROUP_NORM:
         case = dataclasses.replace(case, options={"num_groups": math.gcd(shape[1], 32), **case.options})
+    if op.has_products:
+        case = dataclasses.replace(case, shape=(*shape[:-2], shape[-1]), hidden=shape[-2])
     return case
 
 
 def variants(case: Case) -> Iterator[Case]:
     """A typical case, and the calls beside it that need other kernels."""
     op = case.op
-    masters = dict.fromkeys(op.parameters, torch.float32) | dict(case.dtypes)
-    bare = dict(case.dtypes) | dict.fromkeys(() if op.is_fused_linear else op.parameters)
+    masters = dict.fromkeys(op.masters, torch.float32) | dict(case.dtypes)
+    bare = dict(case.dtypes) | dict.fromkeys(() if op.has_products else op.parameters)
     choices: list[list[dict[str, Any]]] = [
         [{"frozen": case.frozen + each} for each in ((), op.parameters, (*case.rows, *op.parameters))],
         [{"dtypes": each} for each in (case.dtypes, {}, masters, bare)],

@@ -14,7 +14,7 @@ from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.builds import launches
-from cutekernels.testing.table import OPS
+from cutekernels.testing.table import KERNEL_OPS
 
 TUNE = "tune --op rms_norm --shape 64x1024 --candidates 3 --workers 1"
 
@@ -77,7 +77,7 @@ def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, t
     assert first == entry(card, tile=dataclasses.asdict(call.plan.tile))
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 @pytest.mark.compiler
 def test_every_op_can_be_tuned(op, command, pretend_card, tuning_file, monkeypatch):
     pretend_card()
@@ -179,7 +179,7 @@ def test_an_unreadable_file_is_reported_and_never_replaced(command, card, tuning
 @pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_120"])
 def test_built_in_tiles_are_legal_and_have_rivals(name):
     arch = tuning.Arch.parse(name)
-    for op in OPS:
+    for op in KERNEL_OPS:
         for width in (1, 100, 4096, 5120, 50257, 65536):
             for plan, *_ in launches(op.case(3, width), name):
                 kernel = KERNELS[plan.key.kernel]
@@ -193,7 +193,7 @@ def test_built_in_tiles_are_legal_and_have_rivals(name):
 
 @pytest.mark.compiler
 def test_the_kernel_names_in_tuning_files_stay():
-    for op in OPS:
+    for op in KERNEL_OPS:
         launches(op.case(3, 64), "sm_100")
     names = {
         "norm": "rms_forward rms_backward layer_forward layer_backward",

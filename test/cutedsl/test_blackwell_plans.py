@@ -7,7 +7,7 @@ import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.testing.borrowed_plans import plans_for
 from cutekernels.testing.parity import check_accuracy
-from cutekernels.testing.table import OPS
+from cutekernels.testing.table import KERNEL_OPS
 
 pytestmark = pytest.mark.gpu
 
@@ -22,11 +22,11 @@ pytestmark = pytest.mark.gpu
     ],
     ids=str,
 )
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 def test_256_bit_plan(op, batch, width, dtype, view):
     views = dict.fromkeys([op.case(batch, width).rows[0], f"d{op.outputs[0]}"], view)
     with plans_for(Arch(12, 0)), ck.trace() as calls:  # Its limits fit every chip.
         check_accuracy(op.case(batch, width, dtype=dtype, views=views), "nvidia-cutedsl", "cuda")
     first = next(call for call in calls if not call.is_product)
-    for call in [first] if op.is_fused_linear else calls:
+    for call in [first] if op.has_products else calls:
         assert str(call.plan).startswith(f"vector={32 // call.dtypes[0].itemsize} ")

@@ -73,7 +73,7 @@ def test_cuda_graph_replays_on_new_data_and_records_nothing(case, gpu_target):
     arguments, graph = case.arguments("cuda", seed=1), torch.cuda.CUDAGraph()
     step = stepper(case, arguments)
     gc.collect()  # Destroying an earlier graph during the capture would spoil it.
-    with ck.testing.expect_native(gpu_target.backend), torch.cuda.graph(graph):
+    with ck.testing.expect_native(gpu_target.backend, form=case.op.form), torch.cuda.graph(graph):
         results = step()
     for name, tensor in tensors_in(arguments).items():
         tensor.detach().copy_(values[name].detach())
@@ -147,7 +147,9 @@ def test_tensors_on_a_device_that_is_not_current(case, gpu_target):
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if not op.labels], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [op for op in OPS if not (op.labels or op.is_projection)], ids=lambda op: op.name
+)
 def test_more_than_2_to_the_31_elements(op, gpu_target, request):
     """A small batch, repeated: the first, middle and last repeats get a gradient, and must match it."""
     case = op.case(3, 4099 + 128, dtypes=dict.fromkeys(op.parameters, torch.float32), options=op.unreduced)

@@ -8,7 +8,7 @@ import torch
 import cutekernels as ck
 from cutekernels.testing.cases import NATIVE, TOO_WIDE
 from cutekernels.testing.parity import check_parity
-from cutekernels.testing.table import CASES, OPS
+from cutekernels.testing.table import CASES, KERNEL_OPS
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +31,7 @@ def test_fallback_warns_and_strict_refuses(case):
     assert [warning.filename for warning in caught] == [__file__, __file__]
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 def test_each_op_is_native_up_to_the_limit_that_it_names(op):
     forward = ck.explain(op.function, **op.widest(2**26).arguments("meta"))[0]
     if not forward.fallbacks:

@@ -13,7 +13,7 @@ from cutekernels.dispatch.arch import Arch, Limits
 from cutekernels.engines.cute.row import tilings
 from cutekernels.testing.builds import explained, launches, launches_in
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.table import CASES, GROUP_NORM, OPS, RMS_NORM
+from cutekernels.testing.table import CASES, GROUP_NORM, KERNEL_OPS, RMS_NORM
 from cutekernels.testing.table.common import DTYPES
 
 pytestmark = pytest.mark.compiler
@@ -43,7 +43,7 @@ def test_every_case_is_routed_as_it_declares(arch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100", "sm_120"])
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 def test_plans_are_legal_and_vectorised_at_every_width(op, arch, dtype):
     facts = Arch.parse(arch)
     for width in WIDTHS:
@@ -65,7 +65,7 @@ def test_plans_are_legal_and_vectorised_at_every_width(op, arch, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
-@pytest.mark.parametrize("op", [op for op in OPS if not op.is_fused_linear], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in KERNEL_OPS if not op.has_products], ids=lambda op: op.name)
 def test_row_count_changes_nothing_and_alignment_changes_no_order(op, arch, dtype):
     for width in (8, 1000, 4096, 4099, 65536):
         case = op.case(2, width, dtype=dtype)
@@ -84,7 +84,7 @@ def test_256_bit_accesses_need_32_byte_alignment(offset, stride, aligned):
     assert (call.plan.tile.vector, call.plan.aligned) == (16, aligned)
 
 
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
     """A route that was made for 32-byte alignment must not serve a tensor that has only 16."""
     pretend_gpu("sm_100")
@@ -97,7 +97,7 @@ def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
             op.function(**arguments | {first: moved})
         found.append(launches_in(calls)[0][0])
     assert [plan.tile.vector * plan.operands[0].itemsize for plan in found] == [32, 32]
-    assert [plan.aligned for plan in found] == [True, op.is_fused_linear]  # Its logits are its own.
+    assert [plan.aligned for plan in found] == [True, op.has_products]  # Its kernel reads a product.
 
 
 @pytest.mark.parametrize("width", [64, 3080, 4096, 4099, 7168, 65536])
@@ -135,7 +135,7 @@ def test_group_norm_reads_once_where_a_cluster_holds_a_group(shape, groups, arch
 
 
 @pytest.mark.parametrize("cluster", [8, 4, 1])
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, monkeypatch):
     from cutekernels.engines.cute import occupancy
 
@@ -178,7 +178,7 @@ def documented_limits():
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
 def test_the_support_table_is_true(op, arch):
     def paths(width):
         calls = ck.explain(op.function, arch=arch, **op.widest(width).arguments("meta"))

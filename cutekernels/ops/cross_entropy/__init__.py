@@ -175,7 +175,7 @@ class _CrossEntropy(CompositeOp):
         if losses is not t.loss:
             options.ranks.add_over_tokens(add_up(losses, t.loss))
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         return *inputs, *outputs[-2:]
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:

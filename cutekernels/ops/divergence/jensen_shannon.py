@@ -118,7 +118,7 @@ class _Jsd(CompositeOp):
         if losses is not t.loss:
             add_up(losses, t.loss)
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         return *inputs[:3], outputs[2]
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:

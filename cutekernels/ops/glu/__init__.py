@@ -1,5 +1,6 @@
 """Gated activations. The backward pass recomputes the activation, so only the inputs are saved."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from cutekernels.core.checks import check_beside, check_number, check_rows
 from cutekernels.core.definition import Cut
 from cutekernels.core.op import Op
-from cutekernels.core.tensors import Tensors
+from cutekernels.core.tensors import Tensors, empty_gradients
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GluOptions
 
 
@@ -34,6 +35,12 @@ class _Glu(Op):
         return GluOptions(
             check_number("gate_multiplier", gate), check_number("down_multiplier", down), self.name == "geglu"
         )
+
+    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
+        return *empty_gradients(needs, inputs), None
+
+    def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
+        return outputs[:2]
 
     def cuts(self, inputs: Tensors, options: Any) -> list[Cut]:
         return [Cut((dim, dim), dim) for dim in range(inputs[0].ndim)]

@@ -36,12 +36,15 @@ def backward(
     DY: Operand,
     DA: Operand | None,
     DB: Operand | None,
+    Y: Operand | None,
 ) -> None:
     for row in rows:
         gate, opening, closing = _gate(options, row.load(A))
         activation, dy = gate * opening, row.load(DY) * options.down_multiplier
         if DB:
             row.store(DB, dy * activation)
+        if Y:
+            row.store(Y, activation * (row.load(B) * options.down_multiplier))
         if DA:
             bend = activation * closing
             if options.gelu:

@@ -17,4 +17,5 @@ class GluOptions(NamedTuple):
 
 
 FORWARD = operands("forward", a=READ, b=READ, y=WRITE)
-BACKWARD = operands("backward", a=READ, b=READ, dy=READ, da=WRITE, db=WRITE)
+# `y` is the forward pass's result again, for a caller that did not save it.
+BACKWARD = operands("backward", a=READ, b=READ, dy=READ, da=WRITE, db=WRITE, y=WRITE)

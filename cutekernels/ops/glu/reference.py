@@ -20,13 +20,21 @@ def forward(options: GluOptions, a: Tensor, b: Tensor, y: Tensor) -> None:
 
 @Formula
 def backward(
-    options: GluOptions, a: Tensor, b: Tensor, dy: Tensor, da: Tensor | None, db: Tensor | None
+    options: GluOptions,
+    a: Tensor,
+    b: Tensor,
+    dy: Tensor,
+    da: Tensor | None,
+    db: Tensor | None,
+    y: Tensor | None,
 ) -> None:
     gate, z = _gate(options, a)
     opening = z.sigmoid()
     upstream = dy.to(gate.dtype) * options.down_multiplier
     if db is not None:
         db.copy_(upstream * gate * opening)
+    if y is not None:
+        y.copy_(gate * opening * b * options.down_multiplier)
     if da is not None:
         bend = gate * opening * (-z).sigmoid()
         if options.gelu:

@@ -54,7 +54,7 @@ class _GroupNorm(Op):
         centre, rstd = x.new_empty(x.shape[:2], dtype=dtype), x.new_empty(x.shape[:2], dtype=dtype)
         return empty_in_order(x, is_channels_last(x)), centre, rstd
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         return *inputs, *outputs[1:]
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:

@@ -202,7 +202,7 @@ class _LinearCrossEntropy(LinearLoss):
         if criterion.reduction != "none":
             criterion.ranks.add_over_tokens(add_up(results["loss"], t.loss))
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         return *inputs, *outputs[RESULTS.index("statistics") :]
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:

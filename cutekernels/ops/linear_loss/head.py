@@ -11,8 +11,7 @@ from torch import Tensor
 from cutekernels.core.composite import Pass
 from cutekernels.core.sizes import ceil_div, next_power_of_two, round_up
 from cutekernels.core.tensors import Tensors, flat
-from cutekernels.dispatch.signature import address_of
-from cutekernels.engines.blas import ALIGNMENT, multiply
+from cutekernels.engines.blas import ALIGNMENT, as_factor, multiply
 
 ALL = slice(None)
 NARROWEST_SLICE, WIDEST_SLICE = 128, 32768
@@ -26,8 +25,8 @@ class Head:
     ) -> None:
         self._x, self._zero, self.dtype = flat(x), x.new_zeros(()), dtype
         self._ignored = None if ignored is None else ignored[:, None]
-        self.weight = self._ready(weight)
-        self.bias = None if bias is None else self._ready(bias)
+        self.weight = as_factor(weight, dtype)
+        self.bias = None if bias is None else as_factor(bias, dtype)
         self.tokens, self.classes = len(self._x), len(weight)
 
     def inputs(self, tokens: slice = ALL, room: Tensor | None = None) -> Tensor:
@@ -36,8 +35,10 @@ class Head:
         `room` is a tensor like the input, which the result may use.
         """
         if self._ignored is None:
-            return self._ready(self._x[tokens])
-        return self._ready(torch.where(self._ignored[tokens], self._zero, self._x[tokens], out=room))
+            return as_factor(self._x[tokens], self.dtype)
+        return as_factor(
+            torch.where(self._ignored[tokens], self._zero, self._x[tokens], out=room), self.dtype
+        )
 
     def chunks(self, chunk_size: int, memory: Tensor | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each chunk's tokens, their inputs, and room for their logits."""
@@ -68,11 +69,6 @@ class Head:
             weight, bias = weight[classes], None if bias is None else bias[classes]
         for columns, rows, addend in _pieces(logits, weight, bias):
             multiply(run, x, rows.t(), columns, bias=addend)
-
-    def _ready(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype == self.dtype and tensor.is_contiguous() and not address_of(tensor) % 16:
-            return tensor
-        return tensor.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def memory_for(like: Tensor, tokens: int, classes: int, dtype: torch.dtype) -> Tensor:

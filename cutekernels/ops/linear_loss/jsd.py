@@ -182,7 +182,7 @@ class _LinearJsd(LinearLoss):
             early.add(chunk, x, dlogits)
         add_up(losses, t.loss)
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         return *inputs, *outputs[1:]
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ from cutekernels.core.checks import check_classes, check_device, check_integer, 
 from cutekernels.core.composite import CompositeOp, Pass
 from cutekernels.core.sizes import round_up
 from cutekernels.core.tensors import Tensors, autocast_dtype, empty_like, working_dtype
-from cutekernels.dispatch.records import dtype_name
+from cutekernels.dispatch.records import LIBRARY, dtype_name
 from cutekernels.ops.linear_loss.gradients import EarlyGradients, Gradients, finish_halves
 from cutekernels.ops.linear_loss.head import NARROWEST_SLICE, Head
 from cutekernels.ops.scaling import scale
@@ -74,6 +74,7 @@ def unit_for(bound: Tensor) -> Tensor:
 class LinearLoss(CompositeOp):
     """Its inputs start with LAYER, its outputs end with EARLY, and its options have a `schedule`."""
 
+    form = LIBRARY
     default_chunk_size: int
 
     @abc.abstractmethod

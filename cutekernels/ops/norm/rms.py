@@ -100,7 +100,7 @@ class _RmsNorm(Op):
             return empty_like(x), None
         return empty_like(x), empty_like(x, dtype=torch.promote_types(x.dtype, residual.dtype))
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         # No statistics are kept: the backward pass holds the row anyway, and summing it again costs less.
         x, residual, weight, row_mask = inputs
         return x if residual is None else outputs[1], weight, row_mask

@@ -135,7 +135,7 @@ class _Rope(Op):
     def allocate(self, inputs: Tensors, options: Any) -> Tensors:
         return _empty_heads(inputs[0]), _empty_heads(inputs[1])
 
-    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
         return inputs[2:]
 
     def backward_inputs(self, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:

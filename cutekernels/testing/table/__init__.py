@@ -1,11 +1,12 @@
 """The table of ops and cases. An op that is listed here inherits every suite."""
 
 from cutekernels.testing.cases import Case, OpSpec
-from cutekernels.testing.table import activations, heads, losses, norms
+from cutekernels.testing.table import activations, heads, losses, norms, projections
 from cutekernels.testing.table.activations import GEGLU, LOG_SOFTMAX, SOFTMAX, SWIGLU
 from cutekernels.testing.table.heads import QK_NORM, ROPE
 from cutekernels.testing.table.loss_ops import LOSSES
 from cutekernels.testing.table.norms import FUSED_ADD_RMS_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
+from cutekernels.testing.table.projections import PROJECTIONS
 
 LAYER_OPS = (
     RMS_NORM,
@@ -19,10 +20,10 @@ LAYER_OPS = (
     SWIGLU,
     GEGLU,
 )
-OPS = (*LAYER_OPS, *LOSSES)
-CASES = tuple(
-    {str(case): case for family in (norms, heads, activations, losses) for case in family.cases()}.values()
-)
+OPS = (*LAYER_OPS, *LOSSES, *PROJECTIONS)
+KERNEL_OPS = tuple(op for op in OPS if op.has_kernels)
+_FAMILIES = norms, heads, activations, losses, projections
+CASES = tuple({str(case): case for family in _FAMILIES for case in family.cases()}.values())
 
 
 def cases_of(*ops: OpSpec) -> list[Case]:

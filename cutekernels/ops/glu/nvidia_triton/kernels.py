@@ -42,9 +42,10 @@ def _forward(
 
 @row_kernel
 def _backward(
-    a: tl.tensor, b: tl.tensor, dy: tl.tensor, da: tl.tensor, db: tl.tensor,
+    a: tl.tensor, b: tl.tensor, dy: tl.tensor, da: tl.tensor, db: tl.tensor, y: tl.tensor,
     a_stride: tl.int64, b_stride: tl.int64, dy_stride: tl.int64, da_stride: tl.int64, db_stride: tl.int64,
-    count: tl.int64, gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr,
+    y_stride: tl.int64, count: tl.int64,
+    gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
@@ -60,3 +61,6 @@ def _backward(
         store(da, row * da_stride, columns, result, wanted)
     if db is not None:
         store(db, row * db_stride, columns, upstream * gate * opening, wanted)
+    if y is not None:
+        result = gate * opening * load(b, row * b_stride, columns, wanted) * down_multiplier
+        store(y, row * y_stride, columns, result, wanted)

@@ -1,0 +1,154 @@
+"""What the ops made of projections have in common: their arguments, and what they save."""
+
+import abc
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.core.checks import FLOATS, check_number, check_rows
+from cutekernels.core.definition import Cut
+from cutekernels.core.sharded import on_shards
+from cutekernels.core.tensors import Tensors, autocast_dtype, empty_gradients, realised
+from cutekernels.core.variadic import VariadicOp
+from cutekernels.ops.linear.arguments import Adapter, Projection, Structure, count_inputs, projections_in
+
+_AUTOCAST = FLOATS[:-1]  # It leaves float64 alone.
+
+
+class Settings(NamedTuple):
+    counts: tuple[int, ...]
+    scales: tuple[Any, ...]
+    dropouts: tuple[Any, ...]
+    autocasts: bool
+    activation: Any
+    has_weights: bool
+
+
+class Projecting(VariadicOp):
+    """Its outputs are the results, and then all that the backward pass takes over from the forward pass."""
+
+    options_type = Structure
+
+    @abc.abstractmethod
+    def argument(self, kind: str, index: int, count: int) -> str:
+        """The name of the "weight", "bias" or "adapter" of one among `count` projections."""
+
+    @abc.abstractmethod
+    def check_projections(
+        self, names: list[Projection], given: list[Projection], x: Tensor, dtypes: Collection[torch.dtype]
+    ) -> None: ...
+
+    @abc.abstractmethod
+    def count_results(self, structure: Structure) -> int: ...
+
+    @abc.abstractmethod
+    def first(self, projections: list[Projection]) -> list[Projection]:
+        """Those that project the op's own input."""
+
+    def run(
+        self, x: Any, projections: Sequence[Sequence[Any]], activation: Any = "", has_weights: bool = True
+    ) -> Tensors:
+        """All the outputs. Each projection is a weight, a bias and adapters, as the caller gave them."""
+        x = realised(x)
+        dtype = autocast_dtype(x) if isinstance(x, Tensor) and x.dtype in _AUTOCAST else None
+        inputs, counts = [x if dtype is None or dtype == x.dtype else x.to(dtype)], []
+        adapters: list[Adapter] = []
+        for index, (weight, bias, given) in enumerate(projections):
+            active = () if given is None else (given,) if isinstance(given, Adapter) else given
+            if not isinstance(active, (tuple, list)) or not all(isinstance(each, Adapter) for each in active):
+                name = self.argument("adapter", index, len(projections))
+                raise TypeError(f"{name} must be an Adapter or a list of them; got {type(given).__name__}")
+            inputs += weight, bias, *(tensor for each in active for tensor in (each.a, each.b, None))
+            counts.append(len(active))
+            adapters += active
+        scales, dropouts = tuple(each.scale for each in adapters), tuple(each.dropout for each in adapters)
+        settings = Settings(tuple(counts), scales, dropouts, dtype is not None, activation, has_weights)
+        if any(dropout != 0 for dropout in dropouts):
+            _draw_masks(inputs, self.check(tuple(inputs), settings), dropouts)
+        return self(tuple(inputs), settings)
+
+    def check(self, inputs: Tensors, settings: Any) -> Structure:
+        check_rows("input", x := inputs[0])
+        structure = Structure(settings.counts, settings.scales, settings.activation)
+        names = projections_in(self.names_of(structure), structure)
+        if not settings.has_weights:
+            names = [each._replace(weight=None) for each in names]
+        dtypes = _AUTOCAST if settings.autocasts else (x.dtype,)
+        self.check_projections(names, projections_in(inputs, structure), x, dtypes)
+        scales = []
+        for branch, dropout in zip(
+            (b for each in names for b in each.branches), settings.dropouts, strict=True
+        ):
+            name = branch.a.removesuffix(".a")
+            scale = check_number(f"{name}.scale", branch.scale)
+            kept = 1 - check_number(f"{name}.dropout", dropout, 0, 1)
+            scales.append(scale / kept if kept else 0.0)
+        return Structure(settings.counts, tuple(scales), settings.activation)
+
+    def names_of(self, options: Structure) -> list[str]:
+        names = ["input"]
+        for index, count in enumerate(options.counts):
+            weight, bias, adapter = (
+                self.argument(kind, index, len(options.counts)) for kind in ("weight", "bias", "adapter")
+            )
+            adapters = [adapter] if count == 1 else [f"{adapter}[{each}]" for each in range(count)]
+            names += weight, bias, *(f"{each}.{part}" for each in adapters for part in ("a", "b", "dropout"))
+        return names
+
+    def save(self, inputs: Tensors, outputs: Tensors, options: Structure) -> Tensors:
+        """Where no gradient needs `x`, a tensor with its rows and no columns takes its place."""
+        x = inputs[0]
+        if not any(
+            t.requires_grad for each in self.first(projections_in(inputs, options)) for t in each.readers
+        ):
+            x = x.new_empty((*x.shape[:-1], 0))
+        return x, *inputs[1:], *outputs[self.count_results(options) :]
+
+    def differentiate(self, ctx: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
+        """As in PyTorch, the tensors behind an unused result get no gradient."""
+        structure = ctx.state[0].options
+        grads = grads[: self.count_results(structure)]
+        if unused := [index for index, grad in enumerate(grads) if grad is None]:
+            places = projections_in(range(len(needs)), structure)
+            idle = {at for index in unused for at in places[index].tensors}
+            needs = tuple(
+                need and at not in idle and len(unused) < len(grads) for at, need in enumerate(needs)
+            )
+        return super().differentiate(ctx, needs, grads) if any(needs) else (None,) * len(needs)
+
+    def allocate_gradients(self, needs: Sequence[bool], inputs: Tensors, in_place: bool) -> Tensors:
+        x, matrix = inputs[0], inputs[3] if inputs[1] is None else inputs[1]
+        dx = x.new_empty((*x.shape[:-1], matrix.shape[1])) if needs[0] else None
+        return dx, *empty_gradients(needs[1:], inputs[1:])
+
+    def cuts(self, inputs: Tensors, options: Structure) -> list[Cut]:
+        return [cut(options, dim, rows=dim) for dim in range(inputs[0].ndim - 1)]
+
+    def call_sharded(self, inputs: Tensors, settings: tuple[Any, ...], options: Structure) -> Tensors:
+        count = self.count_results(options)
+        return on_shards(self, inputs, options, lambda shards, _: self(shards, settings)[:count])
+
+
+def cut(structure: Structure, results: int, rows: int | None = None, columns: int | None = None) -> Cut:
+    """`rows` is the dimension that is cut in the input, and `columns` the one in the weights."""
+    dims = [dim for count in structure.counts for dim in (columns, columns, *(None, columns, rows) * count)]
+    return Cut((rows, *dims), results)
+
+
+def parts_of_backward(tensors: Tensors, structure: Structure) -> tuple[Tensors, Tensors, Tensors]:
+    """The inputs; what the forward pass handed over, with the results' gradients; the inputs' gradients."""
+    count = count_inputs(structure)
+    return tensors[:count], tensors[count:-count], tensors[-count:]
+
+
+def _draw_masks(inputs: list[Any], structure: Structure, dropouts: Sequence[float]) -> None:
+    """Outside the op, where checkpoints, compilers and CUDA graphs know how to repeat a random draw."""
+    x, places = inputs[0], projections_in(list(range(len(inputs))), structure)
+    for branch, dropout in zip(
+        (branch for each in places for branch in each.branches), dropouts, strict=True
+    ):
+        if dropout:
+            mask = x.new_empty((*x.shape[:-1], inputs[branch.a].shape[1]), dtype=torch.bool)
+            inputs[branch.mask] = mask.bernoulli_(1 - dropout)

@@ -1,0 +1,97 @@
+"""Projections that share an input."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekernels.core.composite import Pass
+from cutekernels.core.definition import Cut
+from cutekernels.core.tensors import Tensors
+from cutekernels.core.variadic import Ending
+from cutekernels.ops.linear.arguments import (
+    Adapters,
+    Projection,
+    Structure,
+    check_each,
+    check_projection,
+    count_inputs,
+    projections_in,
+)
+from cutekernels.ops.linear.op import Projecting, cut, parts_of_backward
+from cutekernels.ops.linear.products import Products, allocate_kept, as_matrix
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, adapter: Adapters = None) -> Tensor:
+    """`torch.nn.functional.linear`, plus the term of an `Adapter`, or of each in a list."""
+    return _LINEAR.run(input, [(weight, bias, adapter)])[0]
+
+
+def linears(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    adapters: Sequence[Adapters] | None = None,
+) -> tuple[Tensor, ...]:
+    """`linear` for each of several weights. The input's one gradient needs no separate additions."""
+    if not isinstance(weights, (tuple, list)):
+        raise TypeError(f"weights must be a list or tuple of tensors; got {type(weights).__name__}")
+    if not (count := len(weights)):
+        raise ValueError("weights must hold at least one tensor; got none")
+    others = (
+        check_each("biases", biases, count, "weights"),
+        check_each("adapters", adapters, count, "weights"),
+    )
+    return _LINEARS.run(input, list(zip(weights, *others, strict=True)))[:count]
+
+
+def adapter_terms(input: Tensor, biases: Sequence[Tensor | None], adapters: Sequence[Adapters]) -> Tensors:
+    """`linears` without the weights, for layers that make their own main product. Each has an adapter."""
+    projections = [(None, bias, active) for bias, active in zip(biases, adapters, strict=True)]
+    return _LINEARS.run(input, projections, has_weights=False)[: len(projections)]
+
+
+class _Linears(Projecting):
+    def argument(self, kind: str, index: int, count: int) -> str:
+        return kind if self.name == "linear" else f"{'biases' if kind == 'bias' else f'{kind}s'}[{index}]"
+
+    def check_projections(
+        self, names: list[Projection], given: list[Projection], x: Tensor, dtypes: Collection[torch.dtype]
+    ) -> None:
+        for name, projection in zip(names, given, strict=True):
+            check_projection(name, projection, x, (None, x.shape[-1]), dtypes)
+
+    def count_results(self, structure: Structure) -> int:
+        return len(structure.counts)
+
+    def first(self, projections: list[Projection]) -> list[Projection]:
+        return projections
+
+    def cuts(self, inputs: Tensors, options: Structure) -> list[Cut]:
+        return [cut(options, inputs[0].ndim - 1, columns=0), *super().cuts(inputs, options)]
+
+    def allocate(self, inputs: Tensors, options: Structure) -> Tensors:
+        x, projections = inputs[0], projections_in(inputs, options)
+        return *(x.new_empty((*x.shape[:-1], each.width)) for each in projections), *allocate_kept(
+            x, projections
+        )
+
+    def forward(self, run: Pass, options: Structure, tensors: Tensors) -> Ending:
+        x, (*results, matrices, low) = as_matrix(tensors[0]), tensors[count_inputs(options) :]
+        products = Products(run, projections_in(tensors, options), matrices, low)
+        products.reduce(x)
+        return lambda: products.project("output", x, tuple(map(as_matrix, results)))
+
+    def backward(self, run: Pass, options: Any, tensors: Tensors) -> None:
+        inputs, (matrices, low, *dresults), gradients = parts_of_backward(tensors, options)
+        products = Products(run, projections_in(inputs, options), matrices, low)
+        products.receive(tuple(None if each is None else as_matrix(each) for each in dresults))
+        if gradients[0] is not None:
+            products.input_gradient(as_matrix(gradients[0]))
+        products.parameter_gradients(as_matrix(inputs[0]), projections_in(gradients, options))
+
+
+_LINEAR = _Linears("linear")
+_LINEARS = _Linears("linears")

@@ -1,0 +1,59 @@
+"""The projections' definitions in plain PyTorch. See `oracles` for how they are used.
+
+The formula rounds each product and each sum to the input's dtype, in both passes.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cutekernels.testing.oracles import Dtypes, Output, rounded
+
+SCALES = {"": 0.7, "2": -1.5}  # Of a projection's adapters, by the ending of their tensors' names.
+
+
+def _stored(tensor: Any, dtype: torch.dtype) -> Any:
+    """A tensor that the formula keeps in `dtype`, as it does its gradient."""
+    if tensor is None or tensor.dtype == torch.float64:
+        return tensor
+    tensor = rounded(tensor, dtype)
+    if tensor.requires_grad:
+        tensor.register_hook(lambda gradient: rounded(gradient, dtype))
+    return tensor
+
+
+def _projected(dtype: torch.dtype, x: Tensor, tensors: Mapping[str, Any], prefix: str) -> Tensor:
+    def product(*factors: Any) -> Tensor:
+        return _stored(F.linear(*(_stored(each, dtype) for each in factors)), dtype)
+
+    y = product(x, tensors[f"{prefix}weight"], tensors.get(f"{prefix}bias"))
+    for ending, scale in SCALES.items():
+        if (a := tensors.get(f"{prefix}a{ending}")) is not None:
+            y = _stored(
+                y + _stored(scale * product(product(x, a), tensors[f"{prefix}b{ending}"]), dtype), dtype
+            )
+    return y
+
+
+def linear(dtypes: Dtypes, input: Tensor, **tensors: Any) -> dict[str, Output]:
+    return {"y": Output(_projected(dtypes["input"], input, tensors, ""), dtypes["input"])}
+
+
+def linears(dtypes: Dtypes, input: Tensor, **tensors: Any) -> dict[str, Output]:
+    dtype = dtypes["input"]
+    return {name: Output(_projected(dtype, input, tensors, f"{name}_"), dtype) for name in "qkv"}
+
+
+def gated_mlp(
+    dtypes: Dtypes, input: Tensor, activation: str = "silu", joined: bool = False, **tensors: Any
+) -> dict[str, Output]:
+    dtype = dtypes["input"]
+    if joined:
+        gate, up = _projected(dtype, input, tensors, "gate_up_").tensor_split(2, -1)
+    else:
+        gate, up = (_projected(dtype, input, tensors, prefix) for prefix in ("gate_", "up_"))
+    opened = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+    return {"y": Output(_projected(dtype, opened * up, tensors, "down_"), dtype)}

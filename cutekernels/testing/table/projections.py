@@ -1,0 +1,173 @@
+"""The projections. A case's shape is that of the first result, or of an MLP's activation.
+
+The suites take each tensor by a keyword of its own, so the functions here gather them for the public ones.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, float16, float32
+
+import cutekernels as ck
+from cutekernels.testing import projection_oracles
+from cutekernels.testing.cases import NATIVE, BadCall, Case, OpSpec, Shape
+from cutekernels.testing.projection_oracles import SCALES
+from cutekernels.testing.table.common import DTYPES, bad_first, gradient_cases
+from cutekernels.testing.views import VIEWS
+
+Sizes = dict[str, tuple[int, int, tuple[int, ...]]]  # By prefix: rows, columns and the adapters' ranks.
+
+
+def _gathered(tensors: Mapping[str, Any], *prefixes: str) -> Iterator[Any]:
+    """The weights, the biases and the adapters: of one projection, or in tuples for several."""
+
+    def adapters(prefix: str) -> Any:
+        found = [
+            ck.Adapter(tensors[f"{prefix}a{ending}"], tensors[f"{prefix}b{ending}"], scale)
+            for ending, scale in SCALES.items()
+            if tensors.get(f"{prefix}a{ending}") is not None
+        ]
+        return found[0] if len(found) == 1 else found
+
+    each = [
+        (tensors[f"{prefix}weight"], tensors.get(f"{prefix}bias"), adapters(prefix)) for prefix in prefixes
+    ]
+    return iter(each[0]) if len(each) == 1 else zip(*each, strict=True)
+
+
+def linear(input: Tensor, **tensors: Any) -> Tensor:
+    weight, bias, adapter = _gathered(tensors, "")
+    return ck.linear(input, weight, bias, adapter=adapter)
+
+
+def linears(input: Tensor, **tensors: Any) -> tuple[Tensor, ...]:
+    weights, biases, adapters = _gathered(tensors, "q_", "k_", "v_")
+    return ck.linears(input, weights, biases, adapters=adapters)
+
+
+def gated_mlp(input: Tensor, activation: str = "silu", joined: bool = False, **tensors: Any) -> Tensor:
+    """With `joined`, gate and up are one tensor."""
+    weight, bias, adapter = _gathered(tensors, *(("gate_up_",) if joined else ("gate_", "up_")))
+    down_weight, down_bias, down_adapter = _gathered(tensors, "down_")
+    keywords = {"gate_up_bias": bias, "down_bias": down_bias, "gate_up_adapter": adapter}
+    return ck.gated_mlp(
+        input, weight, down_weight, activation=activation, down_adapter=down_adapter, **keywords
+    )
+
+
+def _sizes(name: str, width: int, hidden: int, joined: bool) -> Sizes:
+    if name == "linear":
+        return {"": (width, hidden, (8,))}
+    if name == "linears":  # As in grouped-query attention.
+        narrow = (width + 3) // 4
+        return {"q_": (width, hidden, (8,)), "k_": (narrow, hidden, ()), "v_": (narrow, hidden, (16, 3))}
+    pair: Sizes = {"gate_": (width, hidden, (8,)), "up_": (width, hidden, (16,))}
+    return ({"gate_up_": (2 * width, hidden, (8,))} if joined else pair) | {"down_": (hidden, width, (8,))}
+
+
+def _inputs(name: str, shape: Shape, options: Mapping[str, Any]) -> dict[str, Shape]:
+    hidden = options.get("hidden", 1)
+    shapes = {"input": (*shape[:-1], hidden)}
+    for prefix, (rows, columns, ranks) in _sizes(
+        name, shape[-1], hidden, options.get("joined", False)
+    ).items():
+        shapes |= {f"{prefix}weight": (rows, columns), f"{prefix}bias": (rows,)}
+        for ending, rank in zip(SCALES, ranks, strict=False):
+            shapes |= {f"{prefix}a{ending}": (rank, columns), f"{prefix}b{ending}": (rows, rank)}
+    return shapes
+
+
+def _prepare(case: Case, tensors: dict[str, Tensor], generator: Any) -> None:
+    for name, tensor in tensors.items():
+        if name != "input" and tensor.ndim == 2:
+            tensor /= math.sqrt(tensor.shape[1] or 1)
+
+
+def _bad_projection(prefix: str, weight: str, bias: str, adapter: str) -> Iterator[BadCall]:
+    """The other arguments are the public names."""
+    for keyword, public in {"weight": weight, "bias": bias, "a": f"{adapter}.a", "b": f"{adapter}.b"}.items():
+        changes = [
+            (TypeError, Tensor.tolist),
+            (TypeError, Tensor.int),
+            (ValueError, lambda tensor: tensor[..., 1:]),
+            (ValueError, lambda tensor: tensor[None]),
+            (ValueError, lambda tensor: tensor.to("meta")),
+            *[(TypeError, Tensor.float)] * (keyword != "a"),  # `a` sets its adapter's dtype.
+            *[(ValueError, lambda tensor: tensor[1:])] * (keyword == "b"),
+        ]
+        for error, change in changes:
+            yield BadCall(prefix + keyword, error, partial(_changed, prefix + keyword, change), public)
+
+
+def _changed(name: str, change: Any, good: Mapping[str, Any]) -> Any:
+    return change(good[name])
+
+
+def _spec(function: Any, outputs: tuple[str, ...], *bad_calls: BadCall) -> OpSpec:
+    inputs = partial(_inputs, function.__name__)
+    return OpSpec(
+        function,
+        getattr(projection_oracles, function.__name__),
+        inputs,
+        outputs,
+        (*bad_first("input"), *bad_calls),
+        parameters=tuple(inputs((1, 1), {}) | inputs((1, 1), {"joined": True}))[1:],
+        prepare=_prepare,
+    )
+
+
+LINEAR = _spec(linear, ("y",), *_bad_projection("", "weight", "bias", "adapter"))
+LINEARS = _spec(linears, tuple("qkv"), *_bad_projection("v_", "weights[2]", "biases[2]", "adapters[2][0]"))
+GATED_MLP = _spec(
+    gated_mlp,
+    ("y",),
+    *_bad_projection("up_", "gate_up_weight[1]", "gate_up_bias[1]", "gate_up_adapter[1]"),
+    *_bad_projection("down_", "down_weight", "down_bias", "down_adapter"),
+    BadCall("up_weight", ValueError, lambda good: good["up_weight"][1:], "gate_up_weight[1]"),
+    BadCall("activation", ValueError, lambda good: "relu"),
+)
+PROJECTIONS = (LINEAR, LINEARS, GATED_MLP)
+
+
+def without_adapters(op: OpSpec) -> dict[str, Any]:
+    """A case's `dtypes` for the weights alone."""
+    return {name: None for name in op.parameters if not name.endswith("weight")}
+
+
+def _cases(op: OpSpec) -> Iterator[Case]:
+    case, bare = partial(Case, op, path=NATIVE), without_adapters(op)
+    main, masters = tuple(set(op.parameters) - set(op.masters)), dict.fromkeys(op.masters, float32)
+    lora: dict[str, Any] = {"frozen": tuple(sorted(main)), "dtypes": masters}
+    for dtype in DTYPES:
+        yield case((3, 11, 520), dtype=dtype, hidden=136)
+        yield case((67, 256), dtype=dtype, hidden=64, dtypes=bare)
+        yield case((67, 256), dtype=dtype, hidden=64, **lora)
+    yield case((67, 256), dtypes=dict.fromkeys(op.masters, float16))
+    yield case((67, 256), dtype=float16, spread=16.0, loss_scale=8.0, **lora)
+    for tokens, width, hidden in ((1, 1, 1), (127, 129, 63), (129, 127, 65), (37, 2880, 360), (9, 50257, 24)):
+        yield case((tokens, width), hidden=hidden)
+    yield case((4099, 3072), hidden=1024, **lora)
+    for shape in ((512,), (2, 1, 3, 2, 64), (0, 512), (2, 0, 512), (4, 0)):
+        yield case(shape)
+    yield case((4, 64), hidden=0)
+    for view in VIEWS:
+        yield case((3, 7, 40), views=dict.fromkeys(("input", *(f"d{name}" for name in op.outputs)), view))
+    for view in ("one-in", "padded", "transposed"):
+        yield case((21, 40), views=dict.fromkeys(op.parameters, view))
+    yield case((3, 7, 40), views={f"d{name}": "expanded" for name in op.outputs})
+    for each in gradient_cases(op, (3, 7, 40)):
+        trained = set(op.inputs(each.shape, {})) - set(each.frozen)
+        if not all(name.endswith("bias") for name in trained):  # A bias alone takes no call to assert.
+            yield each
+
+
+def cases() -> list[Case]:
+    mlp, bare = partial(Case, GATED_MLP, path=NATIVE), without_adapters(GATED_MLP)
+    return [
+        *(case for op in PROJECTIONS for case in _cases(op)),
+        *(mlp((37, width), options={"joined": True}) for width in (1, 100, 1024)),
+        mlp((37, 1024), options={"joined": True, "activation": "gelu_tanh"}, dtypes=bare),
+        *(mlp((37, 1000), dtype=dtype, options={"activation": "gelu_tanh"}, spread=4.0) for dtype in DTYPES),
+    ]
