@@ -4,8 +4,8 @@ A fusion looks at its modules and tensors on every call. If a module has a hook,
 takes, it steps aside: it says so, and calls them as the stock model does.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +14,12 @@ from torch.nn import Module
 
 from cutekernels.core.tensors import autocast_dtype
 from cutekernels.dispatch.counts import lose_fusion
+from cutekernels.integrations import adapters
+from cutekernels.integrations.adapters import Reading, is_lora, read
 from cutekernels.integrations.forwards import hooks_of
 from cutekernels.integrations.norms import style_of
 from cutekernels.integrations.rotations import RotationStyle, can_rotate
+from cutekernels.ops import linear as ops
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.norm import fused_add_rms_norm
 from cutekernels.ops.rope import qk_norm
@@ -27,6 +30,17 @@ _GATES = {
     ("transformers.activations", "GELUTanh"): "geglu",
     ("transformers.activations", "NewGELUActivation"): "geglu",
 }
+
+
+class Site(NamedTuple):
+    """What `patch` knew of some projections when it handed them to a fusion."""
+
+    lora: bool  # Whether their adapters may be fused.
+    reported: frozenset[str]  # Their problems, which need no warning and may go away.
+
+    def step_aside(self, op: str, problem: str | None) -> None:
+        if problem is not None and problem not in self.reported:
+            lose_fusion(op, problem)
 
 
 def gate_op(activation: Any) -> str | None:
@@ -50,6 +64,46 @@ def gate(op: str, activation: Any, a: Tensor, b: Any) -> Tensor:
         return swiglu(a, b) if op == "swiglu" else geglu(a, b)
     lose_fusion(op, problem)
     return activation(a) * b
+
+
+def gated_mlp(op: str, activation: Any, modules: Sequence[Any], x: Any, site: Site) -> Tensor:
+    """The modules are gate, up and down. The first two may be one."""
+    *gate_up, down = readings = [read(module, x, site.lora) for module in modules]
+    if problem := _activation_problem(op, activation) or _projections_problem(readings):
+        site.step_aside("gated_mlp", problem)
+        halves = _results(gate_up, x)
+        hidden = gate(op, activation, *(halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)))
+        return _results([read(modules[-1], hidden, site.lora)], hidden)[0]
+    weight, bias, active = _arguments(gate_up) if len(gate_up) == 2 else gate_up[0][1:4]
+    return ops.gated_mlp(
+        x,
+        weight,
+        down.weight,
+        gate_up_bias=bias,
+        down_bias=down.bias,
+        activation="silu" if op == "swiglu" else "gelu_tanh",
+        gate_up_adapter=active,
+        down_adapter=down.adapters,
+    )
+
+
+def project(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
+    """The results of projections that share an input."""
+    readings = [read(module, x, site.lora) for module in modules]
+    site.step_aside("linears", _projections_problem(readings))
+    return _results(readings, x)
+
+
+def adapt(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
+    """As `project`, for the projections that have adapters. The others are called."""
+    readings = [read(module, x, True) if is_lora(module) else Reading(module) for module in modules]
+    for reading in readings:
+        site.step_aside("linears" if len(modules) > 1 else "linear", reading.problem)
+    return _results(readings, x)
+
+
+def adapt_one(module: Any, x: Any, site: Site) -> Tensor:
+    return adapt((module,), x, site)[0] if is_lora(module) else module(x)
 
 
 def add_norm(norm: Any, branch: Any, residual: Any) -> tuple[Tensor, Tensor]:
@@ -99,6 +153,36 @@ def norm_rotate(
             return _heads_first(q, heads), _heads_first(k, heads)
     lose_fusion("qk_norm", problem or "the two norms differ, or one pass cannot take these tensors")
     return rotate(rotation, stock, _heads_first(q_norm(q), heads), _heads_first(k_norm(k), heads), cos, sin)
+
+
+def _results(readings: Sequence[Reading], x: Any) -> list[Tensor]:
+    """One op for those with a weight, and one for the adapters of those that make their own product."""
+    whole = [each for each in readings if each.weight is not None]
+    partial = [each for each in readings if each.weight is None and each.adapters]
+    products, terms = [], []
+    if len(whole) == 1:
+        products = [ops.linear(x, whole[0].weight, whole[0].bias, adapter=whole[0].adapters)]
+    elif whole:
+        weights, biases, active = _arguments(whole)
+        products = list(ops.linears(x, weights, biases, adapters=active))
+    if partial:
+        terms = list(ops.adapter_terms(x, *_arguments(partial)[1:]))
+    results = [each.module(x) if each.weight is None else products.pop(0) for each in readings]
+    return [
+        (result + terms.pop(0)).to(result.dtype) if each.weight is None and each.adapters else result
+        for each, result in zip(readings, results, strict=True)
+    ]
+
+
+def _arguments(readings: Sequence[Reading]) -> tuple[Any, Any, Any]:
+    return [r.weight for r in readings], [r.bias for r in readings], [r.adapters for r in readings]
+
+
+def _projections_problem(readings: Sequence[Reading]) -> str | None:
+    for reading in readings:
+        if reading.weight is None:
+            return reading.problem or adapters.OWN_PRODUCT
+    return None
 
 
 def _heads_first(x: Tensor, heads: int) -> Tensor:

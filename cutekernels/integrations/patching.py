@@ -29,9 +29,11 @@ def patch(
     logits: str = "lazy",
     chunk_size: int | None = None,
     skip_ignored: bool = False,
+    projections: bool | None = None,
+    lora: bool | None = None,
     experts: bool | None = None,
 ) -> PatchReport:
-    """Make this one model run its norms, gated MLPs, rotary embeddings and loss on cutekernels.
+    """Make this one model run its norms, MLPs, rotary embeddings, projections and loss on cutekernels.
 
     Its parameters and state dict stay as they are. A later call replaces the earlier one's choices.
 
@@ -40,12 +42,17 @@ def patch(
         logits: What a call with labels returns. "lazy": in training, a stand-in that is computed on first
             use. "always": the tensor, so the loss is not fused with the head. "never": none.
         chunk_size, skip_ignored: Those of `fused_linear_cross_entropy`.
-        experts: None patches them where that applies. With True, a skip is an error under `strict`.
+        projections, lora, experts: None patches them where that applies. With True, a skip is an error under
+            `strict`. `projections` is for attention's q, k and v. Under `rope=False`, its None is False.
     """
     models = _models_in(model)
     flags = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss}
     parts = {part for part, wanted in flags.items() if check_flag(part, wanted)}
-    optional = {"experts": experts}
+    optional = {
+        "projections": False if projections is None and not rope else projections,
+        "lora": lora,
+        "experts": experts,
+    }
     demanded = {part for part, wanted in optional.items() if wanted is not None and check_flag(part, wanted)}
     parts |= demanded | {part for part, wanted in optional.items() if wanted is None}
     check_choice("logits", logits, ("lazy", "always", "never"))

@@ -3,12 +3,13 @@
 import ast
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from cutekernels.integrations import drafts, rotations
+from cutekernels.integrations import drafts, linears, rotations
+from cutekernels.integrations.children import Children, Refusal, children_of
 from cutekernels.integrations.classes import Change, Promise, UnsafeError, while_patched
 from cutekernels.integrations.drafts import Draft, Match
 from cutekernels.integrations.fusions import gate_op
@@ -16,29 +17,12 @@ from cutekernels.integrations.norms import NormStyle, style_of
 from cutekernels.integrations.probes import remembered
 
 
-class Child(NamedTuple):
-    """What the rules know of one of a module's children."""
-
-    kind: str = ""  # The name of its class.
-    gate: str | None = None  # For an activation, the op that multiplies it by another tensor.
-    overwrites: bool = False  # Whether it works in place.
-    norm: NormStyle | None = None  # For an RMSNorm that is patched.
-
-
-Children = Mapping[str, Child]
-
-
-def _child(node: ast.AST, children: Children) -> Child:
-    is_child = isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
-    return children.get(ast.unparse(node).removeprefix("self."), Child()) if is_child else Child()
-
-
 def _gates(draft: Draft, children: Children) -> Iterator[Promise]:
     """The factors stay in their order, since an adapter's dropout may draw random numbers in each."""
     strangers = []
     for before, factors in (("ACT(A) * B", "A, B"), ("B * ACT(A)", "b=B, a=A")):
         for match in draft.find(before):
-            child = _child(match["ACT"], children)
+            child = children.of(match["ACT"])
             op = child.gate or gate_op(draft.global_value(match["ACT"]))
             is_scalar = isinstance(match["B"], (ast.Constant, ast.Attribute))
             if op and not is_scalar and (isinstance(match["A"], ast.Call) or not child.overwrites):
@@ -53,7 +37,7 @@ def _gates(draft: Draft, children: Children) -> Iterator[Promise]:
 def _residual_norms(draft: Draft, children: Children) -> Iterator[Promise]:
     for total in ("RESIDUAL + BRANCH", "BRANCH + RESIDUAL"):
         for match in draft.find(f"X = {total}\nRESIDUAL = X\nX = NORM(X)"):
-            if _child(match["NORM"], children).norm and _are_variables(match, "X", "RESIDUAL"):
+            if children.of(match["NORM"]).norm and _are_variables(match, "X", "RESIDUAL"):
                 match.replace("X, RESIDUAL = fusions.add_norm(NORM, BRANCH, RESIDUAL)")
                 yield Promise("norm", "fused_add_rms_norm", match.always)
 
@@ -87,7 +71,7 @@ _NORMS_THEN_ROTATION = {
 def _rotations(draft: Draft, children: Children) -> Iterator[Promise]:
     for before, after in _NORMS_THEN_ROTATION.items():
         for match in draft.find(before):
-            norms = _child(match["Q_NORM"], children).norm, _child(match["K_NORM"], children).norm
+            norms = children.of(match["Q_NORM"]).norm, children.of(match["K_NORM"]).norm
             if (
                 norms[0]
                 and norms[0] == norms[1]
@@ -136,13 +120,17 @@ def _are_variables(match: Match, *names: str) -> bool:
 
 class _Rule(NamedTuple):
     part: str
-    apply: Callable[[Draft, Children], Iterator[Promise]]
+    apply: Callable[[Draft, Children], Iterator[Promise | Refusal]]
 
 
+# In the order in which they are applied. Each takes what the earlier ones have left.
 _RULES = {
+    "gated_mlp": _Rule("mlp", linears.gated_mlps),
     "mlp": _Rule("mlp", _gates),
     "attention": _Rule("rope", _rotations),
     "layer": _Rule("norm", _residual_norms),
+    "projections": _Rule("projections", linears.attention_inputs),
+    "lora": _Rule("lora", linears.other_adapters),
 }
 
 
@@ -152,10 +140,15 @@ class Rewrite(Change):
 
     source: str = ""
     constants: tuple[Any, ...] = ()
+    fused: tuple[str, ...] = ()  # The projections that it hands to a fusion.
 
     @classmethod
     def revived(cls, module: Module, stock: Any, name: str) -> Change:
-        change, _ = find_rewrite(module, stock, {_RULES[each].part for each in name.split("+")}, style_of)
+        rules = {
+            *name.split("+"),
+            *(["mlp"] if "gated_mlp" in name else []),
+        }  # For a layer that was quantised since.
+        change, _ = _rewrite(stock.forward, frozenset(rules), children_of(module, style_of, "lora" in rules))
         if change is None:
             raise UnsafeError("no rule fits")
         return change
@@ -173,36 +166,32 @@ class Activation(Change):
 
 def find_rewrite(
     module: Module, stock: Any, parts: Collection[str], norm_style: Callable[[Module], NormStyle | None]
-) -> tuple[Rewrite | None, dict[str, str]]:
-    """The rewrite for these parts, if any rule fits; and why not, for each part that has a reason.
+) -> tuple[Rewrite | None, list[Refusal]]:
+    """The rewrite for these parts, if any rule fits, and what they leave alone. "" names the module itself.
 
     Raises UnsafeError if the forward pass cannot be rewritten at all.
     """
-
-    def described(child: Module) -> Child:
-        style = norm_style(child)
-        rms = style if style is not None and style.op == "rms_norm" else None
-        return Child(type(child).__name__, gate_op(child), vars(child).get("inplace") is True, rms)
-
-    children = tuple((name, described(child)) for name, child in module.named_children())
-    return _rewrite(stock.forward, frozenset(parts), children)
+    rules = frozenset(name for name, rule in _RULES.items() if rule.part in parts)
+    return _rewrite(stock.forward, rules, children_of(module, norm_style, "lora" in parts))
 
 
 @remembered
-def _rewrite(
-    forward: Any, parts: frozenset[str], children: tuple[tuple[str, Child], ...]
-) -> tuple[Rewrite | None, dict[str, str]]:
+def _rewrite(forward: Any, rules: frozenset[str], children: Children) -> tuple[Rewrite | None, list[Refusal]]:
     """A rule that fails halfway spoils its draft, so the others start again without it."""
-    draft = Draft(forward)
+    draft, refusals = Draft(forward), list[Refusal]()
     promises: dict[str, list[Promise]] = {}
     for name, rule in _RULES.items():
         try:
-            if rule.part in parts and (found := list(rule.apply(draft, dict(children)))):
-                promises[name] = found
+            found = list(rule.apply(draft, children)) if name in rules else []
         except UnsafeError as error:
-            change, reasons = _rewrite(forward, parts - {rule.part}, children)
-            return change, reasons | {rule.part: str(error)}
-    if not promises:
-        return None, {}
-    distinct = tuple(dict.fromkeys(promise for found in promises.values() for promise in found))
-    return Rewrite("+".join(promises), distinct, draft.source, tuple(draft.constants)), {}
+            change, refusals = _rewrite(forward, rules - {name}, children)
+            return change, [*refusals, Refusal(rule.part, "", str(error))]
+        refusals += [each for each in found if isinstance(each, Refusal)]
+        promises[name] = [each for each in found if isinstance(each, Promise)]
+    if not (distinct := tuple(dict.fromkeys(promise for found in promises.values() for promise in found))):
+        return None, refusals
+    fused = linears.fused_children(draft, children)
+    names = [
+        name for name, found in promises.items() if found or (name == "lora" and children.lora and fused)
+    ]
+    return Rewrite("+".join(names), distinct, draft.source, tuple(draft.constants), fused), refusals

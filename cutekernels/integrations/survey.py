@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from cutekernels.integrations import causal_lm, norms, rewrites
+from cutekernels.integrations import adapters, causal_lm, norms, rewrites
 from cutekernels.integrations.classes import (
     Change,
     Promise,
@@ -23,6 +23,10 @@ from cutekernels.integrations.probes import forget_proofs
 from cutekernels.integrations.report import Applied, PatchReport, Skipped
 
 _EFFECTS = {"qk_norm": "rope, in one pass with qk_norm", "cross_entropy": "cross_entropy on the full logits"}
+_WIDER_ADAPTERS = (
+    "The adapters are fp32 and the model is not. The fast way is autocast, as in Trainer(bf16=True), or bf16 "
+    "adapters. Otherwise their projections are called as modules, and PEFT computes them in fp32."
+)
 
 
 class Survey:
@@ -34,6 +38,7 @@ class Survey:
         self._reasons: dict[Module, dict[str, str]] = {module: {} for module in model.modules()}
         for module in reversed(self._reasons):  # A rewrite needs to know which children are patched.
             self._examine(module, stock_class(type(module)))
+            self._account_for_adapters(module)
 
     def report(self, prefix: str = "") -> PatchReport:
         applied = [
@@ -96,15 +101,31 @@ class Survey:
             return getattr(self.changes.get(child), "style", None)
 
         try:
-            change, reasons = rewrites.find_rewrite(module, stock, self._parts, style)
+            change, refusals = rewrites.find_rewrite(module, stock, self._parts, style)
         except UnsafeError as error:
             self._skip(_plain_part(module), module, str(error))
             return
         if change is not None:
             self.changes[module] = change
-        self._reasons[module] |= reasons
+        for part, child, reason in refusals:
+            if reason != adapters.UNASKED:
+                self._skip(part, module.get_submodule(child), reason)
+
+    def _account_for_adapters(self, module: Module) -> None:
+        if "loss" in self._reasons[module]:  # That names an adapter on the head.
+            return
+        fused = getattr(self.changes.get(module), "fused", ())
+        for name, child in module.named_children():
+            if adapters.is_lora(child) and (
+                (reason := adapters.problem_of(child, True)) or name not in fused
+            ):
+                self._skip("lora", child, reason or "its caller's forward is not one that can be rewritten")
 
     def _notes(self) -> tuple[str, ...]:
+        fuses = any(each.part == "lora" for change in self.changes.values() for each in change.promises)
+        return (_WIDER_ADAPTERS,) * (fuses and adapters.has_wider_adapters(self.model)) + self._hub_notes()
+
+    def _hub_notes(self) -> tuple[str, ...]:
         # transformers binds Hub kernels when the model is next put in training or evaluation mode on a GPU.
         awaited = any(vars(module).get("_use_kernels") for module in self.model.modules())
         displaced = (

@@ -14,7 +14,7 @@ from torch.nn import Module
 from cutekernels.dispatch.counts import summary
 from cutekernels.dispatch.records import Fallback, Trace, trace
 from cutekernels.dispatch.tables import Footnotes, Tabular
-from cutekernels.integrations import trl
+from cutekernels.integrations import adapters, trl
 from cutekernels.integrations.causal_lm import LanguageModel, lazy_in_any_mode
 from cutekernels.integrations.classes import Change, change_of, set_name
 from cutekernels.integrations.norms import Norm
@@ -141,7 +141,7 @@ def verify(
         activations=tuple(
             each for each in worst_first if each.name in found.activations | wanted.activations
         ),
-        missing=tuple(_missing(called, batch, calls, lost)),
+        missing=tuple(dict.fromkeys(_missing(called, batch, calls, lost))),
         fallbacks=_fallbacks(calls),
         calls=calls,
         is_patched=any(change and change.promises for change in changes.values()),
@@ -244,7 +244,7 @@ def _missing(
                 absorbed = [("fused_add_rms_norm", parent), ("qk_norm", parent)] if op == "rms_norm" else []
                 places = [(op, name), *absorbed]
             reason = next((lost[place] for place in places if place in lost and place[0] == op), None)
-            if reason or (always and ran.isdisjoint(places)):
+            if reason not in adapters.BY_CHOICE and (reason or (always and ran.isdisjoint(places))):
                 yield Missing(
                     name, op, reason or "the module's patched forward was not reached, or went round it"
                 )

@@ -15,25 +15,25 @@ STORED = {entry["type"]: entry for entry in json.loads((ROOT / "docs/census.json
 NORMS, FUSED = {"rms_norm", "fused_add_rms_norm"}, {"fused_linear_cross_entropy"}
 # Among them are all the styles of norm and rotation.
 SAMPLE = {
-    "cohere2": {"layer_norm", "rope", "swiglu"},
-    "deepseek_v2": NORMS | {"rope", "swiglu"},
-    "deepseek_v3": NORMS | {"rope", "swiglu"},
+    "cohere2": {"layer_norm", "rope", "gated_mlp"},
+    "deepseek_v2": NORMS | {"rope", "gated_mlp"},
+    "deepseek_v3": NORMS | {"rope", "gated_mlp"},
     "falcon_h1": NORMS | {"rope", "swiglu"},
-    "gemma4_text": {"rms_norm", "fused_add_rms_norm", "rope", "geglu"},
-    "glm4": NORMS | {"rope", "swiglu"},
+    "gemma4_text": {"rms_norm", "fused_add_rms_norm", "rope", "gated_mlp"},
+    "glm4": NORMS | {"rope", "gated_mlp"},
     "gpt_oss": NORMS | {"rope"},
     "gptj": {"layer_norm", "rope"},
-    "granite": NORMS | {"rope", "swiglu"},
-    "llama4_text": NORMS | {"rope", "swiglu"},
+    "granite": NORMS | {"rope", "gated_mlp"},
+    "llama4_text": NORMS | {"rope", "gated_mlp"},
     "mixtral": NORMS | {"rope"},
     "nanochat": NORMS | {"rope"},
     "nemotron": {"layer_norm", "rope"},
-    "olmo": {"layer_norm", "rope", "swiglu"},
-    "olmo3": {"rms_norm", "rope", "swiglu"},
-    "qwen2_5_vl": NORMS | {"rope", "swiglu"},
-    "qwen3_5_text": NORMS | {"qk_norm", "swiglu"},
+    "olmo": {"layer_norm", "rope", "gated_mlp"},
+    "olmo3": {"rms_norm", "rope", "gated_mlp"},
+    "qwen2_5_vl": NORMS | {"rope", "gated_mlp"},
+    "qwen3_5_text": NORMS | {"qk_norm", "gated_mlp"},
     "qwen3_moe": NORMS | {"qk_norm"},
-    "smollm3": NORMS | {"rope", "swiglu"},
+    "smollm3": NORMS | {"rope", "gated_mlp"},
 }
 
 
@@ -44,8 +44,8 @@ def test_a_family_keeps_its_results_and_runs_its_ops(name, model_target):
         name, model_target.device, torch.bfloat16 if model_target.device == "cuda" else torch.float32
     )
     assert entry["outcome"] == "verified", entry["problem"]
-    assert set(entry["ops"]) == SAMPLE[name] | FUSED
-    assert entry["parts"] == STORED[name]["parts"]
+    assert set(entry["ops"]) - {"linears"} == SAMPLE[name] | FUSED
+    assert (entry["parts"], entry["ops"]) == (STORED[name]["parts"], STORED[name]["ops"])
 
 
 def test_each_of_ligers_types_gets_the_loss_its_norms_and_its_dense_mlps():

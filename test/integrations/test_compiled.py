@@ -58,7 +58,14 @@ def test_with_checkpointing_and_autocast(pair, batch, assert_alike):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.autocast("cpu", torch.bfloat16):
         ops = assert_alike(stock, compiled, batch() | {"use_cache": False}, tolerance=0.03)
-    assert ops == {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu", "fused_linear_cross_entropy"}
+    assert ops == {
+        "rms_norm",
+        "fused_add_rms_norm",
+        "qk_norm",
+        "linears",
+        "gated_mlp",
+        "fused_linear_cross_entropy",
+    }
 
 
 def test_a_loss_function_compiled_on_its_own_stays_fused(pair, batch, assert_alike):

@@ -29,7 +29,8 @@ def test_each_call_names_its_module_in_both_passes(checkpointed, pair, batch, mo
         (f"{LAYER}.input_layernorm", "rms_norm"),
         (f"{LAYER}.self_attn", "qk_norm"),
         (LAYER, "fused_add_rms_norm"),
-        (f"{LAYER}.mlp", "swiglu"),
+        (f"{LAYER}.mlp", "gated_mlp"),
+        (f"{LAYER}.self_attn", "linears"),
         ("lm_head", "fused_linear_cross_entropy"),
     }
     assert [call.op for call in calls if call.module is None] == ["softmax"]
@@ -49,7 +50,7 @@ def test_a_compiled_graph_names_no_module(pair, batch):
     model.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
     with ck.trace() as calls:
         model(**batch()).loss.backward()
-    assert {call.op for call in calls if call.module is None} == {"swiglu"}
+    assert {call.op.partition(".")[0] for call in calls if call.module is None} == {"gated_mlp"}
 
 
 def test_warnings_and_errors_name_the_module(pair, batch):

@@ -15,9 +15,9 @@ import cutekernels as ck
 
 
 def expected_ops(family):
-    gate = "geglu" if family.startswith("gemma") else "swiglu"
+    shared = set() if family == "phi3" else {"linears"}  # Its q, k and v are one layer.
     rotation = "qk_norm" if family in ("qwen3", "gemma3_text") else "rope"
-    return {"rms_norm", "fused_add_rms_norm", gate, rotation, "fused_linear_cross_entropy"}
+    return {"rms_norm", "fused_add_rms_norm", "gated_mlp", rotation, "fused_linear_cross_entropy", *shared}
 
 
 def classes(model):
@@ -65,14 +65,17 @@ def test_gemma3_with_its_vision_tower(tiny, batch, assert_alike):
     ("part", "ops"),
     [
         ("norm", {"rms_norm", "fused_add_rms_norm"}),
-        ("mlp", {"swiglu"}),
+        ("mlp", {"gated_mlp"}),
+        ("projections", {"linears"}),
         ("rope", {"rope"}),
         ("loss", {"fused_linear_cross_entropy"}),
     ],
 )
 def test_one_part_alone_replaces_the_earlier_choices(part, ops, pair, batch, assert_alike):
     stock, patched = pair()
-    report = ck.patch(patched, **{name: name == part for name in ("norm", "mlp", "rope", "loss")})
+    report = ck.patch(
+        patched, **{name: name == part for name in ("norm", "mlp", "rope", "projections", "loss")}
+    )
     assert {entry.part for entry in report.applied} == {part}
     assert assert_alike(stock, patched, batch()) == ops
 
@@ -130,7 +133,8 @@ def test_a_pickle_of_format_1_opens():
 
 def test_the_names_in_pickles_stay(pair):
     names = {m.__reduce_ex__(2)[1][-1] for f in ("llama", "gemma2") for m in pair(f)[1].modules()}
-    assert names >= {"llama_norm", "gemma_norm", "mlp", "attention", "layer", "language_model", "head"}
+    assert names >= {"llama_norm", "gemma_norm", "layer", "language_model", "head"}
+    assert names >= {"gated_mlp+lora", "attention+projections+lora"}
     assert vars(pair()[1])["_cutekernels_loss"] == {
         "logits": "lazy",
         "chunk_size": None,
@@ -181,7 +185,8 @@ def test_hooks_added_later_see_what_they_see_in_the_stock_model(kind, family, pa
                     lambda log, name, module, *values: log.update({name: values}), log, name
                 )
                 getattr(module, f"register_{kind}_hook")(hook)
-    assert assert_alike(*models, batch()) == {"rms_norm", "rope", "fused_linear_cross_entropy"}
+    ops = assert_alike(*models, batch())
+    assert ops - {"linear", "linears"} == {"rms_norm", "rope", "fused_linear_cross_entropy"}
     torch.testing.assert_close(seen[1], seen[0])
     assert len(seen[0]) >= 6
 
@@ -204,7 +209,7 @@ def test_modules_under_accelerates_device_hooks(tiny, batch, assert_alike):
     for module in model.model.modules():
         if module.state_dict():
             hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu"))
-    assert not ck.patch(model).skipped
+    assert {(each.kind, "hook" in each.reason) for each in ck.patch(model).skipped} == {("Linear", True)}
     assert assert_alike(stock, model, batch()) == {"rms_norm", "rope", "swiglu", "fused_linear_cross_entropy"}
     ck.unpatch(model)
     assert not assert_alike(stock, model, batch())
@@ -319,6 +324,8 @@ def test_a_patch_that_changes_nothing_warns():
         ("chunk_size", 0, ValueError),
         ("skip_ignored", None, TypeError),
         ("experts", "all", TypeError),
+        ("projections", "qkv", TypeError),
+        ("lora", 16, TypeError),
     ],
 )
 def test_bad_arguments_are_named_and_change_nothing(name, value, error):

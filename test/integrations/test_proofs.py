@@ -154,7 +154,7 @@ def test_a_wrapper_on_the_class_stays(tiny, batch, assert_alike, monkeypatch):
     kind = type((stock := tiny("llama")).model.layers[0].mlp)
     monkeypatch.setattr(kind, "forward", doubling(kind.forward))
     assert not ck.patch(model := copy.deepcopy(stock)).skipped
-    assert "swiglu" in assert_alike(stock, model, batch())
+    assert "gated_mlp" in assert_alike(stock, model, batch())
 
 
 def test_remote_code(tiny, batch, assert_alike, tmp_path, monkeypatch):
@@ -172,7 +172,7 @@ def test_remote_code(tiny, batch, assert_alike, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, spec.name, acme := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(acme)
     assert not ck.patch(model := copy.deepcopy(stock := acme.AcmeForCausalLM(original.config))).skipped
-    ops = {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu", "fused_linear_cross_entropy"}
+    ops = {"rms_norm", "fused_add_rms_norm", "qk_norm", "linears", "gated_mlp", "fused_linear_cross_entropy"}
     assert assert_alike(stock, model, batch()) == ops
 
 
@@ -211,4 +211,8 @@ def test_a_vision_tower_with_its_rotation(model_target):
     }
     result = ck.verify(model, {name: value.to(model_target.device) for name, value in batch.items()})
     assert result.passed, result
-    assert {call.op for call in result.calls if "visual" in call.module} >= {"rope", "rms_norm", "swiglu"}
+    assert {call.op for call in result.calls if "visual" in call.module} >= {
+        "rope",
+        "rms_norm",
+        "gated_mlp.swiglu",
+    }

@@ -6,7 +6,7 @@ import torch
 import cutekernels as ck
 
 FUSED = "fused_linear_cross_entropy.loss"
-LAYER_OPS = {"rms_norm", "fused_add_rms_norm", "qk_norm", "swiglu"}
+LAYER_OPS = {"rms_norm", "fused_add_rms_norm", "qk_norm", "linears.output", "gated_mlp.swiglu"}
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 when = pytest.mark.parametrize("moment", ["before", "after"])

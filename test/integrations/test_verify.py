@@ -69,7 +69,7 @@ def hook_a_norm(model):
 def go_round_an_mlp(model):
     mlp = model.model.layers[1].mlp
     mlp.forward = functools.partial(type(mlp).__base__.forward, mlp)
-    return "model.layers.1.mlp", "swiglu", "was not reached"
+    return "model.layers.1.mlp", "gated_mlp", "was not reached"
 
 
 def hook_the_head(model):

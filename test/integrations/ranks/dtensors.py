@@ -92,6 +92,22 @@ def test_layer_ops_stay_sharded(dim, draw):
     assert compare(ck.log_softmax, x) == [Shard(dim)] * 2
 
 
+def test_projections(draw):
+    def adapted(x, weight, a, b):
+        return ck.linear(x, weight, adapter=ck.Adapter(a, b, 0.5))
+
+    x, weight, a, b = draw(2, 5, 16), draw(7, 16), draw(4, 16), draw(7, 4)
+    whole = [(each, Replicate()) for each in (weight, a, b)]
+    assert compare(adapted, (x, Shard(1)), *whole) == [Shard(1)] * 2 + [Partial()] * 3
+    by_columns = (x, Replicate()), (weight, Shard(0)), whole[1], (b, Shard(0))
+    assert compare(adapted, *by_columns) == [Shard(2), Partial(), Shard(0), Partial(), Shard(0)]
+    assert (
+        compare(lambda x, *weights: ck.linears(x, weights), (x, Shard(0)), *whole[:2])[:3] == [Shard(0)] * 3
+    )
+    mlp = (draw(8, 16), Replicate()), (draw(16, 4), Replicate())
+    assert compare(ck.gated_mlp, (x, Shard(0)), *mlp) == [Shard(0)] * 2 + [Partial()] * 2
+
+
 def test_sharded_channels_and_samples(draw):
     assert compare(ck.swiglu, (draw(3, 9), Shard(1)), (draw(3, 9), Shard(1))) == [Shard(1)] * 3
     inputs = (draw(3, 4, 6), Shard(0)), (draw(4), Replicate())

@@ -6,9 +6,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import cutekernels as ck
+
+
+def trained(model):
+    return [each for each in model.parameters() if each.requires_grad]
 
 
 def assert_trains_alike(stock, model, batch, device="cpu", objective=lambda outputs: outputs.loss):
@@ -24,7 +29,7 @@ def assert_trains_alike(stock, model, batch, device="cpu", objective=lambda outp
             loss = objective(model(**batches[dist.get_rank()]))
             loss.backward()
             torch.testing.assert_close(loss, losses[dist.get_rank()])
-            for wanted, found in zip(stock.parameters(), model.parameters(), strict=True):
+            for wanted, found in zip(trained(stock), trained(model), strict=True):
                 gradient = found.grad.full_tensor() if isinstance(found.grad, DTensor) else found.grad
                 assert (gradient - wanted.grad).norm() <= 1e-4 * wanted.grad.norm()
             for optimizer in optimizers:
@@ -67,6 +72,57 @@ def test_fsdp2(moment, head, shard, tiny, batch):
     ck.unpatch(model)
     assert isinstance(model.model.layers[0], FSDPModule)
     assert not assert_trains_alike(stock, model, batch)
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_lora_under_fsdp2(moment, shard, tiny, batch):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    stock, model = (peft.get_peft_model(tiny(), config).base_model.model for _ in range(2))
+    if moment == "before":
+        ck.patch(model)
+    shard(model, "apart")
+    if moment == "after":
+        assert not ck.patch(model).skipped
+    assert assert_trains_alike(stock, model, batch) >= {"linear", "linears", "gated_mlp"}
+    assert not ck.summary().lost
+
+
+def own_units(layer, mesh):
+    for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.mlp.up_proj):
+        fully_shard(projection, mesh=mesh)
+
+
+def tensor_parallel(layer, mesh):
+    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
+    plan = {name: ColwiseParallel() for name in columns}
+    parallelize_module(
+        layer, mesh, plan | {n: RowwiseParallel() for n in ("self_attn.o_proj", "mlp.down_proj")}
+    )
+
+
+@pytest.mark.filterwarnings("ignore:cutekernels does not run")
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("divide", [own_units, tensor_parallel])
+def test_projections_that_ranks_divide_are_called_as_modules(divide, moment, shard, tiny, batch):
+    stock, model, mesh = tiny("llama"), tiny("llama"), init_device_mesh("cpu", (2,))
+    with ck.use_backend("torch", strict=True), ck.trace() as calls:
+        report = ck.patch(model) if moment == "before" else None
+        for layer in model.model.layers:
+            divide(layer, mesh)
+        if divide is own_units:
+            shard(model, "in the root")
+        report = report or ck.patch(model)
+        wanted, found = (each(**batch()).loss for each in (stock, model))
+        torch.autograd.backward([wanted, found])
+    torch.testing.assert_close(found, wanted)
+    for one, other in zip(stock.parameters(), model.parameters(), strict=True):
+        gradient = other.grad.full_tensor() if isinstance(other.grad, DTensor) else other.grad
+        assert (gradient - one.grad).norm() <= 1e-4 * one.grad.norm()
+    assert {call.op for call in calls} >= {"swiglu", "rope"}
+    reasons = [each.reason for each in (*report.skipped, *ck.summary().lost)]
+    assert reasons
+    assert all("tensor parallelism or as an FSDP unit" in reason for reason in reasons)
 
 
 def test_logits_of_a_head_that_is_sharded_again(shard, pair, batch):
