@@ -1,6 +1,7 @@
 """Fine-tune a pretrained Hugging Face model on a text file. Two lines put it on cutekernels."""
 
 import argparse
+import importlib.util
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,14 @@ def finetune(model: Any, tokens: list[int], args: argparse.Namespace) -> None:
     print(ck.summary())
 
 
+def with_adapter(model: Any, rank: int) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    return get_peft_model(model, config)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, metavar="FILE")
@@ -44,12 +53,20 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--steps", type=int, default=50, help="default: %(default)s")
     parser.add_argument("--batch-size", type=int, default=4, help="default: %(default)s")
     parser.add_argument("--length", type=int, default=256, help="tokens in a row; default: %(default)s")
-    parser.add_argument("--learning-rate", type=float, default=5e-5, help="default: %(default)s")
+    parser.add_argument("--learning-rate", type=float, help="default: 5e-05, or 5e-04 with --lora")
+    parser.add_argument(
+        "--lora", action="store_true", help="train an adapter on all linear layers; needs PEFT"
+    )
+    parser.add_argument("--rank", type=int, default=16, help="of that adapter; default: %(default)s")
     args = parser.parse_args(argv)
+    if args.learning_rate is None:
+        args.learning_rate = 5e-4 if args.lora else 5e-5
 
-    for name, least in {"steps": 1, "batch_size": 1, "length": 2, "learning_rate": 0}.items():
+    for name, least in {"steps": 1, "batch_size": 1, "length": 2, "learning_rate": 0, "rank": 1}.items():
         if not getattr(args, name) >= least:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}; got {getattr(args, name)}")
+    if args.lora and not importlib.util.find_spec("peft"):
+        parser.error("--lora needs PEFT: pip install peft")
     if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
         parser.error(f"--output: {args.output} exists, and is not an empty folder")
     try:
@@ -70,10 +87,12 @@ def main(argv: list[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"--output: cannot write {args.output}: {error.strerror}")
 
+    if args.lora:
+        model = with_adapter(model, args.rank)
     finetune(model, tokens, args)
     model.save_pretrained(args.output)
     tokenizer.save_pretrained(args.output)
-    print(f"Saved to {args.output}. It loads as a stock model.")
+    print(f"Saved to {args.output}. It loads as a stock {'PEFT adapter' if args.lora else 'model'}.")
     return 0
 
 

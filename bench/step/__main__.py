@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
-import itertools
 import json
 import multiprocessing
 import sys
@@ -33,7 +32,7 @@ _FIGURES = {
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.step", description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS), help="default: both")
+    parser.add_argument("--model", nargs="+", choices=MODELS, help="default: all; LoRA needs PEFT")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="default: all that are installed")
     parser.add_argument("--steps", type=int, default=10, help="timed ones; default: %(default)s")
     parser.add_argument("--json", type=Path, default=Path("step.json"), help="default: %(default)s")
@@ -48,6 +47,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--steps must be at least 1; got {args.steps}")
     if missing := set(args.only or ()) - set(installed):
         parser.error(f"--only names what is not installed: {', '.join(sorted(missing))}")
+    possible = [name for name in MODELS if "rank" not in MODELS[name] or importlib.util.find_spec("peft")]
+    if missing := set(args.model or ()) - set(possible):
+        parser.error(f"--model {min(missing)} needs PEFT: pip install peft")
     report.check_destination(parser, args.json)
     if not importlib.util.find_spec("transformers"):
         parser.error("the benchmark needs transformers: pip install '.[transformers]'")
@@ -56,15 +58,15 @@ def main(argv: list[str] | None = None) -> int:
 
     results: report.Report = report.describe_run(args.steps) | {"steps": []}
     results["versions"]["transformers"] = importlib.metadata.version("transformers")
-    pairs = itertools.product(dict.fromkeys(args.model), dict.fromkeys(args.only or installed))
-    for entry in _run(list(pairs), args.steps):
-        results["steps"].append(entry)
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    for model in dict.fromkeys(args.model or possible):
+        for entry in _run(model, list(dict.fromkeys(args.only or installed)), args.steps):
+            results["steps"].append(entry)
+            args.json.write_text(json.dumps(results, indent=1) + "\n")
     show(results)
     return int(any("error" in each and "cutekernels" in each["contender"] for each in results["steps"]))
 
 
-def _run(pairs: Sequence[tuple[str, str]], steps: int) -> Iterator[dict[str, Any]]:
+def _run(model: str, names: Sequence[str], steps: int) -> Iterator[dict[str, Any]]:
     """All fill the disk caches at once. Each is then timed alone, in a new process."""
     with contextlib.ExitStack() as stack:
 
@@ -72,14 +74,14 @@ def _run(pairs: Sequence[tuple[str, str]], steps: int) -> Iterator[dict[str, Any
             spawn = multiprocessing.get_context("spawn")
             return stack.enter_context(ProcessPoolExecutor(1, spawn, end_with_parent))
 
-        warming, timing = ([process() for _ in pairs] for _ in range(2))
+        warming, timing = ([process() for _ in names] for _ in range(2))
         started = [each.submit(training.load_libraries) for each in timing]
-        for each, (model, name) in zip(warming, pairs, strict=True):
+        for each, name in zip(warming, names, strict=True):
             started.append(each.submit(attempt, training.warm_up, name, model))
         wait(started)
         for each in warming:
             each.shutdown()
-        for each, (model, name) in track(list(zip(timing, pairs, strict=True)), "timing", transient=True):
+        for each, name in track(list(zip(timing, names, strict=True)), f"timing {model}", transient=True):
             found = attempt(each.submit(attempt, training.measure, name, model, steps).result)
             each.shutdown()
             yield {"model": model, "contender": name} | (

@@ -34,6 +34,21 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "head_dim": 64,
     },
+    "Qwen3-8B/12": {  # With 12 of its 36 layers.
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "tie_word_embeddings": False,
+    },
+}
+MODELS |= {
+    f"{name}+lora": MODELS[name] | {"rank": rank}
+    for name, rank in (("Llama-3.2-1B", 16), ("Qwen3-8B/12", 32))
 }
 
 
@@ -80,22 +95,35 @@ CONTENDERS = {
 }
 
 
-def stepper(name: str, sizes: dict[str, Any], device: str, shape: tuple[int, int]) -> Callable[[], float]:
-    """A function that trains for one step and returns the loss. The weights are the same for all."""
+def stepper(
+    name: str, sizes: dict[str, Any], device: str, shape: tuple[int, int], updates: bool = True
+) -> Callable[[], float]:
+    """A function that trains for one step and returns the loss. The weights are the same for all.
+
+    With a "rank", PEFT's fp32 adapters on all linear layers train under autocast, as `Trainer` runs them.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**sizes, tie_word_embeddings=True, use_cache=False)
+    settings = {"tie_word_embeddings": True, "use_cache": False} | sizes
+    rank = settings.pop("rank", None)
+    config = AutoConfig.for_model(**settings)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
         tokens = torch.randint(config.vocab_size, shape)
+    if rank:
+        from peft import LoraConfig, get_peft_model
+
+        get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
     CONTENDERS[name].prepare(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
 
     def step() -> float:
-        loss = model(input_ids=tokens, labels=tokens).loss
+        with torch.autocast(device, torch.bfloat16, enabled=bool(rank)):
+            loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
-        optimizer.step()
+        if updates:
+            optimizer.step()
         optimizer.zero_grad()
         return loss.item()
 
@@ -105,7 +133,7 @@ def stepper(name: str, sizes: dict[str, Any], device: str, shape: tuple[int, int
 def warm_up(name: str, model: str) -> None:
     """Fill the disk caches. All layers have the same kernels, and all contenders share the GPU's memory."""
     if name != "eager":
-        stepper(name, MODELS[model] | {"num_hidden_layers": 2}, "cuda", (BATCH, LENGTH))()
+        stepper(name, MODELS[model] | {"num_hidden_layers": 2}, "cuda", (BATCH, LENGTH), updates=False)()
 
 
 def load_libraries() -> None:

@@ -55,6 +55,22 @@ def test_it_learns_the_text_and_saves_a_stock_model(folder, tokenizer, prose, ca
     assert after < 0.85 * before
 
 
+@pytest.mark.filterwarnings("ignore::cutekernels.FallbackWarning")
+def test_lora_trains_as_stock_peft_does(folder, tokenizer, prose, capsys, fresh_accelerate, monkeypatch):
+    peft = pytest.importorskip("peft")
+    flags = "text --model model --lora --steps 30 --length 32 --learning-rate 5e-3 --output"
+    assert finetune.main([*flags.split(), "ours"]) == 0
+    assert "gated_mlp.adapter_grad" in capsys.readouterr().out
+    monkeypatch.setattr(ck, "patch", lambda model: None)
+    assert finetune.main([*flags.split(), "stock"]) == 0
+    tokens = tokenizer(prose[:200], return_tensors="pt")["input_ids"]
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    adapted = (peft.PeftModel.from_pretrained(load("model"), name) for name in ("ours", "stock"))
+    before, ours, stock = (model(tokens, labels=tokens).loss.item() for model in (load("model"), *adapted))
+    assert ours == pytest.approx(stock, rel=1e-3)
+    assert ours < before - 0.2  # The head is frozen, and random.
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -64,6 +80,7 @@ def test_it_learns_the_text_and_saves_a_stock_model(folder, tokenizer, prose, ca
         ("text --model ./absent", "--model: cannot load"),
         ("text --output model", "not an empty folder"),
         ("text --batch-size 0", "--batch-size must be at least 1"),
+        ("text --lora --rank 0", "--rank must be at least 1"),
     ],
 )
 def test_mistakes_are_named(flags, message, folder, capsys):
