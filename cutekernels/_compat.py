@@ -75,6 +75,25 @@ def registered_hooks(module: torch.nn.Module) -> list[Any]:
     return hooks
 
 
+def has_registered_hooks(module: torch.nn.Module) -> bool:
+    """`bool(registered_hooks(module))`, in a third of the time."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_backward_pre_hooks
+        or modules._global_backward_hooks
+    )
+
+
+def submodules(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. Reading one as an attribute takes twenty times as long."""
+    return module._modules
+
+
 def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Any]:
     """Those of `register_post_accumulate_grad_hook`."""
     hooks = parameter._post_accumulate_grad_hooks

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from cutekernels.core.composite import Pass
-from cutekernels.core.tensors import working_dtype
+from cutekernels.core.tensors import Tensors, working_dtype
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUBLAS, TORCH
 from cutekernels.dispatch.records import LIBRARY, Product
+from cutekernels.dispatch.routes import Route, find_route
 from cutekernels.dispatch.signature import Launcher, Signature, address_of
 from cutekernels.dispatch.task import Task
 
@@ -32,8 +33,9 @@ def multiply(
 
     That is fast if `out` has the factors' dtype, or is fp32.
     """
-    tensors = a, b, bias, out
-    _task(run.op, run.phase).route(tensors, run.request, (adds, scale)).run(tensors)
+    # A step with adapters makes a thousand of these calls, so the key is short. Strides play no part.
+    key, tensors = (run, a.shape, b.shape, a.dtype, out.dtype, a.device, adds, scale), (a, b, bias, out)
+    find_route(key, _new_route, tensors, run, (adds, scale)).run(tensors)
 
 
 def as_factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -43,11 +45,12 @@ def as_factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-@functools.cache
-def _task(op: str, phase: str) -> Task:
+def _new_route(tensors: Tensors, run: Pass, options: tuple[bool, float]) -> Route:
     """A product's record shows its two factors alone."""
     paths = dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT")
-    return Task(op, phase, ("a", "b"), ("bias", "out"), paths, LIBRARY)
+    return Task(run.op, run.phase, ("a", "b"), ("bias", "out"), paths, LIBRARY).new_route(
+        tensors, run.request, options
+    )
 
 
 class _Implementation:

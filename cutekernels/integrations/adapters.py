@@ -1,12 +1,15 @@
 """Reads a projection, which may be one of PEFT's LoRA layers, as the tensors that `linear` takes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Dropout, Identity, Linear
 
+from cutekernels._compat import submodules
 from cutekernels.core.tensors import autocast_dtype
-from cutekernels.integrations.forwards import hooks_of
+from cutekernels.integrations.forwards import is_hooked
 from cutekernels.ops.linear import Adapter
 
 HOOKED = "a projection has a hook, as it does under tensor parallelism or as an FSDP unit"
@@ -35,6 +38,7 @@ _LORA_NAMES = frozenset(
     """.split()  # noqa: SIM905
 )
 _PLAIN = ("Tensor", "Parameter", "FakeTensor")
+_STORED = (*_PLAIN, "DTensor")
 
 
 class Reading(NamedTuple):
@@ -49,61 +53,45 @@ class Reading(NamedTuple):
 
 def is_lora(module: Any) -> bool:
     """Whether it is any of the layers of PEFT's LoRA, even one that we cannot fuse."""
-    return type(module).__module__.startswith("peft.tuners.lora.") and hasattr(module, "base_layer")
+    return type(module).__module__.startswith("peft.tuners.lora.") and "base_layer" in submodules(module)
 
 
 def is_plain(module: Any) -> bool:
     """A plain linear layer. Its weight may be a DTensor, which FSDP replaces for the length of a call."""
-    return type(module) is torch.nn.Linear and type(module.weight).__name__ in (*_PLAIN, "DTensor")
+    return (
+        type(module) is Linear
+        and type(module.weight).__name__ in _STORED
+        and module.weight.layout == torch.strided
+    )
 
 
 def problem_of(module: Any, lora: bool) -> str | None:
     """Why a projection has to be called as a module, whatever its input."""
-    if hooks_of(module):
-        return HOOKED
-    kind = type(module)
-    if not kind.__module__.startswith("peft."):
-        return None
-    if (kind.__module__, kind.__name__) not in _LORA_LAYERS:
-        return VARIANT
-    if not lora:
-        return UNASKED
-    if not all(name in _LORA_NAMES for name in kind.forward.__code__.co_names):
-        return "this version of PEFT has a forward pass that this release does not know"
-    if is_plain(base := module.base_layer) and hooks_of(base):
-        return HOOKED
-    for name in _active(module):
-        a, b, dropout = parts = module.lora_A[name], module.lora_B[name], module.lora_dropout[name]
-        if hooks_of(a) or hooks_of(b) or hooks_of(dropout):
-            return HOOKED
-        if name in module.lora_variant or not _are_usual(*parts):
-            return VARIANT
-    return None
+    return _open(module, lora).problem
 
 
 def read(module: Any, x: Any, lora: bool) -> Reading:
     """As the projection stands for this call. `lora` says whether adapters may be fused."""
-    if problem := problem_of(module, lora) or (None if _are_plain(x) else SHARDED):
-        return Reading(module, problem=problem)
-    if not is_lora(module):
-        return _read_base(module)
-    if module.disable_adapters and module.merged:
-        module.unmerge()  # As its forward pass does.
-    base = _read_base(module.base_layer)
-    if base.problem or module.disable_adapters or module.merged:
-        return base._replace(module=module) if base.problem else base
-    autocast, bias, adapters = autocast_dtype(x), base.bias, []
-    for name in _active(module):
-        a, b, dropout = module.lora_A[name].weight, module.lora_B[name], module.lora_dropout[name]
-        if not _are_plain(a, b.weight):
+    problem, base, active = _open(module, lora)
+    weight = base.weight if type(base) is Linear else None
+    if problem or type(x).__name__ not in _PLAIN or type(weight).__name__ == "DTensor":
+        return Reading(module, problem=problem or SHARDED)
+    weight, bias = (weight, base.bias) if type(weight).__name__ in _PLAIN else (None, None)
+    if base is not module and (module.disable_adapters or module.merged):
+        if module.disable_adapters and module.merged:
+            module.unmerge()  # As its forward pass does.
+        return Reading(base, weight, bias)
+    autocast, adapters = autocast_dtype(x) if active else None, []
+    for adapter, extra in active:
+        dtype = adapter.a.dtype
+        if type(adapter.a).__name__ not in _PLAIN or type(adapter.b).__name__ not in _PLAIN:
             return Reading(module, problem=SHARDED)
-        if autocast is None and a.dtype != x.dtype and a.dtype.itemsize >= x.dtype.itemsize:
+        if autocast is None and dtype != x.dtype and dtype.itemsize >= x.dtype.itemsize:
             return Reading(module, problem=WIDER)
-        scale, drops = module.scaling[name], dropout.training and type(dropout) is torch.nn.Dropout
-        adapters.append(Adapter(a, b.weight, scale, dropout.p if drops else 0.0))
-        if b.bias is not None:
-            bias = (b.bias * scale if bias is None else bias + b.bias * scale).to(autocast or x.dtype)
-    return Reading(base.module, base.weight, bias, tuple(adapters))
+        if extra is not None:
+            bias = (extra * adapter.scale + (0 if bias is None else bias)).to(autocast or x.dtype)
+        adapters.append(adapter)
+    return Reading(base, weight, bias, tuple(adapters))
 
 
 def has_wider_adapters(model: Any) -> bool:
@@ -114,25 +102,36 @@ def has_wider_adapters(model: Any) -> bool:
     )
 
 
-def _read_base(module: Any) -> Reading:
-    if not is_plain(module):
-        return Reading(module)
-    weight = module.weight
-    return Reading(module, weight, module.bias) if _are_plain(weight) else Reading(module, problem=SHARDED)
+class _Opened(NamedTuple):
+    problem: str | None
+    base: Any = None  # The module that makes the main product.
+    active: Sequence[tuple[Adapter, Tensor | None]] = ()  # Each with the bias that follows its `b`.
 
 
-def _active(layer: Any) -> list[str]:
-    return [name for name in layer.active_adapters if name in layer.lora_A]
-
-
-def _are_usual(a: Any, b: Any, dropout: Any) -> bool:
-    return (
-        is_plain(a)
-        and is_plain(b)
-        and a.bias is None
-        and type(dropout) in (torch.nn.Dropout, torch.nn.Identity)
-    )
-
-
-def _are_plain(*tensors: Any) -> bool:
-    return all(type(each).__name__ in _PLAIN and each.layout == torch.strided for each in tensors)
+def _open(module: Any, lora: bool) -> _Opened:
+    if is_hooked(module):
+        return _Opened(HOOKED)
+    kind = type(module)
+    if not kind.__module__.startswith("peft."):
+        return _Opened(None, module)
+    if (kind.__module__, kind.__name__) not in _LORA_LAYERS:
+        return _Opened(VARIANT)
+    if not lora:
+        return _Opened(UNASKED)
+    if not _LORA_NAMES.issuperset(kind.forward.__code__.co_names):
+        return _Opened("this version of PEFT has a forward pass that this release does not know")
+    parts, active = submodules(module), []
+    if type(base := parts["base_layer"]) is Linear and is_hooked(base):
+        return _Opened(HOOKED)
+    for name in module.active_adapters:
+        if (a := submodules(parts["lora_A"]).get(name)) is None:
+            continue
+        b, dropout = submodules(parts["lora_B"])[name], submodules(parts["lora_dropout"])[name]
+        if is_hooked(a) or is_hooked(b) or is_hooked(dropout):
+            return _Opened(HOOKED)
+        is_usual = type(a) is Linear and type(b) is Linear and type(dropout) in (Dropout, Identity)
+        if name in module.lora_variant or not is_usual or a.bias is not None:
+            return _Opened(VARIANT)
+        rate = dropout.p if dropout.training and type(dropout) is Dropout else 0.0
+        active.append((Adapter(a.weight, b.weight, module.scaling[name], rate), b.bias))
+    return _Opened(None, base, active)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from cutekernels._compat import registered_hooks
+from cutekernels._compat import has_registered_hooks, registered_hooks
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -47,3 +47,9 @@ def hooks_of(module: Module) -> list[Any]:
     """Whatever expects to see the module called."""
     bound = "forward" in module.__dict__ and not is_own(module, module.forward)
     return [module.forward, *registered_hooks(module)] if bound else registered_hooks(module)
+
+
+def is_hooked(module: Module) -> bool:
+    return has_registered_hooks(module) or (
+        "forward" in module.__dict__ and not is_own(module, module.forward)
+    )

@@ -16,7 +16,7 @@ from cutekernels.core.tensors import autocast_dtype
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations import adapters
 from cutekernels.integrations.adapters import Reading, is_lora, read
-from cutekernels.integrations.forwards import hooks_of
+from cutekernels.integrations.forwards import is_hooked
 from cutekernels.integrations.norms import style_of
 from cutekernels.integrations.rotations import RotationStyle, can_rotate
 from cutekernels.ops import linear as ops
@@ -192,7 +192,7 @@ def _heads_first(x: Tensor, heads: int) -> Tensor:
 def _activation_problem(op: str, activation: Any) -> str | None:
     if gate_op(activation) != op:
         return "the activation was replaced after cutekernels.patch"
-    return "the activation has a hook" if isinstance(activation, Module) and hooks_of(activation) else None
+    return "the activation has a hook" if isinstance(activation, Module) and is_hooked(activation) else None
 
 
 def _terms_problem(branch: Any, residual: Any) -> str | None:
@@ -205,6 +205,6 @@ def _terms_problem(branch: Any, residual: Any) -> str | None:
 def _norm_problem(norm: Any, x: Tensor) -> str | None:
     if (style := style_of(norm)) is None or style.op != "rms_norm":
         return "the norm was replaced after cutekernels.patch"
-    if hooks_of(norm):
+    if is_hooked(norm):
         return "the norm has a hook"
     return None if style.keeps_dtype(norm, x) else "the norm's weight has another dtype than its input"
