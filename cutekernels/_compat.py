@@ -75,14 +75,18 @@ def registered_hooks(module: torch.nn.Module) -> list[Any]:
     return hooks
 
 
-def has_registered_hooks(module: torch.nn.Module) -> bool:
-    """`bool(registered_hooks(module))`, in a third of the time."""
+def has_own_hooks(module: torch.nn.Module) -> bool:
     return bool(
         module._forward_pre_hooks
         or module._forward_hooks
         or module._backward_pre_hooks
         or module._backward_hooks
-        or modules._global_forward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        modules._global_forward_pre_hooks
         or modules._global_forward_hooks
         or modules._global_backward_pre_hooks
         or modules._global_backward_hooks
@@ -92,6 +96,14 @@ def has_registered_hooks(module: torch.nn.Module) -> bool:
 def submodules(module: torch.nn.Module) -> dict[str, Any]:
     """By name. Reading one as an attribute takes twenty times as long."""
     return module._modules
+
+
+def weight_and_bias(layer: torch.nn.Linear) -> tuple[Any, Any]:
+    """As fast, unless they are not registered as parameters."""
+    parameters = layer._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias
 
 
 def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Any]:

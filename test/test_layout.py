@@ -74,7 +74,7 @@ def test_the_private_attributes_mean_what_they_did():
     )
     module.register_full_backward_pre_hook(print)
     assert _compat.registered_hooks(module) == [print]
-    assert _compat.has_registered_hooks(module)
+    assert (_compat.has_own_hooks(module), _compat.has_global_hooks()) == (True, False)
     assert _compat.submodules(torch.nn.Sequential(module)) == {"0": module}
     assert _compat.is_replica(module._replicate_for_data_parallel())
     assert _compat.version_of(x) < _compat.version_of(x.add_(1))

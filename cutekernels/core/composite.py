@@ -10,8 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 from cutekernels.core.definition import kernel_task
 from cutekernels.core.op import Op
 from cutekernels.core.operands import Operands
+from cutekernels.core.script import Script
 from cutekernels.core.tensors import Tensors
 from cutekernels.dispatch.choice import Request
+from cutekernels.dispatch.task import Task
 
 
 class Names(NamedTuple):
@@ -33,19 +35,32 @@ class Pass(NamedTuple):
     phase: str
     request: Request
     form: str | None = None
+    script: Script | None = None  # Collects the steps, if the pass runs on meta tensors to be replayed.
 
     def task(self, name: str) -> "Pass":
         """The same pass, whose tasks are recorded under this name within the op's."""
-        return Pass(f"{self.op}.{name}", self.phase, self.request, self.form)
+        return Pass(f"{self.op}.{name}", *self[1:])
 
     def ready(self, kernel: Kernel, options: Any, /, **named: Any) -> Callable[[], None]:
         """Route a kernel, which raises a strict refusal, and return the function that runs it."""
         task = _kernel_task(self.op, self.phase, kernel.family, kernel.operands, self.form)
-        tensors = tuple(map(named.get, kernel.operands.roles))
-        return functools.partial(task.route(tensors, self.request, options).run, tensors)
+        return self.ready_task(task, tuple(map(named.get, kernel.operands.roles)), options)
+
+    def ready_task(self, task: Task, tensors: Tensors, options: Any) -> Callable[[], None]:
+        if self.script is None:
+            return functools.partial(task.route(tensors, self.request, options).run, tensors)
+        route = task.new_route(tensors, self.request, options, self.script.device)
+        return functools.partial(self.script.add, route.run, tensors)
 
     def run(self, kernel: Kernel, options: Any, /, **named: Any) -> None:
         self.ready(kernel, options, **named)()
+
+    def do(self, function: Callable[..., object], *tensors: Any) -> None:
+        """Work that is PyTorch's on every backend, and has no record."""
+        if self.script is None:
+            function(*tensors)
+        else:
+            self.script.add(lambda real: function(*real), tensors)
 
 
 class CompositeOp(Op):

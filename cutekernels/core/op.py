@@ -4,7 +4,7 @@ Eager calls go through an `autograd.Function`, because a `torch.library` op woul
 host time. Whatever traces calls, such as `torch.compile`, goes through the ops in `library`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Op(Definition):
 
     def __init__(self, name: str, argument_names: Sequence[str] = ()) -> None:
         super().__init__(name, argument_names)
-        self._apply = _autograd_function(self)
+        self._apply = self._eager_door()
         self._library = LibraryDoor(self, self.differentiate)
 
     def __call__(self, inputs: Tensors, settings: tuple[Any, ...], in_place: bool = False) -> Tensors:
@@ -83,19 +83,20 @@ class Op(Definition):
         options = self._check_all(inputs, settings, in_place)
         return self.forward_task.new_route(inputs + self.allocate(inputs, options), request, options)
 
+    def _eager_door(self) -> Callable[..., Tensors]:
+        """It takes the route and `in_place` as one tuple, and then the inputs."""
 
-def _autograd_function(op: Op) -> Any:
-    def forward(ctx: Any, state: tuple[Route, bool], *inputs: Any) -> Tensors:
-        outputs = op.allocate(inputs, state[0].options)
-        state[0].run(inputs + outputs)
-        ctx.state, ctx.module = state, caller.get()
-        ctx.set_materialize_grads(op.fills_gradients)
-        ctx.save_for_backward(*op.save(inputs, outputs, state[0].options))
-        return outputs
+        def forward(ctx: Any, state: tuple[Route, bool], *inputs: Any) -> Tensors:
+            outputs = self.allocate(inputs, state[0].options)
+            state[0].run(inputs + outputs)
+            ctx.state, ctx.module = state, caller.get()
+            ctx.set_materialize_grads(self.fills_gradients)
+            ctx.save_for_backward(*self.save(inputs, outputs, state[0].options))
+            return outputs
 
-    def backward(ctx: Any, *grads: Any) -> Tensors:
+        return bare_apply(autograd_function(self.name, forward, self._eager_backward))
+
+    def _eager_backward(self, ctx: Any, *grads: Any) -> Tensors:
         if ctx.module is None:
-            return None, *op.differentiate(ctx, ctx.needs_input_grad[1:], grads)
-        return None, *call_as(ctx.module, op.differentiate, ctx, ctx.needs_input_grad[1:], grads)
-
-    return bare_apply(autograd_function(op.name, forward, backward))
+            return None, *self.differentiate(ctx, ctx.needs_input_grad[1:], grads)
+        return None, *call_as(ctx.module, self.differentiate, ctx, ctx.needs_input_grad[1:], grads)

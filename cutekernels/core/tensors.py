@@ -55,6 +55,8 @@ def working_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives a product with `x`, if it is on."""
+    if x.is_cuda:  # Asking for the device's type would take longer than all the rest.
+        return autocast_dtype_on("cuda")
     dry = rehearsal.get() if x.is_meta and not is_dynamo_compiling() else None
     return autocast_dtype_on((dry or x).device.type)
 

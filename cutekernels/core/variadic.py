@@ -2,15 +2,18 @@
 
 import abc
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from cutekernels._compat import bare_apply
 from cutekernels.core.composite import Names, Pass
+from cutekernels.core.library import autograd_function
 from cutekernels.core.op import Op
+from cutekernels.core.script import Script, Step, replay
 from cutekernels.core.tensors import Tensors
+from cutekernels.dispatch.caller import caller
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.records import LIBRARY
 
@@ -18,18 +21,21 @@ Ending = Callable[[], None]  # The rest of a pass.
 
 
 class VariadicOp(Op):
-    """Its passes take the Pass, the options, and one tuple of their inputs and then their outputs."""
+    """Its passes are scripts. They take the Pass, the options, and one tuple of their inputs and outputs.
+
+    The forward pass's outputs all have the dtype of its first input.
+    """
 
     is_variadic, fills_gradients, public_outputs = True, False, None
     forward_operands = backward_operands = Names(("input",), ())
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._apply = functools.partial(_apply_and_end, self._apply)
+    @abc.abstractmethod
+    def count_results(self, options: Any) -> int:
+        """The results are the first outputs. The others are for the backward pass."""
 
     @abc.abstractmethod
     def forward(self, run: Pass, options: Any, tensors: Tensors) -> Ending:
-        """Fill the outputs that are saved, and return the function that fills the others."""
+        """Fill the outputs that are saved, and return the function that fills the results."""
 
     @abc.abstractmethod
     def backward(self, run: Pass, options: Any, tensors: Tensors) -> None: ...
@@ -37,15 +43,44 @@ class VariadicOp(Op):
     def _task(self, phase: str, operands: Any) -> Any:
         return _WholePass(self.name, phase, getattr(self, phase), *operands)
 
+    def _eager_door(self) -> Callable[..., Tensors]:
+        """Autograd saves the tensors before the pass ends.
+
+        A checkpoint stops recomputing once it has all the saved tensors, and so skips a layer's last product.
+        """
+
+        def forward(ctx: Any, given: tuple[_Route, list[Any]], *inputs: Any) -> Tensors:
+            route, slots = given
+            outputs = tuple(map(inputs[0].new_empty, route.shapes[len(inputs) :]))
+            slots += *inputs, *outputs, *route.blanks
+            replay(route.start, slots)
+            ctx.state, ctx.module = (route, False), caller.get()
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*self.save(inputs, outputs, route.options))
+            return outputs[: self.count_results(route.options)]
+
+        start = bare_apply(autograd_function(self.name, forward, self._eager_backward))
+
+        def apply(state: tuple[_Route, bool], *inputs: Any) -> Tensors:
+            results = start((state[0], slots := list[Any]()), *inputs)
+            with torch.set_grad_enabled(False):  # Half the time of `no_grad`.
+                replay(state[0].ending, slots)
+            return results
+
+        return apply
+
 
 class _Route(NamedTuple):
     request: Request
     options: Any
-    start: Callable[[Tensors], Ending | None]
+    shapes: list[Any]  # Of the pass's tensors.
+    blanks: tuple[None, ...]
+    start: Sequence[Step]
+    ending: Sequence[Step]
 
     def run(self, tensors: Tensors) -> None:
-        if end := self.start(tensors):
-            end()
+        replay(self.start, slots := [*tensors, *self.blanks])
+        replay(self.ending, slots)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,19 +92,12 @@ class _WholePass:
     outputs: tuple[()]
 
     def new_route(self, tensors: Tensors, request: Request, options: Any) -> _Route:
-        run = Pass(self.op, self.phase, request, LIBRARY)
-        return _Route(request, options, functools.partial(self.function, run, options))
-
-
-def _apply_and_end(apply: Callable[..., Tensors], state: tuple[_Route, bool], *inputs: Any) -> Tensors:
-    """Autograd saves the tensors before the pass ends.
-
-    A checkpoint stops recomputing once it has all the saved tensors, and so skips a layer's last product.
-    """
-    (request, options, start), endings = state[0], list[Any]()
-    outputs = apply(
-        (_Route(request, options, lambda tensors: endings.append(start(tensors))), False), *inputs
-    )
-    with torch.no_grad():
-        endings.pop()()
-    return outputs
+        script = Script(tensors)
+        end = self.function(Pass(self.op, self.phase, request, LIBRARY, script), options, script.tensors)
+        started = len(script.steps)
+        if end:
+            end()
+        shapes = [None if each is None else each.shape for each in tensors]
+        return _Route(
+            request, options, shapes, script.finish(), script.steps[:started], script.steps[started:]
+        )

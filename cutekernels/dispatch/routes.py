@@ -49,24 +49,18 @@ def describe(tensors: Sequence[Any], *settings: Any) -> Hashable | None:
     """
     if is_dynamo_compiling() or count_dispatch_modes() or is_transforming():
         return None
+    key = list(settings)
     try:
         for t in tensors:
             if t is None:
-                settings += (None,)
+                key.append(None)
             elif type(t) in _PLAIN:
-                settings += (
-                    t.shape,
-                    t.stride(),
-                    t.dtype,
-                    t.device,
-                    t.requires_grad,
-                    t.data_ptr() % MAX_ALIGNMENT,
-                )
+                key += t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % MAX_ALIGNMENT
             else:
                 return None
     except RuntimeError:  # A sparse or nested tensor, which the checks will name.
         return None
-    return settings
+    return tuple(key)
 
 
 def find_route(key: Hashable | None, make: Callable[..., Route], tensors: Sequence[Any], *args: Any) -> Route:

@@ -6,6 +6,8 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUBLAS, CUTEDSL, TORCH, Request
@@ -48,11 +50,14 @@ class Task:
             describe(tensors, self, request, options), self.new_route, tensors, request, options
         )
 
-    def new_route(self, tensors: Sequence[Any], request: Request, options: Any) -> Route:
+    def new_route(
+        self, tensors: Sequence[Any], request: Request, options: Any, device: torch.device | None = None
+    ) -> Route:
+        """With a `device`, the tensors are meta ones that stand for tensors there."""
         named = zip((*self.inputs, *self.outputs), tensors, strict=True)
         specs = {name: TensorSpec.of(tensor) for name, tensor in named if tensor is not None}
-        signature = Signature(specs, options, tensors[0].device, self.op, self.phase)
-        if tensors[0].is_meta and (dry := rehearsal.get()):
+        signature = Signature(specs, options, device or tensors[0].device, self.op, self.phase)
+        if signature.device.type == "meta" and (dry := rehearsal.get()):
             call = self._resolve(request, signature._replace(device=dry.device), dry.arch)
             return _RehearsedRoute(request, options, call, Counter(), dry.calls.append)
         call = self._resolve(request, signature, arch_of(signature.device))

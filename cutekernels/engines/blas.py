@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from cutekernels.core.composite import Pass
-from cutekernels.core.tensors import Tensors, working_dtype
+from cutekernels.core.tensors import working_dtype
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUBLAS, TORCH
-from cutekernels.dispatch.records import LIBRARY, Product
-from cutekernels.dispatch.routes import Route, find_route
+from cutekernels.dispatch.records import Product
 from cutekernels.dispatch.signature import Launcher, Signature, address_of
 from cutekernels.dispatch.task import Task
 
@@ -33,24 +32,26 @@ def multiply(
 
     That is fast if `out` has the factors' dtype, or is fp32.
     """
-    # A step with adapters makes a thousand of these calls, so the key is short. Strides play no part.
-    key, tensors = (run, a.shape, b.shape, a.dtype, out.dtype, a.device, adds, scale), (a, b, bias, out)
-    find_route(key, _new_route, tensors, run, (adds, scale)).run(tensors)
+    run.ready_task(_task(run.op, run.phase, run.form), (a, b, bias, out), (adds, scale))()
+
+
+def is_factor(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether it has `dtype`, and is laid out so that cuBLAS always adds in the same order."""
+    return tensor.dtype == dtype and tensor.is_contiguous() and not address_of(tensor) % 16
 
 
 def as_factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The tensor or a copy: in `dtype`, and laid out so that cuBLAS always adds in the same order."""
-    if tensor.dtype == dtype and tensor.is_contiguous() and not address_of(tensor) % 16:
+    """The tensor, or a copy that `is_factor`."""
+    if is_factor(tensor, dtype):
         return tensor
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _new_route(tensors: Tensors, run: Pass, options: tuple[bool, float]) -> Route:
+@functools.cache
+def _task(op: str, phase: str, form: str | None) -> Task:
     """A product's record shows its two factors alone."""
     paths = dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT")
-    return Task(run.op, run.phase, ("a", "b"), ("bias", "out"), paths, LIBRARY).new_route(
-        tensors, run.request, options
-    )
+    return Task(op, phase, ("a", "b"), ("bias", "out"), paths, form)
 
 
 class _Implementation:

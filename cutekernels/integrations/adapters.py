@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Dropout, Identity, Linear
 
-from cutekernels._compat import submodules
+from cutekernels._compat import submodules, weight_and_bias
 from cutekernels.core.tensors import autocast_dtype
 from cutekernels.integrations.forwards import is_hooked
 from cutekernels.ops.linear import Adapter
@@ -39,6 +39,7 @@ _LORA_NAMES = frozenset(
 )
 _PLAIN = ("Tensor", "Parameter", "FakeTensor")
 _STORED = (*_PLAIN, "DTensor")
+_Active = Sequence[tuple[Adapter, Tensor | None]]  # Each with the bias that follows its `b`.
 
 
 class Reading(NamedTuple):
@@ -67,31 +68,44 @@ def is_plain(module: Any) -> bool:
 
 def problem_of(module: Any, lora: bool) -> str | None:
     """Why a projection has to be called as a module, whatever its input."""
-    return _open(module, lora).problem
+    return _open(module, lora)[0]
 
 
-def read(module: Any, x: Any, lora: bool) -> Reading:
-    """As the projection stands for this call. `lora` says whether adapters may be fused."""
-    problem, base, active = _open(module, lora)
-    weight = base.weight if type(base) is Linear else None
-    if problem or type(x).__name__ not in _PLAIN or type(weight).__name__ == "DTensor":
-        return Reading(module, problem=problem or SHARDED)
-    weight, bias = (weight, base.bias) if type(weight).__name__ in _PLAIN else (None, None)
-    if base is not module and (module.disable_adapters or module.merged):
-        if module.disable_adapters and module.merged:
-            module.unmerge()  # As its forward pass does.
-        return Reading(base, weight, bias)
-    autocast, adapters = autocast_dtype(x) if active else None, []
+def read(modules: Sequence[Any], x: Any, lora: bool) -> list[Reading]:
+    """As the projections stand for this call. `lora` says whether adapters may be fused."""
+    if type(x).__name__ not in _PLAIN:
+        return [Reading(module, problem=problem_of(module, lora) or SHARDED) for module in modules]
+    readings = []
+    for module in modules:
+        problem, base, active = _open(module, lora)
+        weight, bias = weight_and_bias(base) if type(base) is Linear else (None, None)
+        if (kind := type(weight).__name__) not in _PLAIN:
+            weight = bias = None
+        if problem or kind == "DTensor":
+            readings.append(Reading(module, problem=problem or SHARDED))
+        elif base is module:
+            readings.append(Reading(base, weight, bias))
+        else:
+            readings.append(_adapted(module, Reading(base, weight, bias), active, x))
+    return readings
+
+
+def _adapted(layer: Any, base: Reading, active: _Active, x: Tensor) -> Reading:
+    is_off, is_merged = layer.disable_adapters, layer.merged
+    if is_off or is_merged:
+        if is_off and is_merged:
+            layer.unmerge()  # As its forward pass does.
+        return base
+    autocast, bias, adapters = autocast_dtype(x), base.bias, []
     for adapter, extra in active:
-        dtype = adapter.a.dtype
         if type(adapter.a).__name__ not in _PLAIN or type(adapter.b).__name__ not in _PLAIN:
-            return Reading(module, problem=SHARDED)
-        if autocast is None and dtype != x.dtype and dtype.itemsize >= x.dtype.itemsize:
-            return Reading(module, problem=WIDER)
+            return Reading(layer, problem=SHARDED)
+        if autocast is None and adapter.a.dtype != x.dtype and adapter.a.itemsize >= x.itemsize:
+            return Reading(layer, problem=WIDER)
         if extra is not None:
             bias = (extra * adapter.scale + (0 if bias is None else bias)).to(autocast or x.dtype)
         adapters.append(adapter)
-    return Reading(base, weight, bias, tuple(adapters))
+    return Reading(base.module, base.weight, bias, tuple(adapters))
 
 
 def has_wider_adapters(model: Any) -> bool:
@@ -102,36 +116,40 @@ def has_wider_adapters(model: Any) -> bool:
     )
 
 
-class _Opened(NamedTuple):
-    problem: str | None
-    base: Any = None  # The module that makes the main product.
-    active: Sequence[tuple[Adapter, Tensor | None]] = ()  # Each with the bias that follows its `b`.
-
-
-def _open(module: Any, lora: bool) -> _Opened:
-    if is_hooked(module):
-        return _Opened(HOOKED)
+def _open(module: Any, lora: bool) -> tuple[str | None, Any, _Active]:
+    """Any problem; else the module that makes the main product, and the adapters."""
     kind = type(module)
+    if is_hooked(module):
+        return HOOKED, None, ()
     if not kind.__module__.startswith("peft."):
-        return _Opened(None, module)
-    if (kind.__module__, kind.__name__) not in _LORA_LAYERS:
-        return _Opened(VARIANT)
-    if not lora:
-        return _Opened(UNASKED)
-    if not _LORA_NAMES.issuperset(kind.forward.__code__.co_names):
-        return _Opened("this version of PEFT has a forward pass that this release does not know")
+        return None, module, ()
+    if problem := _problem_of_class(kind, lora):
+        return problem, None, ()
     parts, active = submodules(module), []
     if type(base := parts["base_layer"]) is Linear and is_hooked(base):
-        return _Opened(HOOKED)
+        return HOOKED, None, ()
     for name in module.active_adapters:
         if (a := submodules(parts["lora_A"]).get(name)) is None:
             continue
         b, dropout = submodules(parts["lora_B"])[name], submodules(parts["lora_dropout"])[name]
-        if is_hooked(a) or is_hooked(b) or is_hooked(dropout):
-            return _Opened(HOOKED)
+        if is_hooked(a, b, dropout):
+            return HOOKED, None, ()
         is_usual = type(a) is Linear and type(b) is Linear and type(dropout) in (Dropout, Identity)
-        if name in module.lora_variant or not is_usual or a.bias is not None:
-            return _Opened(VARIANT)
-        rate = dropout.p if dropout.training and type(dropout) is Dropout else 0.0
-        active.append((Adapter(a.weight, b.weight, module.scaling[name], rate), b.bias))
-    return _Opened(None, base, active)
+        if name in module.lora_variant or not is_usual:
+            return VARIANT, None, ()
+        (down, inner_bias), (up, bias) = weight_and_bias(a), weight_and_bias(b)
+        if inner_bias is not None:
+            return VARIANT, None, ()
+        rate = dropout.p if type(dropout) is Dropout and dropout.training else 0.0
+        active.append((Adapter(down, up, module.scaling[name], rate), bias))
+    return None, base, active
+
+
+def _problem_of_class(kind: Any, lora: bool) -> str | None:
+    if (kind.__module__, kind.__name__) not in _LORA_LAYERS:
+        return VARIANT
+    if not lora:
+        return UNASKED
+    if not _LORA_NAMES.issuperset(kind.forward.__code__.co_names):
+        return "this version of PEFT has a forward pass that this release does not know"
+    return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from cutekernels._compat import has_registered_hooks, registered_hooks
+from cutekernels._compat import has_global_hooks, has_own_hooks, registered_hooks
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -49,7 +49,9 @@ def hooks_of(module: Module) -> list[Any]:
     return [module.forward, *registered_hooks(module)] if bound else registered_hooks(module)
 
 
-def is_hooked(module: Module) -> bool:
-    return has_registered_hooks(module) or (
-        "forward" in module.__dict__ and not is_own(module, module.forward)
-    )
+def is_hooked(*modules: Module) -> bool:
+    """Whether `hooks_of` any has something, in a fraction of the time."""
+    for module in modules:
+        if has_own_hooks(module) or ("forward" in module.__dict__ and not is_own(module, module.forward)):
+            return True
+    return has_global_hooks()

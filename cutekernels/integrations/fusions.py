@@ -68,35 +68,29 @@ def gate(op: str, activation: Any, a: Tensor, b: Any) -> Tensor:
 
 def gated_mlp(op: str, activation: Any, modules: Sequence[Any], x: Any, site: Site) -> Tensor:
     """The modules are gate, up and down. The first two may be one."""
-    *gate_up, down = readings = [read(module, x, site.lora) for module in modules]
+    readings = read(modules, x, site.lora)
     if problem := _activation_problem(op, activation) or _projections_problem(readings):
         site.step_aside("gated_mlp", problem)
-        halves = _results(gate_up, x)
+        halves = _results(readings[:-1], x)
         hidden = gate(op, activation, *(halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)))
-        return _results([read(modules[-1], hidden, site.lora)], hidden)[0]
-    weight, bias, active = _arguments(gate_up) if len(gate_up) == 2 else gate_up[0][1:4]
-    return ops.gated_mlp(
-        x,
-        weight,
-        down.weight,
-        gate_up_bias=bias,
-        down_bias=down.bias,
-        activation="silu" if op == "swiglu" else "gelu_tanh",
-        gate_up_adapter=active,
-        down_adapter=down.adapters,
-    )
+        return _results(read(modules[-1:], hidden, site.lora), hidden)[0]
+    return ops.GATED_MLP.run(x, _projections(readings), "silu" if op == "swiglu" else "gelu_tanh")[0]
 
 
 def project(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
     """The results of projections that share an input."""
-    readings = [read(module, x, site.lora) for module in modules]
-    site.step_aside("linears", _projections_problem(readings))
-    return _results(readings, x)
+    readings = read(modules, x, site.lora)
+    if problem := _projections_problem(readings):
+        site.step_aside("linears", problem)
+        return _results(readings, x)
+    return _products(readings, x)
 
 
 def adapt(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
     """As `project`, for the projections that have adapters. The others are called."""
-    readings = [read(module, x, True) if is_lora(module) else Reading(module) for module in modules]
+    readings = [read((module,), x, True)[0] if is_lora(module) else Reading(module) for module in modules]
+    if not _projections_problem(readings):
+        return _products(readings, x)
     for reading in readings:
         site.step_aside("linears" if len(modules) > 1 else "linear", reading.problem)
     return _results(readings, x)
@@ -159,14 +153,8 @@ def _results(readings: Sequence[Reading], x: Any) -> list[Tensor]:
     """One op for those with a weight, and one for the adapters of those that make their own product."""
     whole = [each for each in readings if each.weight is not None]
     partial = [each for each in readings if each.weight is None and each.adapters]
-    products, terms = [], []
-    if len(whole) == 1:
-        products = [ops.linear(x, whole[0].weight, whole[0].bias, adapter=whole[0].adapters)]
-    elif whole:
-        weights, biases, active = _arguments(whole)
-        products = list(ops.linears(x, weights, biases, adapters=active))
-    if partial:
-        terms = list(ops.adapter_terms(x, *_arguments(partial)[1:]))
+    products = _products(whole, x) if whole else []
+    terms = list(ops.LINEARS.run(x, _projections(partial), has_weights=False)) if partial else []
     results = [each.module(x) if each.weight is None else products.pop(0) for each in readings]
     return [
         (result + terms.pop(0)).to(result.dtype) if each.weight is None and each.adapters else result
@@ -174,8 +162,13 @@ def _results(readings: Sequence[Reading], x: Any) -> list[Tensor]:
     ]
 
 
-def _arguments(readings: Sequence[Reading]) -> tuple[Any, Any, Any]:
-    return [r.weight for r in readings], [r.bias for r in readings], [r.adapters for r in readings]
+def _products(readings: Sequence[Reading], x: Any) -> list[Tensor]:
+    op = ops.LINEARS if len(readings) > 1 else ops.LINEAR
+    return list(op.run(x, _projections(readings))[: len(readings)])
+
+
+def _projections(readings: Sequence[Reading]) -> list[Any]:
+    return [(each.weight, each.bias, each.adapters) for each in readings]
 
 
 def _projections_problem(readings: Sequence[Reading]) -> str | None:

@@ -54,6 +54,7 @@ def test_json_format_1():
                 "arch": None,
                 "plan": None,
                 "module": None,
+                "form": None,
             }
         ],
     }

@@ -1,7 +1,7 @@
 """A gated MLP. It saves its input and pre-activations, and the backward kernel rebuilds the activation."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from cutekernels.core.checks import check_choice
 from cutekernels.core.composite import Kernel, Pass
 from cutekernels.core.operands import Operands
+from cutekernels.core.script import temporary
 from cutekernels.core.tensors import Tensors
 from cutekernels.core.variadic import Ending
 from cutekernels.ops import glu
@@ -57,7 +58,7 @@ def gated_mlp(
         biases = check_each("gate_up_bias", gate_up_bias, 2, "gate_up_weight")
         adapters = check_each("gate_up_adapter", gate_up_adapter, 2, "gate_up_weight")
         gate_up = list(zip(gate_up_weight, biases, adapters, strict=True))
-    return _GATED_MLP.run(input, [*gate_up, (down_weight, down_bias, down_adapter)], activation)[0]
+    return GATED_MLP.run(input, [*gate_up, (down_weight, down_bias, down_adapter)], activation)[0]
 
 
 class _GatedMlp(Projecting):
@@ -96,57 +97,52 @@ class _GatedMlp(Projecting):
         )
 
     def forward(self, run: Pass, options: Structure, tensors: Tensors) -> Ending:
-        x, outputs = as_matrix(tensors[0]), tensors[count_inputs(options) :]
-        gate_up, down, pre = _parts(run, projections_in(tensors, options), outputs[1:])
+        x, (y, *kept) = as_matrix(run, tensors[0]), tensors[count_inputs(options) :]
+        gate_up, down, pre = _parts(run, projections_in(tensors, options), x.dtype, iter(kept))
         gate, up = _halves(pre)
-        activate = _ready(run, FORWARD, options, a=gate, b=up, y=(activation := gate.new_empty(gate.shape)))
         gate_up.reduce(x)
         gate_up.project("gate_up", x, pre)
-        activate()
+        _activate(run, FORWARD, options, a=gate, b=up, y=(activation := temporary(gate.shape, x.dtype)))
         down.reduce(activation)
-        return lambda: down.project("down", activation, (as_matrix(outputs[0]),))
+        return lambda: down.project("down", activation, (as_matrix(run, y),))
 
     def backward(self, run: Pass, options: Structure, tensors: Tensors) -> None:
-        inputs, (*kept, dy), gradients = parts_of_backward(tensors, options)
-        gate_up, down, pre = _parts(run, projections_in(inputs, options), tuple(kept))
-        *dgate_up, ddown = projections_in(gradients, options)
+        inputs, handed, gradients = parts_of_backward(tensors, options)
+        dtype, (*dgate_up, ddown) = inputs[0].dtype, projections_in(gradients, options)
+        gate_up, down, (*pre, dy) = _parts(run, projections_in(inputs, options), dtype, handed)
         gate, up = _halves(pre)
-        activation = gate.new_empty(gate.shape) if ddown.readers else None
-        down.receive((as_matrix(dy),))
+        activation = temporary(gate.shape, dtype) if ddown.readers else None
+        down.receive((as_matrix(run, dy),))
         goes_on = gradients[0] is not None or any(each.tensors for each in dgate_up)
         if goes_on:
-            dpre, dactivation = tuple(map(torch.empty_like, pre)), gate.new_empty(gate.shape)
-            dgate, dup = _halves(dpre)
-            launch = _ready(
-                run, BACKWARD, options, a=gate, b=up, dy=dactivation, da=dgate, db=dup, y=activation
-            )
-            down.input_gradient(dactivation)
-            launch()
-            del launch, dactivation
+            dgate, dup = _halves(dpre := tuple(temporary(each.shape, dtype) for each in pre))
+            down.input_gradient(dactivation := temporary(gate.shape, dtype))
+            _activate(run, BACKWARD, options, a=gate, b=up, dy=dactivation, da=dgate, db=dup, y=activation)
         elif activation is not None:
-            _ready(run, FORWARD, options, a=gate, b=up, y=activation)()
+            _activate(run, FORWARD, options, a=gate, b=up, y=activation)
         down.parameter_gradients(activation, [ddown])
-        del activation
         if goes_on:
             gate_up.receive(dpre)
             if gradients[0] is not None:
-                gate_up.input_gradient(as_matrix(gradients[0]))
-            gate_up.parameter_gradients(as_matrix(inputs[0]), dgate_up)
+                gate_up.input_gradient(as_matrix(run, gradients[0]))
+            gate_up.parameter_gradients(as_matrix(run, inputs[0]), dgate_up)
 
 
-def _parts(run: Pass, projections: list[Projection], kept: Tensors) -> tuple[Products, Products, Tensors]:
-    return Products(run, projections[:-1], *kept[:2]), Products(run, projections[-1:], *kept[2:4]), kept[4:]
+def _parts(
+    run: Pass, projections: list[Projection], dtype: torch.dtype, kept: Iterator[Tensor]
+) -> tuple[Products, Products, Tensors]:
+    """Gate and up, down, and the rest of `kept`."""
+    gate_up, down = (Products(run, each, dtype, kept) for each in (projections[:-1], projections[-1:]))
+    return gate_up, down, tuple(kept)
 
 
-def _halves(pre: Tensors) -> Tensors:
+def _halves(pre: Sequence[Tensor]) -> Sequence[Tensor]:
     return pre if len(pre) == 2 else pre[0].tensor_split(2, -1)
 
 
-def _ready(
-    run: Pass, operands: Operands, structure: Structure, **tensors: Tensor | None
-) -> Callable[[], None]:
+def _activate(run: Pass, operands: Operands, structure: Structure, **tensors: Tensor | None) -> None:
     options = GluOptions(1.0, 1.0, structure.activation == "gelu_tanh")
-    return run.task(GATES[structure.activation]).ready(Kernel(glu.__name__, operands), options, **tensors)
+    run.task(GATES[structure.activation]).run(Kernel(glu.__name__, operands), options, **tensors)
 
 
-_GATED_MLP = _GatedMlp("gated_mlp")
+GATED_MLP = _GatedMlp("gated_mlp")

@@ -1,7 +1,8 @@
 """What the ops made of projections have in common: their arguments, and what they save."""
 
 import abc
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,31 +42,35 @@ class Projecting(VariadicOp):
     ) -> None: ...
 
     @abc.abstractmethod
-    def count_results(self, structure: Structure) -> int: ...
-
-    @abc.abstractmethod
     def first(self, projections: list[Projection]) -> list[Projection]:
         """Those that project the op's own input."""
 
     def run(
         self, x: Any, projections: Sequence[Sequence[Any]], activation: Any = "", has_weights: bool = True
     ) -> Tensors:
-        """All the outputs. Each projection is a weight, a bias and adapters, as the caller gave them."""
+        """The results come first. Each projection is a weight, a bias and adapters, as the caller gave them.
+
+        Without weights it gives the adapters' terms alone, for layers that make their own main product.
+        """
         x = realised(x)
         dtype = autocast_dtype(x) if isinstance(x, Tensor) and x.dtype in _AUTOCAST else None
-        inputs, counts = [x if dtype is None or dtype == x.dtype else x.to(dtype)], []
-        adapters: list[Adapter] = []
+        inputs = [x if dtype is None or dtype == x.dtype else x.to(dtype)]
+        counts, scales, dropouts = [], [], []
         for index, (weight, bias, given) in enumerate(projections):
             active = () if given is None else (given,) if isinstance(given, Adapter) else given
-            if not isinstance(active, (tuple, list)) or not all(isinstance(each, Adapter) for each in active):
-                name = self.argument("adapter", index, len(projections))
-                raise TypeError(f"{name} must be an Adapter or a list of them; got {type(given).__name__}")
-            inputs += weight, bias, *(tensor for each in active for tensor in (each.a, each.b, None))
+            inputs += weight, bias
+            for each in active if isinstance(active, (tuple, list)) else (given,):
+                if not isinstance(each, Adapter):
+                    name, kind = self.argument("adapter", index, len(projections)), type(given).__name__
+                    raise TypeError(f"{name} must be an Adapter or a list of them; got {kind}")
+                inputs += each.a, each.b, None
+                scales.append(each.scale)
+                dropouts.append(each.dropout)
             counts.append(len(active))
-            adapters += active
-        scales, dropouts = tuple(each.scale for each in adapters), tuple(each.dropout for each in adapters)
-        settings = Settings(tuple(counts), scales, dropouts, dtype is not None, activation, has_weights)
-        if any(dropout != 0 for dropout in dropouts):
+        settings = Settings(
+            tuple(counts), tuple(scales), tuple(dropouts), dtype is not None, activation, has_weights
+        )
+        if dropouts and any(dropout != 0 for dropout in dropouts):
             _draw_masks(inputs, self.check(tuple(inputs), settings), dropouts)
         return self(tuple(inputs), settings)
 
@@ -100,9 +105,7 @@ class Projecting(VariadicOp):
     def save(self, inputs: Tensors, outputs: Tensors, options: Structure) -> Tensors:
         """Where no gradient needs `x`, a tensor with its rows and no columns takes its place."""
         x = inputs[0]
-        if not any(
-            t.requires_grad for each in self.first(projections_in(inputs, options)) for t in each.readers
-        ):
+        if not any(inputs[at] is not None and inputs[at].requires_grad for at in _readers(self, options)):
             x = x.new_empty((*x.shape[:-1], 0))
         return x, *inputs[1:], *outputs[self.count_results(options) :]
 
@@ -137,10 +140,17 @@ def cut(structure: Structure, results: int, rows: int | None = None, columns: in
     return Cut((rows, *dims), results)
 
 
-def parts_of_backward(tensors: Tensors, structure: Structure) -> tuple[Tensors, Tensors, Tensors]:
+def parts_of_backward(tensors: Tensors, structure: Structure) -> tuple[Tensors, Iterator[Any], Tensors]:
     """The inputs; what the forward pass handed over, with the results' gradients; the inputs' gradients."""
     count = count_inputs(structure)
-    return tensors[:count], tensors[count:-count], tensors[-count:]
+    return tensors[:count], iter(tensors[count:-count]), tensors[-count:]
+
+
+@functools.lru_cache(1024)
+def _readers(op: Projecting, structure: Structure) -> list[int]:
+    """Where the tensors that multiply the op's own input lie among its inputs."""
+    places = projections_in(range(count_inputs(structure)), structure)
+    return [at for each in op.first(places) for at in each.readers]
 
 
 def _draw_masks(inputs: list[Any], structure: Structure, dropouts: Sequence[float]) -> None:

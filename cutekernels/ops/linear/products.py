@@ -15,8 +15,9 @@ from torch import Tensor
 
 from cutekernels._compat import copy_each
 from cutekernels.core.composite import Pass
+from cutekernels.core.script import temporary
 from cutekernels.core.tensors import Tensors, working_dtype
-from cutekernels.engines.blas import as_factor, multiply
+from cutekernels.engines.blas import is_factor, multiply
 from cutekernels.ops.linear.arguments import Branch, Projection
 
 
@@ -34,31 +35,42 @@ class _Adapter(NamedTuple):
     ranks: slice  # Its rows of the stack, and its columns of `low`.
 
 
-def allocate_kept(x: Tensor, projections: Sequence[Projection]) -> tuple[Tensor, Tensor]:
-    """For the adapters' matrices in the products' dtype, and for `low`, the input times the stack."""
-    branches = [branch for each in projections for branch in each.branches]
-    size, rank = (
-        sum(each.a.numel() + each.b.numel() for each in branches),
-        sum(each.a.shape[0] for each in branches),
-    )
+def allocate_kept(x: Tensor, projections: Sequence[Projection]) -> Tensors:
+    """For any adapters' matrices in the products' dtype, and for `low`, the input times the stack."""
+    if not (branches := [branch for each in projections for branch in each.branches]):
+        return ()
+    size = sum(each.a.numel() + each.b.numel() for each in branches)
+    rank = sum(each.a.shape[0] for each in branches)
     return x.new_empty(size), x.new_empty((math.prod(x.shape[:-1]), rank))
 
 
-def as_matrix(tensor: Tensor) -> Tensor:
+def factor(run: Pass, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor, or a copy that a product can take."""
+    if is_factor(tensor, dtype):
+        return tensor
+    run.do(Tensor.copy_, copy := temporary(tensor.shape, dtype), tensor)
+    return copy
+
+
+def as_matrix(run: Pass, tensor: Tensor) -> Tensor:
     """With one leading dimension, as a factor."""
-    return as_factor(tensor, tensor.dtype).view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    return factor(run, tensor, tensor.dtype).view(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 class Products:
-    """For one pass. All its tensors have one leading dimension."""
+    """For one pass's script. All its tensors have one leading dimension."""
 
-    def __init__(self, run: Pass, projections: Sequence[Projection], matrices: Tensor, low: Tensor) -> None:
-        self._run, self._projections, self._low, self._dtype = run, projections, low, low.dtype
+    def __init__(
+        self, run: Pass, projections: Sequence[Projection], dtype: torch.dtype, kept: Iterator[Tensor]
+    ) -> None:
+        """It takes from `kept` what `allocate_kept` gave."""
+        self._run, self._projections, self._dtype = run, projections, dtype
         self._adapters: list[_Adapter] = []
         owned = [(owner, branch) for owner, each in enumerate(projections) for branch in each.branches]
         if not owned:
             return
-        shape, start = (low.shape[1], owned[0][1].a.shape[1]), 0
+        matrices, self._low = next(kept), next(kept)
+        shape, start = (self._low.shape[1], owned[0][1].a.shape[1]), 0
         stack, *memories = matrices.split_with_sizes(
             [math.prod(shape), *(each.b.numel() for _, each in owned)]
         )
@@ -71,9 +83,9 @@ class Products:
         """Fill what `allocate_kept` gave."""
         if adapters := self._adapters:
             targets = [t for each in adapters for t in (self._stack[each.ranks], each.b)]
-            copy_each(targets, [t for each in adapters for t in (each.given.a, each.given.b)])
-        for stack, low, mask in self._reads(self._low):
-            multiply(self._thin, _dropped(x, mask), stack.t(), low)
+            self._run.do(_copy, *targets, *(t for each in adapters for t in (each.given.a, each.given.b)))
+            for stack, low, mask in self._reads(self._low):
+                multiply(self._thin, self._dropped(x, mask), stack.t(), low)
 
     def project(self, name: str, x: Tensor, outputs: Tensors) -> None:
         """After `reduce`. The main products are recorded under `name`."""
@@ -84,26 +96,26 @@ class Products:
                 if each.owner == index
             ]
             if weight is not None:
-                terms.append(_Term(self._run.task(name), x, as_factor(weight, self._dtype).t()))
-            _add_up(terms, output, None if bias is None else as_factor(bias, self._dtype))
+                terms.append(_Term(self._run.task(name), x, self._factor(weight).t()))
+            self._add_up(terms, output, None if bias is None else self._factor(bias))
 
     def receive(self, doutputs: Tensors) -> None:
         """The outputs' gradients, with None for an unused output."""
         self._doutputs = doutputs
 
     def input_gradient(self, dx: Tensor) -> None:
-        reads, run = list(self._reads(self._dlow)), self._run.task("input_grad")
+        reads, run = list(self._reads(self._dlow)) if self._adapters else [], self._run.task("input_grad")
         terms = [_Term(self._thin, dlow, stack) for stack, dlow, mask in reads if mask is None]
         terms += [
-            _Term(run, doutput, as_factor(weight, self._dtype))
+            _Term(run, doutput, self._factor(weight))
             for (weight, _, _), doutput in zip(self._projections, self._doutputs, strict=True)
             if weight is not None and doutput is not None
         ]
-        _add_up(terms, dx)
+        self._add_up(terms, dx)
         for stack, dlow, mask in reads:
             if mask is not None:
-                multiply(self._thin, dlow, stack, term := torch.empty_like(dx))
-                torch.addcmul(dx, term, mask.view(dx.shape), out=dx)
+                multiply(self._thin, dlow, stack, term := temporary(dx.shape, dx.dtype))
+                run.do(Tensor.addcmul_, dx, term, mask.view(dx.shape))
 
     def parameter_gradients(self, x: Any, wanted: Sequence[Projection]) -> None:
         """`x` is read only if one of its readers wants a gradient."""
@@ -111,7 +123,7 @@ class Products:
             if dweight is not None:
                 multiply(self._run.task("weight_grad"), doutput.t(), x, dweight)
             if dbias is not None:
-                dbias.copy_(doutput.sum(0, dtype=working_dtype(doutput)))
+                self._run.do(_sum_rows, doutput, dbias)
         if self._adapters:
             self._adapter_gradients(x, [branch for each in wanted for branch in each.branches])
 
@@ -119,21 +131,21 @@ class Products:
         run, das = self._run.task("adapter_grad"), [each.a for each in wanted]
         together = len(das) > 1 and not self._drops and all(da is not None for da in das)
         if together:
-            dstack = torch.empty_like(self._stack, dtype=working_dtype(self._stack))
+            dstack = temporary(self._stack.shape, working_dtype(self._stack))
             multiply(run, self._dlow.t(), x, dstack)
-            copy_each(das, [dstack[each.ranks] for each in self._adapters])
+            run.do(_copy, *das, *(dstack[each.ranks] for each in self._adapters))
         for (owner, given, _, ranks), (da, db, _, _) in zip(self._adapters, wanted, strict=True):
             if da is not None and not together:
-                multiply(run, self._dlow[:, ranks].t(), _dropped(x, given.mask), da)
+                multiply(run, self._dlow[:, ranks].t(), self._dropped(x, given.mask), da)
             if db is not None:
                 multiply(run, self._doutputs[owner].t(), self._low[:, ranks], db, scale=given.scale)
 
     @functools.cached_property
     def _dlow(self) -> Tensor:
-        dlow = torch.empty_like(self._low) if self._adapters else self._low
+        dlow = temporary(self._low.shape, self._dtype)
         for owner, given, b, ranks in self._adapters:
             if self._doutputs[owner] is None:
-                dlow[:, ranks].zero_()
+                self._run.do(Tensor.zero_, dlow[:, ranks])
             else:
                 multiply(self._thin, self._doutputs[owner], b, dlow[:, ranks], scale=given.scale)
         return dlow
@@ -146,16 +158,33 @@ class Products:
         """For each reading of the input: its rows of the stack, its columns of `low`, and its mask."""
         if self._drops:
             yield from ((self._stack[e.ranks], low[:, e.ranks], e.given.mask) for e in self._adapters)
-        elif self._adapters:
+        else:
             yield self._stack, low, None
 
+    def _factor(self, tensor: Tensor) -> Tensor:
+        return factor(self._run, tensor, self._dtype)
 
-def _add_up(terms: Sequence[_Term], total: Tensor, bias: Tensor | None = None) -> None:
-    for index, (run, left, right, scale) in enumerate(terms):
-        multiply(run, left, right, total, bias=None if index else bias, adds=index > 0, scale=scale)
-    if not terms:
-        total.zero_()
+    def _add_up(self, terms: Sequence[_Term], total: Tensor, bias: Tensor | None = None) -> None:
+        for index, (run, left, right, scale) in enumerate(terms):
+            multiply(run, left, right, total, bias=None if index else bias, adds=index > 0, scale=scale)
+        if not terms:
+            self._run.do(Tensor.zero_, total)
+
+    def _dropped(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None:
+            return x
+        self._run.do(_drop, x, mask.view(x.shape), dropped := temporary(x.shape, x.dtype))
+        return dropped
 
 
-def _dropped(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None else torch.where(mask.view(x.shape), x, 0.0)
+def _copy(*tensors: Tensor) -> None:
+    """The targets, and then the sources."""
+    copy_each(tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :])
+
+
+def _sum_rows(rows: Tensor, total: Tensor) -> None:
+    total.copy_(rows.sum(0, dtype=working_dtype(rows)))
+
+
+def _drop(x: Tensor, mask: Tensor, dropped: Tensor) -> None:
+    torch.where(mask, x, x.new_zeros(()), out=dropped)

@@ -25,7 +25,7 @@ from cutekernels.ops.linear.products import Products, allocate_kept, as_matrix
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, adapter: Adapters = None) -> Tensor:
     """`torch.nn.functional.linear`, plus the term of an `Adapter`, or of each in a list."""
-    return _LINEAR.run(input, [(weight, bias, adapter)])[0]
+    return LINEAR.run(input, [(weight, bias, adapter)])[0]
 
 
 def linears(
@@ -44,13 +44,7 @@ def linears(
         check_each("biases", biases, count, "weights"),
         check_each("adapters", adapters, count, "weights"),
     )
-    return _LINEARS.run(input, list(zip(weights, *others, strict=True)))[:count]
-
-
-def adapter_terms(input: Tensor, biases: Sequence[Tensor | None], adapters: Sequence[Adapters]) -> Tensors:
-    """`linears` without the weights, for layers that make their own main product. Each has an adapter."""
-    projections = [(None, bias, active) for bias, active in zip(biases, adapters, strict=True)]
-    return _LINEARS.run(input, projections, has_weights=False)[: len(projections)]
+    return LINEARS.run(input, list(zip(weights, *others, strict=True)))[:count]
 
 
 class _Linears(Projecting):
@@ -74,24 +68,24 @@ class _Linears(Projecting):
 
     def allocate(self, inputs: Tensors, options: Structure) -> Tensors:
         x, projections = inputs[0], projections_in(inputs, options)
-        return *(x.new_empty((*x.shape[:-1], each.width)) for each in projections), *allocate_kept(
-            x, projections
-        )
+        results = (x.new_empty((*x.shape[:-1], each.width)) for each in projections)
+        return *results, *allocate_kept(x, projections)
 
     def forward(self, run: Pass, options: Structure, tensors: Tensors) -> Ending:
-        x, (*results, matrices, low) = as_matrix(tensors[0]), tensors[count_inputs(options) :]
-        products = Products(run, projections_in(tensors, options), matrices, low)
+        x, outputs = as_matrix(run, tensors[0]), iter(tensors[count_inputs(options) :])
+        results = tuple(as_matrix(run, next(outputs)) for _ in options.counts)
+        products = Products(run, projections_in(tensors, options), x.dtype, outputs)
         products.reduce(x)
-        return lambda: products.project("output", x, tuple(map(as_matrix, results)))
+        return lambda: products.project("output", x, results)
 
     def backward(self, run: Pass, options: Any, tensors: Tensors) -> None:
-        inputs, (matrices, low, *dresults), gradients = parts_of_backward(tensors, options)
-        products = Products(run, projections_in(inputs, options), matrices, low)
-        products.receive(tuple(None if each is None else as_matrix(each) for each in dresults))
+        inputs, handed, gradients = parts_of_backward(tensors, options)
+        products = Products(run, projections_in(inputs, options), inputs[0].dtype, handed)
+        products.receive(tuple(None if each is None else as_matrix(run, each) for each in handed))
         if gradients[0] is not None:
-            products.input_gradient(as_matrix(gradients[0]))
-        products.parameter_gradients(as_matrix(inputs[0]), projections_in(gradients, options))
+            products.input_gradient(as_matrix(run, gradients[0]))
+        products.parameter_gradients(as_matrix(run, inputs[0]), projections_in(gradients, options))
 
 
-_LINEAR = _Linears("linear")
-_LINEARS = _Linears("linears")
+LINEAR = _Linears("linear")
+LINEARS = _Linears("linears")
