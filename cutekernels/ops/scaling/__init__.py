@@ -15,4 +15,5 @@ def scale(run: Pass, source: Tensor, factor: Tensor | None, target: Tensor) -> N
     """
     in_place = shares_memory(source, target) and source.dtype == target.dtype
     if factor is not None or not in_place:
-        run.run(Kernel(__name__, SCALE), ScaleOptions(in_place), source=source, factor=factor, target=target)
+        options = ScaleOptions(skips_one=in_place and factor is not None and factor.ndim == 0)
+        run.run(Kernel(__name__, SCALE), options, source=source, factor=factor, target=target)

@@ -13,6 +13,6 @@ if TYPE_CHECKING:
 
 @row_kernel(SCALE, ELEMENTWISE_BY_ROW)
 def scale(rows: "Rows", options: ScaleOptions, SOURCE: Operand, FACTOR: Operand, TARGET: Operand) -> None:
-    for row in rows.unless(FACTOR, 1.0) if options.in_place else rows:
+    for row in rows.unless(FACTOR, 1.0) if options.skips_one else rows:
         source = row.load(SOURCE)
         row.store(TARGET, source.equals(0.0).choose(0.0, source * row.number(FACTOR)))

@@ -6,7 +6,7 @@ from cutekernels.core.operands import READ, ROW_INPUT, WRITE, operands
 
 
 class ScaleOptions(NamedTuple):
-    in_place: bool  # Then a factor of 1 leaves nothing to do.
+    skips_one: bool  # The target is the source, and all rows share the factor: 1 then leaves nothing to do.
 
 
 SCALE = operands("scale", source=READ, factor=ROW_INPUT, target=WRITE)

@@ -17,12 +17,12 @@ def scale(grid: Grid, **tensors: Any) -> None:
 def _scale(
     source: tl.tensor, factor: tl.tensor, target: tl.tensor,
     source_stride: tl.int64, factor_stride: tl.int64, target_stride: tl.int64,
-    count: tl.int64, in_place: tl.constexpr,
+    count: tl.int64, skips_one: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
     times = number(factor, row, factor_stride, row < count)
-    if in_place:
+    if skips_one:
         wanted &= times != 1
     values = load(source, row * UNIT * source_stride, columns, wanted)
     store(target, row * UNIT * target_stride, columns, weighted(values, times), wanted)
