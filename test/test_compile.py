@@ -12,7 +12,7 @@ from cutekernels._compat import tree_map_only
 from cutekernels.core.library import _SOURCE
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.parity import differentiate, named_outputs, run, tensors_in
+from cutekernels.testing.parity import declared_path, differentiate, named_outputs, run, tensors_in
 from cutekernels.testing.table import FUSED_ADD_RMS_NORM, GROUP_NORM, OPS, QK_NORM, RMS_NORM
 from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY, LOGPROB
 from cutekernels.testing.table.projections import GATED_MLP, LINEARS, without_adapters
@@ -64,7 +64,7 @@ def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
         expected = run(case, *target)
     compiled = torch.compile(case.op.function, fullgraph=True, backend=graph_backend(target))
     for _ in range(2):
-        with ck.testing.expect_native(target.backend, form=case.op.form) as calls:
+        with declared_path(case, target.backend) as calls:
             assert_same_results(both_passes(case, compiled, target.device), expected)
         assert tasks(calls) == tasks(eager)
         assert {call.op for call in calls} == {call.op for call in eager}

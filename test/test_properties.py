@@ -23,6 +23,8 @@ def cases(draw, op, widest):
         | st.integers(1, widest)
         | st.integers(1, widest // 8).map((8).__mul__)
     )
+    if op.is_projection:  # Its roundings are not the formula's, whose largest error a few values would miss.
+        width += 256
     case = op.case(draw(st.integers(2, 9 if widest > 600 else 3)), width)
     dtypes = {name: draw(st.sampled_from(DTYPES)) for name in op.parameters}
     # These arguments must share a dtype, but for the residual.

@@ -163,10 +163,16 @@ def _tuning_problems(stored: tuning.Stored) -> Iterator[Problem]:
 def _users_of(kernel: str) -> set[str]:
     """The names that calls of a kernel's family are recorded under."""
     family = kernel.partition(".")[0]
+    heads, gates = (
+        ("fused_linear_cross_entropy", "fused_linear_logprob"),
+        ["gated_mlp.swiglu", "gated_mlp.geglu"],
+    )
     fused = {
-        "cross_entropy": ["fused_linear_cross_entropy.loss", "fused_linear_logprob.loss"],
+        "cross_entropy": [f"{head}.loss" for head in heads],
+        "linear_loss": [f"{head}.{task}" for head in heads for task in ("measure", "loss")],
         "divergence": ["fused_linear_jsd.loss"],
-        "glu": ["gated_mlp.swiglu", "gated_mlp.geglu"],
+        "glu": gates,
+        "linear": gates,
         "scaling": [f"{name}.scale" for name, op in OPS_BY_NAME.items() if op.is_fused_linear],
     }
     own = (name for name in OPS_BY_NAME if getattr(ck, name).__module__.split(".")[2] == family)

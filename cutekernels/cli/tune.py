@@ -25,6 +25,7 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.tables import table
 from cutekernels.engines.cute import cache, tuning
+from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.engines.cute.occupancy import on_card
 from cutekernels.engines.cute.plan import Key
@@ -37,6 +38,7 @@ LEAST_GAIN = 0.01  # Less than this is within the noise, and the built-in plan i
 _REPEATS, _FINALISTS, _FINAL_ROUNDS = 7, 3, 3
 _VERIFIED_ELEMENTS = 2**24  # Enough rows for many turns of a persistent grid, and few enough for float64.
 _STAND_IN_HIDDEN = 64
+_TOO_SHORT = ("scaling.", "linear_loss.merge")  # These kernels take too little of their ops' time.
 
 
 class _Contest(NamedTuple):
@@ -90,13 +92,16 @@ def _row(result: dict[str, Any]) -> tuple[str, ...]:
 def _contests(cases: list[Case], arch: Arch, most: int) -> list[_Contest]:
     found = {}
     for case in cases:
-        if case.op.has_products:  # The real products would drown the kernel's time.
-            case = dataclasses.replace(case, hidden=_STAND_IN_HIDDEN)
+        # The real products would drown a row kernel's time. The remainder keeps the form.
+        light = (
+            dataclasses.replace(case, hidden=_STAND_IN_HIDDEN + case.hidden % 8)
+            if case.op.has_products
+            else case
+        )
         for plan, *_ in launches(case, str(arch)):
-            key = plan.key
-            if key not in found and not key.kernel.startswith("scaling."):  # It mostly has nothing to do.
-                tiles = KERNELS[key.kernel].candidates(key, arch)
-                found[key] = _Contest(case, key, tiles[:most])
+            key, timed = plan.key, case if isinstance(plan, GemmPlan) else light
+            if key not in found and not key.kernel.startswith(_TOO_SHORT):
+                found[key] = _Contest(timed, key, KERNELS[key.kernel].candidates(key, arch)[:most])
     return list(found.values())
 
 

@@ -7,12 +7,16 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
+import torch
+
 from cutekernels.core.definition import kernel_task
 from cutekernels.core.op import Op
 from cutekernels.core.operands import Operands
 from cutekernels.core.script import Script
 from cutekernels.core.tensors import Tensors
 from cutekernels.dispatch.choice import Request
+from cutekernels.dispatch.records import EPILOGUE, TUNED_AWAY
+from cutekernels.dispatch.signature import Refusal
 from cutekernels.dispatch.task import Task
 
 
@@ -36,10 +40,26 @@ class Pass(NamedTuple):
     request: Request
     form: str | None = None
     script: Script | None = None  # Collects the steps, if the pass runs on meta tensors to be replayed.
+    why: str = ""  # It has the library form, where CuTe DSL was asked for and has an epilogue form.
 
     def task(self, name: str) -> "Pass":
         """The same pass, whose tasks are recorded under this name within the op's."""
         return Pass(f"{self.op}.{name}", *self[1:])
+
+    def offer(self, kernel: Kernel, options: Any, device: torch.device, /, **named: Any) -> Any:
+        """As `Task.offer`, for a GEMM of the epilogue form."""
+        task = _kernel_task(self.op, self.phase, kernel.family, kernel.operands, EPILOGUE)
+        return task.offer(tuple(map(named.get, kernel.operands.roles)), self.request, options, device)
+
+    def in_form(self, offer: Any, insists: bool = False) -> "Pass":
+        """The same pass in the epilogue form, if that was offered and is the faster or is insisted on."""
+        if offer is None:
+            return self
+        if isinstance(offer, Refusal):
+            return self._replace(why=offer.detail)
+        if offer.slower and not insists:
+            return self._replace(why=TUNED_AWAY)
+        return self._replace(form=EPILOGUE)
 
     def ready(self, kernel: Kernel, options: Any, /, **named: Any) -> Callable[[], None]:
         """Route a kernel, which raises a strict refusal, and return the function that runs it."""

@@ -73,6 +73,8 @@ class Definition(abc.ABC):
 
 
 def kernel_task(op: str, phase: str, family: str, operands: Operands, form: str | None = None) -> Task:
-    """A task that each backend module of the package `family` implements."""
+    """A task that the backend modules of the package `family` implement."""
     paths = {backend: f"{family}.{module}:{operands.kernel}" for backend, module in _MODULES.items()}
+    if not operands.has_triton:
+        del paths[TRITON]
     return Task(op, phase, operands.inputs, operands.outputs, paths, form)

@@ -14,9 +14,14 @@ class Role(enum.StrEnum):
     WRITE = enum.auto()  # An output of shape [..., width].
     ROW_RESULT = enum.auto()  # An fp32 or int64 output of shape [...] or [..., n].
     COLUMN_SUM = enum.auto()  # An output of shape [width], summed over the rows; or [batches, width].
+    # The rest are a GEMM's alone.
+    FACTOR = enum.auto()  # A matrix that is multiplied.
+    SELECTION = enum.auto()  # An fp32 input of shape [rows]. A tile whose rows all have 0 may be skipped.
+    PARTIAL = enum.auto()  # An fp32 output of shape [rows, tiles], with a number for each tile of a row.
 
 
-READ, TABLE, PARAMETER, MASK, ROW_INPUT, WRITE, ROW_RESULT, COLUMN_SUM = Role
+READ, TABLE, PARAMETER, MASK, ROW_INPUT, WRITE, ROW_RESULT, COLUMN_SUM, FACTOR, SELECTION, PARTIAL = Role
+_OUTPUTS = (WRITE, ROW_RESULT, COLUMN_SUM, PARTIAL)
 STRIDED = (READ, TABLE, WRITE)  # Kernels follow their strides. They take all other operands contiguous.
 PER_ROW = (ROW_INPUT, ROW_RESULT)
 
@@ -28,16 +33,21 @@ class Operands:
     kernel: str  # The name of this pass in each of the family's backend modules.
     roles: Mapping[str, Role]
 
+    @property
+    def has_triton(self) -> bool:
+        """A GEMM has no Triton kernel, since Triton's ops take the library form."""
+        return not self.named(Role.FACTOR)
+
     def named(self, *roles: Role) -> list[str]:
         return [name for name, role in self.roles.items() if role in roles]
 
     @property
     def inputs(self) -> list[str]:
-        return self.named(Role.READ, Role.TABLE, Role.PARAMETER, Role.MASK, Role.ROW_INPUT)
+        return [name for name, role in self.roles.items() if role not in _OUTPUTS]
 
     @property
     def outputs(self) -> list[str]:
-        return self.named(Role.WRITE, Role.ROW_RESULT, Role.COLUMN_SUM)
+        return self.named(*_OUTPUTS)
 
 
 def operands(kernel: str = "", /, **roles: Role) -> Operands:

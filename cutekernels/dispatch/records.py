@@ -17,6 +17,7 @@ from cutekernels.dispatch.tables import Footnotes, Tabular
 JSON_FORMAT = 1
 # How an op with matrix products runs: on cuBLAS with row kernels between, or in the epilogue of our own GEMM.
 LIBRARY, EPILOGUE = FORMS = "library", "epilogue"
+TUNED_AWAY = "cutekernels tune found it faster"  # Why the library form was chosen.
 
 
 class Reason(enum.StrEnum):
@@ -50,9 +51,15 @@ class Product:
     """The plan of a matrix product, which PyTorch runs whatever backend was asked for."""
 
     accumulates: bool
+    why: str = ""  # Its pass has the library form, where CuTe DSL has an epilogue form for the op.
+
+    @property
+    def tuned(self) -> bool:
+        return self.why == TUNED_AWAY
 
     def __str__(self) -> str:
-        return "matrix product, accumulated" if self.accumulates else "matrix product"
+        form = self.why and f", in the library form: {self.why}"
+        return ("matrix product, accumulated" if self.accumulates else "matrix product") + form
 
 
 @dataclasses.dataclass(frozen=True)

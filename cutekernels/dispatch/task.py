@@ -12,7 +12,7 @@ from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUBLAS, CUTEDSL, TORCH, Request
 from cutekernels.dispatch.counts import Counter, counter_for
-from cutekernels.dispatch.explain import rehearsal
+from cutekernels.dispatch.explain import Rehearsal, rehearsal
 from cutekernels.dispatch.records import Call, Fallback, as_made
 from cutekernels.dispatch.routes import Route, describe, find_route
 from cutekernels.dispatch.signal import announce
@@ -54,10 +54,8 @@ class Task:
         self, tensors: Sequence[Any], request: Request, options: Any, device: torch.device | None = None
     ) -> Route:
         """With a `device`, the tensors are meta ones that stand for tensors there."""
-        named = zip((*self.inputs, *self.outputs), tensors, strict=True)
-        specs = {name: TensorSpec.of(tensor) for name, tensor in named if tensor is not None}
-        signature = Signature(specs, options, device or tensors[0].device, self.op, self.phase)
-        if signature.device.type == "meta" and (dry := rehearsal.get()):
+        signature = self._signature(tensors, options, device or tensors[0].device)
+        if dry := _rehearsing(signature):
             call = self._resolve(request, signature._replace(device=dry.device), dry.arch)
             return _RehearsedRoute(request, options, call, Counter(), dry.calls.append)
         call = self._resolve(request, signature, arch_of(signature.device))
@@ -66,6 +64,23 @@ class Task:
         launch = self._implementation(call.backend).build(call.plan, signature)
         return Route(request, options, call, counter_for(call), launch)
 
+    def offer(self, tensors: Sequence[Any], request: Request, options: Any, device: torch.device) -> Any:
+        """CuTe DSL's plan or Refusal for such tensors on `device`; or None, if no call would run there.
+
+        Nothing is signalled: an op asks in order to choose its form, and then calls only what was offered.
+        """
+        signature, arch = self._signature(tensors, options, device), arch_of(device)
+        if dry := _rehearsing(signature):
+            signature, arch = signature._replace(device=dry.device), dry.arch
+        if request.chain[0] != CUTEDSL or backends.refusal(CUTEDSL, signature, arch):
+            return None
+        return self._implementation(CUTEDSL).plan(signature, planning.arch or arch)
+
+    def _signature(self, tensors: Sequence[Any], options: Any, device: torch.device) -> Signature:
+        named = zip((*self.inputs, *self.outputs), tensors, strict=True)
+        specs = {name: TensorSpec.of(tensor) for name, tensor in named if tensor is not None}
+        return Signature(specs, options, device, self.op, self.phase)
+
     def _implementation(self, backend: str) -> Implementation:
         return _resolve_name(self.implementations[backend])
 
@@ -73,7 +88,7 @@ class Task:
         """A bare matrix product is PyTorch's whatever was asked for, and that is no fallback."""
         if CUBLAS in self.implementations:
             return (CUBLAS if arch else TORCH,)
-        return request.chain
+        return tuple(backend for backend in request.chain if backend in self.implementations)
 
     def _resolve(self, request: Request, signature: Signature, arch: Arch | None) -> Call:
         """Go down the chain until a backend accepts. The last accepts everything."""
@@ -99,3 +114,7 @@ class Task:
             planned_for=None if planned == arch else str(planned),
             form=self.form,
         )
+
+
+def _rehearsing(signature: Signature) -> Rehearsal | None:
+    return rehearsal.get() if signature.device.type == "meta" else None

@@ -32,7 +32,7 @@ def multiply(
 
     That is fast if `out` has the factors' dtype, or is fp32.
     """
-    run.ready_task(_task(run.op, run.phase, run.form), (a, b, bias, out), (adds, scale))()
+    run.ready_task(_task(run.op, run.phase, run.form), (a, b, bias, out), (adds, scale, run.why))()
 
 
 def is_factor(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -56,7 +56,7 @@ def _task(op: str, phase: str, form: str | None) -> Task:
 
 class _Implementation:
     def plan(self, signature: Signature, arch: Arch | None) -> Product:
-        return Product(accumulates=signature.options[0])
+        return Product(accumulates=signature.options[0], why=signature.options[2])
 
     def build(self, plan: Product, signature: Signature) -> Launcher:
         factors, out = signature.tensors["a"].dtype, signature.tensors["out"].dtype
@@ -64,7 +64,7 @@ class _Implementation:
         is_direct = signature.device.type == "cuda" and (
             out == factors or (out == torch.float32 and _has_fp32_output(signature, factors))
         )
-        return functools.partial(_direct if is_direct else _widened, *signature.options)
+        return functools.partial(_direct if is_direct else _widened, *signature.options[:2])
 
 
 PRODUCT = _Implementation()

@@ -35,6 +35,13 @@ def weighted(weight: Tensor, values: Tensor) -> Tensor:
     return torch.where(weight == 0, 0.0, weight * values)
 
 
+def sum_of_products(*terms: tuple[Tensor | None, Tensor | None], bias: Tensor | None = None) -> Tensor:
+    """What a GEMM's accumulators hold: each present `left @ right.T` and the bias, added up in fp32."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        products = [a.float() @ b.float().T for a, b in terms if a is not None and b is not None]
+    return functools.reduce(torch.add, products if bias is None else [*products, bias])
+
+
 def sum_rows(tensor: Tensor) -> Tensor:
     """Sum over all leading dimensions, of which there may be none."""
     return flat(tensor).sum(0)

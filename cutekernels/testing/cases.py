@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.dispatch.records import LIBRARY, Reason, dtype_name
+from cutekernels.dispatch.meta import autocast_dtype_on
+from cutekernels.dispatch.records import EPILOGUE, LIBRARY, Reason, dtype_name
 from cutekernels.testing.oracles import Output
 from cutekernels.testing.views import laid_out
 
@@ -90,10 +91,6 @@ class OpSpec:
         return self.is_fused_linear or self.is_projection
 
     @property
-    def form(self) -> str | None:
-        return LIBRARY if self.has_products else None
-
-    @property
     def has_kernels(self) -> bool:
         return self.name not in ("linear", "linears")
 
@@ -147,6 +144,25 @@ class Case:
             for name in self.op.inputs(self.shape, self.options)
             if name not in self.op.parameters + self.op.tables + self.op.constants
         ]
+
+    def form(self, phase: str, arch: str | None) -> str | None:
+        """The form that a pass must take on `nvidia-cutedsl`, as docs/gemm.md promises it."""
+        if not self.op.has_products:
+            return None
+        dtype, weight = (self.dtypes.get(name, self.dtype) for name in ("input", "weight"))
+        dtype = autocast_dtype_on("cuda") or autocast_dtype_on("cpu") or dtype
+        if arch != "sm_90" or not dtype or dtype.itemsize != 2 or not self.hidden or self.hidden % 8:
+            return LIBRARY
+        if self.op.name == "gated_mlp":
+            given = (name for name in self.op.inputs(self.shape, self.options) if self.dtypes.get(name, True))
+            goes_on = any(name not in self.frozen and not name.startswith("down_") for name in given)
+            folds = self.shape[-1] > 0 and not self.shape[-1] % 8 and (phase == "forward" or goes_on)
+        else:
+            has_range = torch.float16 not in (dtype, weight) or self.options.get("batch_invariant", False)
+            is_narrow = self.options.get("softcap") or self.dtypes.get("bias", True)
+            fits = has_range and self.shape[-1] <= (524_288 if is_narrow else 786_432)
+            folds = self.op.labels == "target" and fits and not self.options.get("label_smoothing")
+        return EPILOGUE if folds else LIBRARY
 
     def arguments(self, device: str, seed: int = 0) -> dict[str, Any]:
         """Fresh keyword arguments for the op: the same values for the same seed, whatever the views."""

@@ -7,6 +7,8 @@ from cutekernels.core.checks import check_choice
 from cutekernels.dispatch.choice import CHAIN, CUBLAS, CUTEDSL, TORCH, TRITON, check_backend
 from cutekernels.dispatch.records import FORMS, Call, Reason, Trace, trace
 
+_FormOf = Callable[[list[Call]], str | None]
+
 
 def expect_native(
     backend: str = CUTEDSL, *, phase: str | None = None, form: str | None = None
@@ -21,13 +23,18 @@ def expect_native(
     backend = check_backend(backend, "backend", CHAIN)
     if form is not None:
         check_choice("form", form, FORMS)
+    return expect_path(backend, phase, (lambda calls: form) if form else None)
+
+
+def expect_path(backend: str, phase: str | None, form_of: _FormOf | None) -> AbstractContextManager[Trace]:
+    """`expect_native`, for a form that depends on where the calls ran."""
 
     def holds(call: Call) -> bool:
         if call.is_product:  # Of the two GPU backends, only Triton ever runs beside products on the CPU.
             return backend != CUTEDSL or call.backend == CUBLAS
         return call.backend == backend and not call.fallbacks
 
-    return _expect(holds, f"native on {backend}", phase, form, products=backend == TORCH or form is not None)
+    return _expect(holds, f"native on {backend}", phase, form_of, products=backend == TORCH or bool(form_of))
 
 
 def expect_fallback(
@@ -46,7 +53,7 @@ def _expect(
     holds: Callable[[Call], bool],
     wanted: str,
     phase: str | None,
-    form: str | None = None,
+    form_of: _FormOf | None = None,
     products: bool = False,
 ) -> Iterator[Trace]:
     if phase not in (None, "forward", "backward"):
@@ -60,7 +67,7 @@ def _expect(
         but = ", apart from bare matrix products. form='library' counts those" if made else ""
         raise AssertionError(f"expected every {kind} to be {wanted}, but no {kind} was made{but}")
     _refuse([call for call in chosen if not holds(call)], chosen, f"every {kind} to be {wanted}")
-    if form is not None:
+    if form_of and (form := form_of(chosen)):
         _check_form([call for call in chosen if call.form], form, kind)
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from cutekernels._compat import tree_leaves
 from cutekernels.dispatch.choice import CUTEDSL, TRITON, use_backend
+from cutekernels.dispatch.records import Call
 from cutekernels.dispatch.signal import FallbackWarning
+from cutekernels.dispatch.task import planning
 from cutekernels.testing.accuracy import assert_same_bits, assert_within, tolerance
 from cutekernels.testing.cases import Case
-from cutekernels.testing.expectations import expect_fallback, expect_native
+from cutekernels.testing.expectations import expect_fallback, expect_path
 from cutekernels.testing.oracles import Output
 from cutekernels.testing.views import storage_of
 
@@ -51,7 +53,7 @@ def run(case: Case, backend: str, device: str) -> Results:
     before = {name: storage_of(tensor).clone() for name, tensor in kept.items()}
     with use_backend(backend), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
-        with _declared_path(case, backend, "forward"):
+        with declared_path(case, backend, "forward"):
             outputs = named_outputs(case, case.op.function(**arguments))
         gradients = {}
         if trainable(arguments):
@@ -59,7 +61,7 @@ def run(case: Case, backend: str, device: str) -> Results:
             for name, gradient in upstream.items():
                 if f"d{name}" != spent:
                     kept[f"d{name}"], before[f"d{name}"] = gradient, storage_of(gradient).clone()
-            with _declared_path(case, backend, "backward"):
+            with declared_path(case, backend, "backward"):
                 gradients = differentiate(outputs, arguments, upstream)
     for name, tensor in kept.items():
         assert_same_bits(f"{name} after the call on {backend}", storage_of(tensor), before[name])
@@ -145,11 +147,19 @@ def _consult_oracle(case: Case, device: str, precision: torch.dtype) -> dict[str
     return {name: output._replace(value=output.value.detach()) for name, output in outputs.items()}
 
 
-def _declared_path(case: Case, backend: str, phase: str) -> AbstractContextManager[Any]:
-    reason = getattr(case.path, phase) if backend == CUTEDSL else None
+def declared_path(case: Case, backend: str, phase: str | None = None) -> AbstractContextManager[Any]:
+    """Asserts the backend and the form. With no `phase`, both passes must take the forward pass's."""
+    reason = getattr(case.path, phase or "forward") if backend == CUTEDSL else None
     if reason:
         return expect_fallback(reason, phase=phase)
-    return expect_native(backend, phase=phase, form=case.op.form)
+
+    def form_of(calls: list[Call]) -> str | None:
+        """Tuning may have chosen the library form."""
+        is_tuned = any(call.is_product and call.tuned for call in calls)
+        arch = str(planning.arch or calls[0].arch) if backend == CUTEDSL and not is_tuned else None
+        return case.form(phase or "forward", arch)
+
+    return expect_path(backend, phase, form_of if case.op.has_products else None)
 
 
 def tensors_in(arguments: dict[str, Any]) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ import cutekernels as ck
 from cutekernels.cli import doctor, tune
 from cutekernels.cli.reports import device
 from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.builds import launches
@@ -77,10 +78,14 @@ def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, t
     assert first == entry(card, tile=dataclasses.asdict(call.plan.tile))
 
 
-@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    ("op", "arch"),
+    [(op, arch) for op in KERNEL_OPS for arch in ("sm_100", "sm_90") if op.has_products or arch == "sm_100"],
+    ids=str,
+)
 @pytest.mark.compiler
-def test_every_op_can_be_tuned(op, command, pretend_card, tuning_file, monkeypatch):
-    pretend_card()
+def test_every_op_can_be_tuned(op, arch, command, pretend_card, tuning_file, monkeypatch):
+    pretend_card(arch)
     monkeypatch.setattr(tune, "device_microseconds", lambda step, repeats: 1.0)
     monkeypatch.setattr(tune, "compile_all", lambda launches, *args: [None] * len(launches))
     plans = command(f"tune --op {op.name} --shape 2x4x8x64 --candidates 2 --json")["plans"]
@@ -183,6 +188,9 @@ def test_built_in_tiles_are_legal_and_have_rivals(name):
         for width in (1, 100, 4096, 5120, 50257, 65536):
             for plan, *_ in launches(op.case(3, width), name):
                 kernel = KERNELS[plan.key.kernel]
+                if isinstance(plan, GemmPlan):
+                    assert kernel.candidates(plan.key, arch)[1].library
+                    continue
                 usual = kernel._rules(plan.key, arch).built_in_tile()
                 assert kernel.fault(plan.key, arch, usual) is None, plan
                 if plan.width == 4096:
@@ -196,6 +204,8 @@ def test_the_kernel_names_in_tuning_files_stay():
     for op in KERNEL_OPS:
         launches(op.case(3, 64), "sm_100")
     names = {
+        "linear": "activate differentiate",
+        "linear_loss": "measure merge differentiate",
         "norm": "rms_forward rms_backward layer_forward layer_backward",
         "group_norm": "row_moments column_totals column_moments row_overlaps column_overlaps "
         "group_statistics group_slopes sum_samples normalise input_gradient group_forward group_backward",

@@ -13,6 +13,8 @@ from cutekernels import ops
 from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
+from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.tile import THREADS, WARPGROUP
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.testing.builds import launches, representatives
@@ -34,15 +36,23 @@ from cutekernels.testing.table.loss_ops import (
     CROSS_ENTROPY,
     FUSED_LINEAR_CROSS_ENTROPY,
     FUSED_LINEAR_JSD,
+    FUSED_LINEAR_LOGPROB,
     JSD,
     KL_DIV,
     LOGPROB,
 )
+from cutekernels.testing.table.projections import GATED_MLP
 
 pytestmark = pytest.mark.compiler
 
 READ = ("sm_90", "sm_100", "sm_103", "sm_120")  # Their machine code is read.
 case = functools.partial(Case, path=NATIVE)
+LOGPROB_FOR_TRL = FUSED_LINEAR_LOGPROB.case(
+    32,
+    151936,
+    dtypes={"bias": None},
+    options={"return_entropy": False, "outputs": ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")},
+)
 # Plans at the widths of real models, where registers are tightest.
 LARGE_PLANS = [
     *(op.case(32, 4096 + 128) for op in OPS),
@@ -59,6 +69,9 @@ LARGE_PLANS = [
         for width in (50257, 128256, 151936, 262144)
     ),
     FUSED_LINEAR_JSD.case(32, 151936),
+    LOGPROB_FOR_TRL,
+    FUSED_LINEAR_CROSS_ENTROPY.case(32, 256000, dtypes={"bias": None}, options={"softcap": 30.0}),
+    *(GATED_MLP.case(32, 14336, hidden=4096, options={"activation": each}) for each in ("silu", "gelu_tanh")),
     FUSED_LINEAR_CROSS_ENTROPY.case(
         32,
         128256,
@@ -86,6 +99,7 @@ FAMILIES = [
     for each in pkgutil.iter_modules(ops.__path__)
     if importlib.util.find_spec(f"{ops.__name__}.{each.name}.nvidia_cutedsl")
 ]
+HOPPERS_OWN = ("linear", "linear_loss")  # Their kernels are the epilogue form's.
 
 
 def class_of(launch):
@@ -94,12 +108,17 @@ def class_of(launch):
 
 @functools.cache
 def to_build(name):
-    """The large plans, and a launch for each class of plan (on sm_90, each kernel) that they leave out."""
+    """The large plans, and a launch for each class (on sm_90, each row kernel) that they leave out."""
     large = {repr(launch): launch for case in LARGE_PLANS for launch in launches(case, name)}.values()
     # Only a persistent grid has a budget of registers that cannot give way.
     tight = [launch for launch in large if getattr(launch[0].traits, "persistent", True)]
     chosen = {"sm_100": list(large), "sm_103": []}.get(name, tight)
-    kind = (lambda launch: launch[0].key.kernel) if name == "sm_90" else class_of
+
+    def kind(launch):
+        return (
+            launch[0].key.kernel if name == "sm_90" and isinstance(launch[0], RowPlan) else class_of(launch)
+        )
+
     covered = set(map(kind, chosen))
     return chosen + list(
         {kind(launch): launch for launch in reversed(classes(name)) if kind(launch) not in covered}.values()
@@ -126,7 +145,7 @@ def check_any_build(plans, code, arch):
         assert not function.spills, plans
         assert not re.search(r"\b(LDL|STL)\b", opcodes), plans
         # A launch overlaps the end of the kernel before it, so nothing may touch memory before the wait.
-        assert re.search(r"\b(ACQBULK|LDG|LDGSTS|STG|UBLKPF)\b", opcodes)[1] == "ACQBULK", plans
+        assert re.search(r"\b(ACQBULK|LDG|LDGSTS|STG|UBLKPF|UTMALDG)\b", opcodes)[1] == "ACQBULK", plans
 
 
 def check_row_build(plans, code, arch):
@@ -162,11 +181,27 @@ def check_row_build(plans, code, arch):
             assert re.search(rf"\bSTG\S*\.{stored}\b", opcodes), plan
 
 
-CHECKS = {RowPlan: check_row_build}  # A new kind of plan fails until it has an entry.
+def check_gemm_build(plans, code, arch):
+    [plan], [function] = plans, code.functions
+    opcodes = [each.opcode for each in function.instructions]
+    assert plan.shared_bytes <= arch.shared_bytes_each(1)
+    assert function.registers * THREADS >= WARPGROUP * (24 + 2 * 240)  # Or a consumer would wait for ever.
+    products = [each for each in opcodes if each.startswith("HGMMA")]
+    assert {each.split(".")[1] for each in products} == {f"64x{plan.tile.n}x16"}
+    assert len(products) == plan.tile.consumer_rows // 64 * sum(term.depth // 16 for term in plan.terms)
+    # The assembler waits after each product if it doubts the use of the accumulators.
+    assert opcodes.count("WARPGROUP.DEPBAR.LE") == len(plan.terms) + 1
+    assert ("UTMALDG.2D.MULTICAST" in opcodes) == (plan.tile.cluster > 1)
+    assert any(re.fullmatch(r"STG\S*\.128", each) for each in opcodes) == plan.traits.stores
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("name", READ)
+CHECKS = {RowPlan: check_row_build, GemmPlan: check_gemm_build}  # A new kind of plan fails without an entry.
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [(name, family) for name in READ for family in FAMILIES if name == "sm_90" or family not in HOPPERS_OWN],
+)
 def test_the_machine_code(name, family):
     if name == "sm_103" and tool("nvdisasm")[0] < (12, 9):
         pytest.skip("reading sm_103 takes nvdisasm 12.9: put a newer one on PATH")
@@ -174,11 +209,8 @@ def test_the_machine_code(name, family):
         Arch.parse(name),
         [each for each in to_build(name) if each[0].key.kernel.startswith(f"{family}.")],
     )
-    assert (
-        {launch[0].key.kernel for launch in own}
-        == {each for each in KERNELS if each.startswith(f"{family}.")}
-        != set()
-    )
+    kernels = {each for each in KERNELS if each.startswith(f"{family}.")}
+    assert {launch[0].key.kernel for launch in own} == kernels != set()
     for launch, code in zip(own, machine_codes(own, arch), strict=True):
         check_any_build(launch, code, arch)
         CHECKS[type(launch[0])](launch, code, arch)

@@ -9,7 +9,14 @@ import torch
 
 import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
-from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run, tensors_in
+from cutekernels.testing.parity import (
+    check_accuracy,
+    declared_path,
+    differentiate,
+    named_outputs,
+    run,
+    tensors_in,
+)
 from cutekernels.testing.table import GROUP_NORM, OPS, RMS_NORM, SOFTMAX
 from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY
 
@@ -73,7 +80,7 @@ def test_cuda_graph_replays_on_new_data_and_records_nothing(case, gpu_target):
     arguments, graph = case.arguments("cuda", seed=1), torch.cuda.CUDAGraph()
     step = stepper(case, arguments)
     gc.collect()  # Destroying an earlier graph during the capture would spoil it.
-    with ck.testing.expect_native(gpu_target.backend, form=case.op.form), torch.cuda.graph(graph):
+    with declared_path(case, gpu_target.backend), torch.cuda.graph(graph):
         results = step()
     for name, tensor in tensors_in(arguments).items():
         tensor.detach().copy_(values[name].detach())

@@ -140,12 +140,24 @@ def test_each_backward_pass_gets_its_own_upstream_gradient(op, dtype, batch, tar
         assert_same_results(gradients(0.7, last), gradients(last))
 
 
+def test_a_first_upstream_gradient_of_one_does_not_stand_for_all(target):
+    """Under a frozen head, an fp32 input's gradient is scaled in place by each token's."""
+    case = FUSED_LINEAR_CROSS_ENTROPY.case(3, 264, dtype=torch.float32, frozen=("weight", "bias"))
+    upstream, found = torch.arange(1.0, 7.0, device=target.device).view(3, 2), []
+    for factors in (upstream, torch.ones_like(upstream)):
+        arguments = case.arguments(target.device)
+        found += torch.autograd.grad(
+            case.op.function(**arguments, reduction="none"), arguments["input"], factors
+        )
+    assert torch.equal(found[0], found[1] * upstream[..., None])
+
+
 def test_skip_ignored_leaves_tokens_out_of_the_products(target):
     case = FUSED_LINEAR_LOGPROB.case(8, 264, ignored=0.5, options={"skip_ignored": True})
     with ck.trace() as calls:
         check_accuracy(case, *target)
     live = int((case.arguments(target.device)["target"] != -100).sum())
-    assert {call.shapes[0][0] for call in calls if call.op.endswith(".logits")} == {live}
+    assert {call.shapes[0][0] for call in calls if call.op.endswith((".logits", ".measure"))} == {live}
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1024, 300])
@@ -194,7 +206,7 @@ def test_cards_without_an_fp32_product_of_bf16_are_not_asked_for_one(arch, monke
     monkeypatch.setattr(blas, "arch_of", lambda device: arch)
     factor, out = torch.ones(8, 8, dtype=torch.bfloat16), torch.empty(8, 8)
     specs = {"a": TensorSpec.of(factor), "out": TensorSpec.of(out)}
-    blas.PRODUCT.build(Product(False), Signature(specs, (False, 1.0), torch.device("cuda")))(
+    blas.PRODUCT.build(Product(False), Signature(specs, (False, 1.0, ""), torch.device("cuda")))(
         factor, factor, None, out
     )
     assert (out == 8).all()

@@ -11,6 +11,7 @@ import torch
 import cutekernels as ck
 from cutekernels.dispatch.arch import Arch, Limits
 from cutekernels.engines.cute.row import tilings
+from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.testing.builds import explained, launches, launches_in
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import CASES, GROUP_NORM, KERNEL_OPS, RMS_NORM
@@ -26,7 +27,8 @@ WIDTHS = sorted(
 
 
 def plans(case, arch):
-    return [plan for launch in launches(case, arch) for plan in launch]
+    """Those of row kernels."""
+    return [plan for launch in launches(case, arch) for plan in launch if isinstance(plan, RowPlan)]
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100", "sm_120"])
@@ -34,6 +36,7 @@ def test_every_case_is_routed_as_it_declares(arch):
     for case in CASES:
         calls = ck.explain(case.op.function, arch=arch, **case.arguments("meta"))
         assert calls, case
+        assert {call.form for call in calls if call.phase == "forward"} == {case.form("forward", arch)}, case
         for call in (call for call in calls if not call.is_product):
             reason = getattr(case.path, call.phase)
             assert (call.backend, call.reason) == ("nvidia-triton" if reason else "nvidia-cutedsl", reason), (
@@ -144,7 +147,8 @@ def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, mo
     monkeypatch.setattr(occupancy, "limits_of", lambda device: Limits(cluster, 228, 2048, 32))
     for width in (4096, 32000, 65536, 128256, 262144):
         calls = explained(op.case(3, width), "sm_90")
-        assert all(plan.cluster <= cluster for launch in launches_in(calls) for plan in launch)
+        found = [plan for launch in launches_in(calls) for plan in launch]
+        assert all(getattr(plan, "cluster", plan.tile.cluster) <= cluster for plan in found)
         assert {call.reason for call in calls} <= {None, "shape"}
         if width == 4096 or (cluster == 8 and not documented_limits()[op.name, "sm_90"][0]):
             assert not any(call.fallbacks for call in calls)

@@ -60,6 +60,15 @@ def test_one_product_reads_the_input_for_all_adapters_and_no_addition_is_apart()
     assert counts == {"output": 3, "adapter": 1 + 3 + 3 + 1, "input_grad": 3, "adapter_grad": 1 + 3}
 
 
+def test_an_adapter_leaves_a_product_with_a_bias_as_it_is():
+    def main_product(adapter):
+        with ck.trace() as calls:
+            ck.linear(X, W, W[:, 0], adapter=adapter)
+        return [call for call in calls if call.op == "linear.output"]
+
+    assert main_product(GOOD) == main_product(None) != []
+
+
 def test_a_frozen_input_and_frozen_weights_cost_no_product():
     x, weight, bias = new(4, 8, trains=False), new(6, 8, trains=False), new(6)
     y = ck.linear(x, weight, bias)

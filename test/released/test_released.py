@@ -97,7 +97,7 @@ def test_the_tuning_file_is_used(monkeypatch, fresh_routes):
     plans = [
         plan
         for op in (RMS_NORM, FUSED_LINEAR_CROSS_ENTROPY)
-        for (plan,) in launches(op.case(3, 1024), "sm_90")
+        for (plan,) in launches(op.case(3, 1024, hidden=36), "sm_90")  # The library form has that kernel.
     ]
     assert [str(plan.tile) for plan in plans if plan.tuned] == [
         "vector=8 steps=1 lanes=128",

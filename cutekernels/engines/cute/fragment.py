@@ -53,7 +53,7 @@ class Condition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fragment:
-    """Float32 registers. A fragment of one value, such as a row's sum, broadcasts.
+    """Float32 registers. A shorter fragment, such as a row's sum, broadcasts by repeating.
 
     A product remembers its factors, so adding to it is always one fused multiply-add. Left to itself, the
     assembler fuses packed instructions but not scalar ones, and Blackwell would differ from Hopper.
@@ -176,15 +176,31 @@ class Fragment:
         """The values as a tensor of `dtype` would hold them."""
         if dtype == torch.float32:
             return self
-        return Fragment(self.arch, ptx.unpack(ptx.pack(self.values, dtype), dtype))
+        pairs = [*self.values, *self.values[: len(self.values) % 2]]
+        return Fragment(self.arch, ptx.unpack(ptx.pack(pairs, dtype), dtype)[: len(self.values)])
+
+    def as_float(self) -> "Fragment":
+        """For integers from a ROW_INPUT."""
+        return Fragment(self.arch, list(map(Float32, self.values)))
+
+    def as_integer(self) -> "Fragment":
+        """For an int64 ROW_RESULT."""
+        return Fragment(self.arch, list(map(Int32, self.values)))
+
+    def part(self, start: int, count: int) -> "Fragment":
+        """Some adjacent values. A fragment that broadcasts to them stays whole."""
+        if len(self.values) <= count:
+            return self
+        factors = self.factors and (self.factors[0].part(start, count), self.factors[1].part(start, count))
+        return Fragment(self.arch, self.values[start : start + count], factors)
 
     def thread_sum(self) -> "Fragment":
         """The sum of this thread's values: even and odd columns apart, as packed arithmetic has them."""
         if len(self.values) == 1:
             return Fragment(self.arch, self.values)
-        total = self._pair(0)
+        total = self.part(0, 2)
         for start in range(2, len(self.values), 2):
-            total = self._pair(start) + total
+            total = self.part(start, 2) + total
         return Fragment(self.arch, total.values[:1]) + Fragment(self.arch, total.values[1:])
 
     def thread_max(self) -> "Fragment":
@@ -197,12 +213,6 @@ class Fragment:
 
     def _compare(self, test: Callable[[Value, Value], Value], other: "Fragment | Value") -> Condition:
         return Condition(self, list(map(test, *_broadcast(self.values, self._lift(other).values))))
-
-    def _pair(self, start: int) -> "Fragment":
-        if len(self.values) == 1:
-            return self
-        factors = self.factors and (self.factors[0]._pair(start), self.factors[1]._pair(start))
-        return Fragment(self.arch, self.values[start : start + 2], factors)
 
     def _lift(self, other: "Fragment | Value") -> "Fragment":
         return other if isinstance(other, Fragment) else Fragment(self.arch, [Float32(other)])

@@ -69,6 +69,17 @@ def compile_plans(plans: Sequence[Plan], arch: Arch, options: str = "") -> Any:
     return importlib.import_module(plans[0].program).build(plans, arch, compile_)
 
 
+def first_without_spills(attempt: Callable[[int, str], Any], choices: Sequence[int], otherwise: int) -> Any:
+    """`attempt` compiles with a choice and with flags."""
+    for choice in choices:
+        try:
+            return attempt(choice, "--ptxas-options '--warn-on-spills --warning-as-error'")
+        except Exception as error:  # The compiler has no public class for this.
+            if "spilled" not in str(error):
+                raise
+    return attempt(otherwise, "")
+
+
 def name_kernel(kernel: Any, name: str) -> None:
     """Name the `cute.kernel` that is about to be compiled."""
     kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)

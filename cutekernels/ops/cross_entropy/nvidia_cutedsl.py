@@ -82,6 +82,72 @@ def _tally(row: "Row", options: RowOptions, X: Operand, W: Operand | None, extra
     return row.tally(measure, merge, maxima, sums + ["mass", "below"] * options.smoothed)
 
 
+class RowLoss:
+    """A row's loss, and the factors of its gradient. Make it first, so that its loads arrive meanwhile."""
+
+    def __init__(
+        self,
+        row: "Row",
+        options: RowOptions,
+        MASS: Operand | None,
+        LIVE_ROWS: Operand | None,
+        class_weight: "Fragment | None",
+    ) -> None:
+        self._row, self._options = row, options
+        scale = row.number(MASS).inverse() * options.sign
+        self._z_scale = row.number(LIVE_ROWS).inverse() * options.z_scale
+        hard, self._even = scale * (1 - options.smoothing), scale * (options.smoothing / row.width)
+        self._hard = (hard * class_weight if class_weight else hard).settled()
+
+    def settle(self, tally: Any, gap: "Fragment") -> None:
+        """From the row's sums, and how far the target's logit is below the largest."""
+        options, hard, self._tally, self._gap = self._options, self._hard, tally, gap
+        own = self._own = gap.exp(options.sharpness)
+        total = own + tally.others
+        inverse = total.inverse()
+        self._log_total = ((own - 1.0) + tally.others - (total - 1.0)) * inverse + total.log()
+        self._lse, self._unit = tally.top * options.sharpness + self._log_total, inverse * options.sharpness
+        soft = self._z_scale * self._lse * 2.0 if options.regularised else hard * 0.0
+        if options.smoothed:
+            soft += self._even * tally.mass
+        self.factor = (hard + soft) * self._unit
+        self.own_term = (soft * own - hard * tally.others) * self._unit
+        self.even_term = self._even * options.sharpness if options.smoothed else self._even
+
+    def record(
+        self,
+        LOSS: Operand,
+        STATISTICS: Operand,
+        LSE: Operand | None,
+        ENTROPY: Operand | None,
+        SPREAD: Operand | None,
+        LOG_SUM_SQ_PROBS: Operand | None,
+    ) -> None:
+        row, options, tally, log_total = self._row, self._options, self._tally, self._log_total
+        loss = self._hard * (log_total - self._gap * options.sharpness)
+        if options.regularised:
+            loss += self._z_scale * self._lse * self._lse
+        if options.smoothed:
+            loss += self._even * tally.mass * log_total + self.even_term * tally.below
+        row.record(LOSS, loss)
+        row.record(STATISTICS, tally.top, self.factor, self.own_term, self.even_term)
+        if LSE:
+            row.record(LSE, self._lse)
+        if ENTROPY:
+            depth = (self._own * self._gap.floored() + tally.depth) * self._unit
+            row.record(ENTROPY, log_total - depth)
+            if SPREAD:
+                row.record(SPREAD, depth, self._unit)
+        if LOG_SUM_SQ_PROBS:
+            row.record(LOG_SUM_SQ_PROBS, tally.squares.log() - log_total * 2.0)
+
+
+def entropy_gradient(
+    options: RowOptions, e: "Fragment", gap: "Fragment", depth: "Fragment", unit: "Fragment"
+) -> "Fragment":
+    return e * (gap * options.sharpness - depth).floored() * -unit
+
+
 def _gradient(
     part: "Row", options: RowOptions, W: Operand | None, term: "Fragment", own: "Fragment", even: "Fragment"
 ) -> "Fragment":
@@ -118,54 +184,21 @@ def forward(
 ) -> None:
     needs = {"depth": ENTROPY, "rank": PREDICTION, "logits": MEAN_LOGITS, "squares": LOG_SUM_SQ_PROBS}
     for row in rows.labelled(TARGET, options.ignore_index):
-        # Loaded ahead of the row, these arrive while it is summed.
-        scale, z_scale = (
-            row.number(MASS).inverse() * options.sign,
-            row.number(LIVE_ROWS).inverse() * options.z_scale,
-        )
-        hard, upstream = scale * (1 - options.smoothing), row.number(DLOSS)
-        hard = (hard * row.label.look_up(W) if W else hard).settled()
-        even = scale * (options.smoothing / rows.width)
-
+        loss = RowLoss(row, options, MASS, LIVE_ROWS, row.label.look_up(W) if W else None)
+        upstream = row.number(DLOSS)
         tally = _tally(row, options, X, W, [name for name, result in needs.items() if result])
-        gap = row.label.checked(tally.picked - tally.top)
-        own = gap.exp(options.sharpness)
-        total = own + tally.others
-        inverse = total.inverse()
-        log_total = ((own - 1.0) + tally.others - (total - 1.0)) * inverse + total.log()
-        lse, unit = tally.top * options.sharpness + log_total, inverse * options.sharpness
-        soft = z_scale * lse * 2.0 if options.regularised else hard * 0.0
-        if options.smoothed:
-            soft += even * tally.mass
-        factor, own_term = (hard + soft) * unit, (soft * own - hard * tally.others) * unit
-        even_term = even * options.sharpness if options.smoothed else even
-
+        loss.settle(tally, row.label.checked(tally.picked - tally.top))
         for part in row.parts() if DX else ():
             top, e = _exponentials(part, options, _padded(part, options, X))
-            term = e * ((top - tally.top).exp(options.sharpness) * factor * upstream)
-            dx = _gradient(part, options, W, term, own_term * upstream, even_term * upstream)
+            term = e * ((top - tally.top).exp(options.sharpness) * loss.factor * upstream)
+            dx = _gradient(part, options, W, term, loss.own_term * upstream, loss.even_term * upstream)
             part.store(DX, _uncapped(part, options, X, dx))
         with row.once():
-            loss = hard * (log_total - gap * options.sharpness)
-            if options.regularised:
-                loss += z_scale * lse * lse
-            if options.smoothed:
-                loss += even * tally.mass * log_total + even_term * tally.below
-            row.record(LOSS, loss)
-            row.record(STATISTICS, tally.top, factor, own_term, even_term)
-            if LSE:
-                row.record(LSE, lse)
-            if ENTROPY:
-                depth = (own * gap.floored() + tally.depth) * unit
-                row.record(ENTROPY, log_total - depth)
-                if SPREAD:
-                    row.record(SPREAD, depth, unit)
+            loss.record(LOSS, STATISTICS, LSE, ENTROPY, SPREAD, LOG_SUM_SQ_PROBS)
             if PREDICTION:
                 row.record(PREDICTION, row.column_of(tally.rank), masked=NO_PREDICTION)
             if MEAN_LOGITS:
                 row.record(MEAN_LOGITS, tally.logits * (options.sharpness * (1 / rows.width)))
-            if LOG_SUM_SQ_PROBS:
-                row.record(LOG_SUM_SQ_PROBS, tally.squares.log() - log_total * 2.0)
 
 
 both = dataclasses.replace(forward, name="cross_entropy.both", tiling=HOLDING)
@@ -192,5 +225,5 @@ def backward(
         dx = _gradient(row, options, W, e * (factor * upstream), own * upstream, even * upstream)
         if SPREAD and DENTROPY:
             depth, unit = row.numbers(SPREAD)
-            dx -= e * (gap * options.sharpness - depth).floored() * (unit * row.number(DENTROPY))
+            dx += entropy_gradient(options, e, gap, depth, unit * row.number(DENTROPY))
         row.store(DX, _uncapped(row, options, X, dx))

@@ -7,7 +7,7 @@ from cutekernels.engines.reference import Formula, weighted, widen, write_rows
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION, RowOptions
 
 
-def _logits(options: RowOptions, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | float]:
+def capped(options: RowOptions, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | float]:
     """The capped logits, and their slope."""
     if not options.capped:
         return widen(x, dtype), 1.0
@@ -15,7 +15,7 @@ def _logits(options: RowOptions, x: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     return bent * options.softcap, 1 - bent * bent
 
 
-def _is_target(target: Tensor, first: Tensor | None, width: int) -> Tensor:
+def is_target(target: Tensor, first: Tensor | None, width: int) -> Tensor:
     classes = torch.arange(width, device=target.device)
     return target[..., None] == (classes if first is None else classes + first)
 
@@ -40,13 +40,13 @@ def forward(
     dx: Tensor | None,
 ) -> None:
     dtype, width, live = loss.dtype, x.shape[-1], target != options.ignore_index
-    logits, _ = _logits(options, x, dtype)
+    logits, _ = capped(options, x, dtype)
     column = target.clamp(0, width - 1)
     peak, best = logits.max(-1)
     gap = (logits - peak[..., None]) * options.sharpness
     e, picked = gap.exp(), gap.gather(-1, column[..., None])[..., 0].where(column == target, torch.nan)
     # The target is kept out of the sum, so a confident row loses nothing to rounding.
-    own, others = picked.exp(), e.masked_fill(_is_target(target, None, width), 0.0).sum(-1)
+    own, others = picked.exp(), e.masked_fill(is_target(target, None, width), 0.0).sum(-1)
     total, log_total = own + others, (own - 1 + others).log1p()
     log_sum = peak * options.sharpness + log_total
 
@@ -91,11 +91,11 @@ def backward(
     dentropy: Tensor | None,
     dx: Tensor,
 ) -> None:
-    logits, slope = _logits(options, x, statistics.dtype)
+    logits, slope = capped(options, x, statistics.dtype)
     peak, factor, own, even = statistics.split(1, -1)
     gap = (logits - peak) * options.sharpness
     e = gap.exp()
-    result = torch.where(_is_target(target, first, x.shape[-1]), own, e * factor)
+    result = torch.where(is_target(target, first, x.shape[-1]), own, e * factor)
     if options.smoothed:
         result -= even if weight is None else weight.to(even.dtype) * even
     if dloss is not None:

@@ -12,12 +12,20 @@ if TYPE_CHECKING:
     from cutekernels.engines.cute.row.rows import Rows
 
 
+def gate_of(options: GluOptions, gate: "Fragment") -> tuple["Fragment", "Fragment"]:
+    """The sigmoid that multiplies the gate, and the complement of that."""
+    return (gate * (gate * gate * GELU_CUBIC + GELU_LINEAR) if options.gelu else gate).sigmoid()
+
+
+def slope_of(options: GluOptions, gate: "Fragment", opening: "Fragment", closing: "Fragment") -> "Fragment":
+    """The derivative of `gate * opening`."""
+    bend = gate * opening * closing
+    return (bend * (gate * gate * (3 * GELU_CUBIC) + GELU_LINEAR) if options.gelu else bend) + opening
+
+
 def _gate(options: GluOptions, a: "Fragment") -> tuple["Fragment", ...]:
-    """The gate, its sigmoid and the complement of that."""
-    if options.gelu:
-        return a, *(a * (a * a * GELU_CUBIC + GELU_LINEAR)).sigmoid()
-    gate = a * options.gate_multiplier
-    return gate, *gate.sigmoid()
+    gate = a if options.gelu else a * options.gate_multiplier
+    return gate, *gate_of(options, gate)
 
 
 @row_kernel(FORWARD, ELEMENTWISE)
@@ -46,7 +54,5 @@ def backward(
         if Y:
             row.store(Y, activation * (row.load(B) * options.down_multiplier))
         if DA:
-            bend = activation * closing
-            if options.gelu:
-                bend *= gate * gate * (3 * GELU_CUBIC) + GELU_LINEAR
-            row.store(DA, dy * row.load(B) * ((bend + opening) * options.gate_multiplier))
+            slope = slope_of(options, gate, opening, closing)
+            row.store(DA, dy * row.load(B) * (slope * options.gate_multiplier))

@@ -13,6 +13,8 @@ from cutekernels.core.operands import Operands
 from cutekernels.core.script import temporary
 from cutekernels.core.tensors import Tensors
 from cutekernels.core.variadic import Ending
+from cutekernels.dispatch.records import EPILOGUE, Reason
+from cutekernels.dispatch.signature import Refusal
 from cutekernels.ops import glu
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GluOptions
 from cutekernels.ops.linear.arguments import (
@@ -25,7 +27,8 @@ from cutekernels.ops.linear.arguments import (
     projections_in,
 )
 from cutekernels.ops.linear.op import Projecting, parts_of_backward
-from cutekernels.ops.linear.products import Products, allocate_kept, as_matrix
+from cutekernels.ops.linear.operands import ACTIVATE, DIFFERENTIATE
+from cutekernels.ops.linear.products import Products, allocate_kept, as_matrix, factor
 
 GATES = {"silu": "swiglu", "gelu_tanh": "geglu"}  # Each activation's kernel.
 
@@ -97,25 +100,38 @@ class _GatedMlp(Projecting):
         )
 
     def forward(self, run: Pass, options: Structure, tensors: Tensors) -> Ending:
-        x, (y, *kept) = as_matrix(run, tensors[0]), tensors[count_inputs(options) :]
-        gate_up, down, pre = _parts(run, projections_in(tensors, options), x.dtype, iter(kept))
-        gate, up = _halves(pre)
+        projections, (y, *kept) = projections_in(tensors, options), tensors[count_inputs(options) :]
+        x, inner = as_matrix(run, tensors[0]), projections[-1].weight.shape[1]
+        shapes = {"x": (2, x.shape[1]), "gate_weight": (inner, x.shape[1]), "gate": (2, inner)}
+        run = run.in_form(_offer(run, ACTIVATE, options, x.dtype, **shapes))
+        gate_up, down, pre = _parts(run, projections, x.dtype, iter(kept))
+        (gate, up), activation = _halves(pre), temporary((len(x), inner), x.dtype)
         gate_up.reduce(x)
-        gate_up.project("gate_up", x, pre)
-        _activate(run, FORWARD, options, a=gate, b=up, y=(activation := temporary(gate.shape, x.dtype)))
+        if run.form == EPILOGUE:
+            factors = _gate_up_factors(gate_up, is_joined=len(pre) == 1)
+            _activate(run, ACTIVATE, options, x=x, **factors, gate=gate, up=up, y=activation)
+        else:
+            gate_up.project("gate_up", x, pre)
+            _activate(run, FORWARD, options, a=gate, b=up, y=activation)
         down.reduce(activation)
         return lambda: down.project("down", activation, (as_matrix(run, y),))
 
     def backward(self, run: Pass, options: Structure, tensors: Tensors) -> None:
         inputs, handed, gradients = parts_of_backward(tensors, options)
-        dtype, (*dgate_up, ddown) = inputs[0].dtype, projections_in(gradients, options)
-        gate_up, down, (*pre, dy) = _parts(run, projections_in(inputs, options), dtype, handed)
-        gate, up = _halves(pre)
-        activation = temporary(gate.shape, dtype) if ddown.readers else None
-        down.receive((as_matrix(run, dy),))
+        dtype, projections = inputs[0].dtype, projections_in(inputs, options)
+        *dgate_up, ddown = projections_in(gradients, options)
         goes_on = gradients[0] is not None or any(each.tensors for each in dgate_up)
         if goes_on:
-            dgate, dup = _halves(dpre := tuple(temporary(each.shape, dtype) for each in pre))
+            run = run.in_form(_backward_offer(run, options, projections[-1], dtype))
+        gate_up, down, (*pre, dy) = _parts(run, projections, dtype, handed)
+        gate, up = _halves([factor(run, each, dtype) for each in pre])
+        dgate, dup = _halves(dpre := tuple(temporary(each.shape, dtype) for each in pre))
+        activation = temporary(gate.shape, dtype) if ddown.readers else None
+        down.receive((as_matrix(run, dy),))
+        if run.form == EPILOGUE:
+            results = {"dgate": dgate, "dup": dup, "y": activation}
+            _activate(run, DIFFERENTIATE, options, **down.gradient_factors(), gate=gate, up=up, **results)
+        elif goes_on:
             down.input_gradient(dactivation := temporary(gate.shape, dtype))
             _activate(run, BACKWARD, options, a=gate, b=up, dy=dactivation, da=dgate, db=dup, y=activation)
         elif activation is not None:
@@ -140,9 +156,44 @@ def _halves(pre: Sequence[Tensor]) -> Sequence[Tensor]:
     return pre if len(pre) == 2 else pre[0].tensor_split(2, -1)
 
 
+def _gate_up_factors(products: Products, is_joined: bool) -> dict[str, Any]:
+    if is_joined:
+        weight, bias, low, b = products.factors(0)
+        weights, biases, bs = ((None, None) if t is None else t.tensor_split(2) for t in (weight, bias, b))
+        pairs: Any = weights, biases, (low, low), bs
+    else:
+        pairs = zip(products.factors(0), products.factors(1), strict=True)
+    return {
+        f"{half}_{kind}": tensor
+        for kind, pair in zip(("weight", "bias", "low", "b"), pairs, strict=True)
+        for half, tensor in zip(("gate", "up"), pair, strict=True)
+    }
+
+
+def _backward_offer(run: Pass, structure: Structure, down: Projection, dtype: torch.dtype) -> Any:
+    (width, inner), weight = down.weight.shape, temporary(down.weight.shape, dtype).t()
+    offered = _offer(run, DIFFERENTIATE, structure, dtype, doutput=(2, width), weight=weight, gate=(2, inner))
+    if offered is not None and any(each.mask is not None for each in down.branches):
+        return Refusal(Reason.SHAPE, "the down projection's dropout does not fold into the product")
+    return offered
+
+
+def _offer(run: Pass, operands: Operands, structure: Structure, dtype: torch.dtype, **like: Any) -> Any:
+    """For these tensors or shapes. They have two rows, since the form must not depend on the batch."""
+    assert run.script is not None
+    tensors = {name: t if isinstance(t, Tensor) else temporary(t, dtype) for name, t in like.items()}
+    return run.task(GATES[structure.activation]).offer(
+        *_kernel(operands, structure), run.script.device, **tensors
+    )
+
+
 def _activate(run: Pass, operands: Operands, structure: Structure, **tensors: Tensor | None) -> None:
-    options = GluOptions(1.0, 1.0, structure.activation == "gelu_tanh")
-    run.task(GATES[structure.activation]).run(Kernel(glu.__name__, operands), options, **tensors)
+    run.task(GATES[structure.activation]).run(*_kernel(operands, structure), **tensors)
+
+
+def _kernel(operands: Operands, structure: Structure) -> tuple[Kernel, GluOptions]:
+    family = glu.__name__ if operands in (FORWARD, BACKWARD) else __package__
+    return Kernel(family, operands), GluOptions(1.0, 1.0, structure.activation == "gelu_tanh")
 
 
 GATED_MLP = _GatedMlp("gated_mlp")

@@ -1,4 +1,4 @@
-"""The products of projections that share an input, in the library form.
+"""The products of projections that share an input.
 
 All the adapters' `a` are stacked, so one product reads the input for all of them. Each output and the
 input's gradient is a sum of products, which accumulate where the sum lies. The adapters' terms come first:
@@ -8,6 +8,7 @@ a thin product is as slow as memory, and so should only write, while a main one 
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,9 @@ from torch import Tensor
 from cutekernels._compat import copy_each
 from cutekernels.core.composite import Pass
 from cutekernels.core.script import temporary
+from cutekernels.core.sizes import round_up
 from cutekernels.core.tensors import Tensors, working_dtype
-from cutekernels.engines.blas import is_factor, multiply
+from cutekernels.engines.blas import ALIGNMENT, is_factor, multiply
 from cutekernels.ops.linear.arguments import Branch, Projection
 
 
@@ -25,7 +27,6 @@ class _Term(NamedTuple):
     run: Pass
     left: Tensor
     right: Tensor
-    scale: float = 1.0
 
 
 class _Adapter(NamedTuple):
@@ -36,7 +37,7 @@ class _Adapter(NamedTuple):
 
 
 def allocate_kept(x: Tensor, projections: Sequence[Projection]) -> Tensors:
-    """For any adapters' matrices in the products' dtype, and for `low`, the input times the stack."""
+    """For any adapters' matrices in the products' dtype, and for `low`: the input times the stack, scaled."""
     if not (branches := [branch for each in projections for branch in each.branches]):
         return ()
     size = sum(each.a.numel() + each.b.numel() for each in branches)
@@ -84,20 +85,41 @@ class Products:
         if adapters := self._adapters:
             targets = [t for each in adapters for t in (self._stack[each.ranks], each.b)]
             self._run.do(_copy, *targets, *(t for each in adapters for t in (each.given.a, each.given.b)))
+            scales = {each.given.scale for each in adapters}
+            common = min(scales) if len(scales) == 1 else 1.0
             for stack, low, mask in self._reads(self._low):
-                multiply(self._thin, self._dropped(x, mask), stack.t(), low)
+                multiply(self._thin, self._dropped(x, mask), stack.t(), low, scale=common)
+            for each in (each for each in adapters if each.given.scale != common):
+                self._run.do(methodcaller("mul_", each.given.scale), self._low[:, each.ranks])
 
     def project(self, name: str, x: Tensor, outputs: Tensors) -> None:
         """After `reduce`. The main products are recorded under `name`."""
         for index, ((weight, bias, _), output) in enumerate(zip(self._projections, outputs, strict=True)):
             terms = [
-                _Term(self._thin, self._low[:, each.ranks], each.b.t(), each.given.scale)
+                _Term(self._thin, self._low[:, each.ranks], each.b.t())
                 for each in self._adapters
                 if each.owner == index
             ]
             if weight is not None:
-                terms.append(_Term(self._run.task(name), x, self._factor(weight).t()))
+                # cuBLAS adds a bias in another way than a sum, and a new adapter must change no bit.
+                place = len(terms) if bias is None else 0
+                terms.insert(place, _Term(self._run.task(name), x, self._factor(weight).t()))
             self._add_up(terms, output, None if bias is None else self._factor(bias))
+
+    def factors(self, index: int) -> tuple[Any, ...]:
+        """For a GEMM of ours, after `reduce`: a projection's weight and bias, and its adapters' one term."""
+        weight, bias, _ = self._projections[index]
+        own = [each for each in self._adapters if each.owner == index]
+        low = self._side_by_side([self._low[:, each.ranks] for each in own])
+        b = self._side_by_side([each.b for each in own])
+        return self._factor(weight), None if bias is None else self._factor(bias), low, b
+
+    def gradient_factors(self) -> dict[str, Any]:
+        """The same for `input_gradient`, after `receive`: of one projection, whose adapters drop nothing."""
+        [doutput], [(weight, _, _)] = self._doutputs, self._projections
+        dlow = self._side_by_side([self._dlow] if self._adapters else [])
+        stack = None if dlow is None else self._factor(self._stack).t()
+        return {"doutput": doutput, "weight": self._factor(weight).t(), "dlow": dlow, "stack": stack}
 
     def receive(self, doutputs: Tensors) -> None:
         """The outputs' gradients, with None for an unused output."""
@@ -105,13 +127,13 @@ class Products:
 
     def input_gradient(self, dx: Tensor) -> None:
         reads, run = list(self._reads(self._dlow)) if self._adapters else [], self._run.task("input_grad")
-        terms = [_Term(self._thin, dlow, stack) for stack, dlow, mask in reads if mask is None]
-        terms += [
+        thin = [_Term(self._thin, dlow, stack) for stack, dlow, mask in reads if mask is None]
+        main = [
             _Term(run, doutput, self._factor(weight))
             for (weight, _, _), doutput in zip(self._projections, self._doutputs, strict=True)
             if weight is not None and doutput is not None
         ]
-        self._add_up(terms, dx)
+        self._add_up(thin + main, dx)
         for stack, dlow, mask in reads:
             if mask is not None:
                 multiply(self._thin, dlow, stack, term := temporary(dx.shape, dx.dtype))
@@ -138,7 +160,7 @@ class Products:
             if da is not None and not together:
                 multiply(run, self._dlow[:, ranks].t(), self._dropped(x, given.mask), da)
             if db is not None:
-                multiply(run, self._doutputs[owner].t(), self._low[:, ranks], db, scale=given.scale)
+                multiply(run, self._doutputs[owner].t(), self._low[:, ranks], db)
 
     @functools.cached_property
     def _dlow(self) -> Tensor:
@@ -164,9 +186,21 @@ class Products:
     def _factor(self, tensor: Tensor) -> Tensor:
         return factor(self._run, tensor, self._dtype)
 
+    def _side_by_side(self, matrices: Sequence[Tensor]) -> Tensor | None:
+        """As one matrix with aligned rows, unless that would have no columns."""
+        widths = [each.shape[1] for each in matrices]
+        if not (width := sum(widths)):
+            return None
+        first = matrices[0]
+        if len(matrices) == 1 and not (first.stride(0) % ALIGNMENT or first.storage_offset() % ALIGNMENT):
+            return first
+        joined = temporary((len(first), round_up(width, ALIGNMENT)), self._dtype)[:, :width]
+        self._run.do(_copy, *joined.split(widths, 1), *matrices)
+        return joined
+
     def _add_up(self, terms: Sequence[_Term], total: Tensor, bias: Tensor | None = None) -> None:
-        for index, (run, left, right, scale) in enumerate(terms):
-            multiply(run, left, right, total, bias=None if index else bias, adds=index > 0, scale=scale)
+        for index, (run, left, right) in enumerate(terms):
+            multiply(run, left, right, total, bias=None if index else bias, adds=index > 0)
         if not terms:
             self._run.do(Tensor.zero_, total)
 

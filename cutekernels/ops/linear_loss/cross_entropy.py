@@ -15,6 +15,8 @@ from cutekernels.core.definition import Cut
 from cutekernels.core.losses import add_up, check_labels, check_range
 from cutekernels.core.sharded import Sharding, is_sharded, on_shards
 from cutekernels.core.tensors import Tensors, empty_like, flat
+from cutekernels.dispatch.choice import CUTEDSL
+from cutekernels.dispatch.records import EPILOGUE
 from cutekernels.ops.cross_entropy.criterion import (
     BACKWARD,
     BOTH,
@@ -32,6 +34,7 @@ from cutekernels.ops.cross_entropy.criterion import (
 from cutekernels.ops.cross_entropy.operands import NO_PREDICTION
 from cutekernels.ops.cross_entropy.ranks import ALONE, ranks_of
 from cutekernels.ops.cross_entropy.slices import SlicedRows, measure_shard
+from cutekernels.ops.linear_loss import epilogue_form
 from cutekernels.ops.linear_loss.gradients import EarlyGradients, Gradients, LateGradients
 from cutekernels.ops.linear_loss.head import Head, memory_for
 from cutekernels.ops.linear_loss.op import (
@@ -78,7 +81,7 @@ def fused_linear_cross_entropy(
     """
     settings = (ignore_index, reduction, label_smoothing, lse_square_scale, softcap, validate, return_metrics)
     inputs = (input, weight, bias, target, ce_weight)
-    layer = (logit_scale, chunk_size, *context(input))
+    layer = (logit_scale, False, chunk_size, *context(input))
     return with_metrics(_CROSS_ENTROPY.run(inputs, (settings, ALONE, *layer), skip_ignored))
 
 
@@ -97,19 +100,24 @@ def fused_linear_logprob(
     chunk_size: int | None = None,
     logit_scale: float = 1.0,
     outputs: Sequence[str] | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """`logprob(linear(input, weight, bias), target)`, with one chunk of logits at a time.
 
-    `skip_ignored`, `chunk_size` and `logit_scale` are those of `fused_linear_cross_entropy`. The results
-    repeat bitwise, but cuBLAS does not keep them independent of the batch.
+    `skip_ignored`, `chunk_size` and `logit_scale` are those of `fused_linear_cross_entropy`.
 
     Args:
         outputs: Return a `LogprobOutputs` that has these attributes too: any of "entropy", "is_top1",
             "mean_logits" and "log_sum_sq_probs".
+        batch_invariant: Use the epilogue form, in which a token's results have the same bits in any batch; or
+            raise a ValueError that says why it cannot run.
     """
     names = tuple(outputs) if isinstance(outputs, list) else outputs
     settings = (ignore_index, temperature, softcap, validate, return_entropy, names)
-    inputs, layer = (input, weight, bias, target, None), (logit_scale, chunk_size, *context(input))
+    inputs, layer = (
+        (input, weight, bias, target, None),
+        (logit_scale, batch_invariant, chunk_size, *context(input)),
+    )
     results = _LOGPROB.run(inputs, (settings, ALONE, *layer), skip_ignored)
     return with_entropy(results) if outputs is None else as_outputs(results, target)
 
@@ -163,11 +171,13 @@ class _LinearCrossEntropy(LinearLoss):
         check_constant("ce_weight", ce_weight)
         check = check_logprob if self.name.endswith("logprob") else check_cross_entropy
         criterion = check(*keywords).scaled(logit_scale)._replace(ranks=ranks)
-        chunk_size, trains, autocast = settings[3:]
+        invariant, chunk_size, trains, autocast = settings[3:]
         schedule = self.plan_schedule(inputs, criterion.reduction != "none", chunk_size, trains, autocast)
-        if schedule.sliced:  # The backward pass then forms all the gradients.
-            schedule = schedule._replace(forms_x=False, forms_bias=False)
-            if trains and math.prod(x.shape[:-1]) <= schedule.chunk_size:
+        schedule = schedule._replace(invariant=check_flag("batch_invariant", invariant))
+        repeats = schedule.invariant and not epilogue_form.can_store(schedule.dtype, weight)
+        if schedule.sliced or repeats:  # The backward pass then forms all the gradients.
+            schedule = schedule._replace(sliced=True, forms_x=False, forms_bias=False)
+            if trains and not repeats and math.prod(x.shape[:-1]) <= schedule.chunk_size:
                 schedule = schedule._replace(keeps_logits=True)
         return _Options(criterion, schedule)
 
@@ -186,6 +196,7 @@ class _LinearCrossEntropy(LinearLoss):
         (criterion, schedule), target = options, t.target.long().flatten()
         classes = criterion.ranks.classes(len(t.weight))
         check_range("target", target, classes, criterion.rows.ignore_index, criterion.validate)
+        run, plan = _in_form(run, options, t)
         head = Head(t.x, t.weight, t.bias, target == criterion.rows.ignore_index, schedule.dtype)
         divisors = criterion.divisors(target, t.ce_weight, schedule.wide)
         if t.unit is not None:
@@ -195,7 +206,9 @@ class _LinearCrossEntropy(LinearLoss):
             results["loss"] = t.loss.new_empty(t.target.shape)
         rows = {name: r.view(len(target), *r.shape[t.target.ndim :]) for name, r in results.items()}
         rows |= {"target": target}
-        if schedule.sliced and head.tokens > schedule.chunk_size:
+        if run.form == EPILOGUE:
+            epilogue_form.measure(run, options, head, t, rows, divisors, plan.width)
+        elif schedule.sliced and head.tokens > schedule.chunk_size:
             _measure_slices(run, options, head, rows | divisors | {"weight": t.ce_weight})
         else:
             _measure_chunks(run, options, head, t, rows, divisors | {"weight": t.ce_weight})
@@ -221,7 +234,7 @@ class _LinearCrossEntropy(LinearLoss):
     def backward(self, run: Pass, options: _Options, t: Any) -> None:
         if t.dentropy is not None:  # The gradient that was formed early leaves out the entropy's.
             t.early_x = None
-        super().backward(run, options, t)
+        super().backward(_in_form(run, options, t)[0], options, t)
 
     def recompute(self, run: Pass, options: _Options, t: Any, late: Gradients) -> None:
         """Logits are formed again only by products of the shapes that first formed them."""
@@ -232,10 +245,26 @@ class _LinearCrossEntropy(LinearLoss):
         rows |= {"target": target, "statistics": flat(t.statistics)}
         if t.spread is not None:
             rows["spread"] = flat(t.spread)
-        if schedule.sliced:
+        if run.form == EPILOGUE and t.logits is not None and t.dentropy is None:
+            epilogue_form.differentiate_kept(run, criterion, head, t, rows, late)
+        elif run.form == EPILOGUE:
+            epilogue_form.differentiate_slices(
+                run, options, head, t, rows, LateGradients(run, head, late, factor)
+            )
+        elif schedule.sliced:
             _differentiate_slices(run, options, head, t, rows, LateGradients(run, head, late, factor))
         else:
             _differentiate_chunks(run, options, head, t, rows, factor)
+
+
+def _in_form(run: Pass, options: _Options, t: Any) -> tuple[Pass, Any]:
+    """With the GEMM's plan. Both passes must ask alike, since the forms keep different `logits`."""
+    offer = epilogue_form.offer(run._replace(phase="forward"), *options, t.weight, t.bias)
+    run = run.in_form(offer, insists=options.schedule.invariant)
+    if options.schedule.invariant and run.form != EPILOGUE:
+        why = run.why or f"that needs {CUTEDSL}, and tensors on a GPU that it supports"
+        raise ValueError(f"batch_invariant=True takes the epilogue form, but {why}")
+    return run, offer
 
 
 def _measure_chunks(

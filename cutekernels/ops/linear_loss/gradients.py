@@ -13,6 +13,7 @@ from torch import Tensor
 from cutekernels.core.composite import Pass
 from cutekernels.core.sizes import ceil_div
 from cutekernels.core.tensors import flat, shares_memory
+from cutekernels.engines.blas import ALIGNMENT, multiply
 from cutekernels.ops.linear_loss.head import Head, input_gradient, weight_gradient
 from cutekernels.ops.scaling import scale
 
@@ -39,15 +40,49 @@ class EarlyGradients:
             dx = _widened(self._x[tokens], self._head.dtype)
             input_gradient(self._run, dlogits, self._head.weight, dx, adds=False)
             self._x[tokens] = dx
+        self._add_to_weight(tokens, x, dlogits)
+        if self._bias is not None:
+            self._add_to_bias(tokens, dlogits.sum(0, dtype=self._bias.dtype))
+
+    def _add_to_weight(self, tokens: slice, x: Tensor, dlogits: Tensor) -> None:
         start = 0
         for total in self._weight:
             weight_gradient(
                 self._run, dlogits[:, start : start + len(total)], x, total, adds=tokens.start > 0
             )
             start += len(total)
+
+    def _add_to_bias(self, tokens: slice, column_sums: Tensor) -> None:
+        assert self._bias is not None
+        self._bias.copy_(column_sums + self._bias if tokens.start else column_sums)
+
+
+class FactoredGradients(EarlyGradients):
+    """For a gradient of the logits that is `e` times a factor for each token. `e` is never scaled."""
+
+    def add_factored(self, tokens: slice, x: Tensor, e: Tensor, factor: Tensor, targets: Tensor) -> None:
+        """It may overwrite `x`."""
+        run, scaling = self._run, self._run.task("scale")
+        if self._x is not None:
+            dx = _widened(self._x[tokens], e.dtype)
+            input_gradient(run, e, self._head.weight, dx, adds=False)
+            scale(scaling, dx, factor, self._x[tokens])
+            del dx
+        if self._weight:
+            is_wide = self._head.weight_dtype == torch.float32
+            scale(scaling, x, factor, scaled := torch.empty_like(x) if is_wide else x)
+            self._add_to_weight(tokens, scaled, e)
+            if is_wide:  # It would show the rounding of `scaled` in the targets' large terms.
+                lost = (x * factor[:, None]).sub_(scaled).mul_(e.gather(1, targets[:, None]))
+                self._weight[0].index_put_((targets,), lost, accumulate=True)
         if self._bias is not None:
-            column_sums = dlogits.sum(0, dtype=self._bias.dtype)
-            self._bias.copy_(column_sums + self._bias if tokens.start else column_sums)
+            parts = e.new_zeros((len(e), ALIGNMENT))
+            for index in range(3):  # Three times 8 bits hold it exactly.
+                parts[:, index] = factor
+                factor = factor - parts[:, index]
+            sums = factor.new_empty((e.shape[1], ALIGNMENT))
+            multiply(run.task("bias_grad"), e.t(), parts, sums)
+            self._add_to_bias(tokens, sums.sum(1))
 
 
 class LateGradients:

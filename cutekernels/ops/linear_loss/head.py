@@ -4,6 +4,7 @@ A chunk is some tokens' logits for all classes. A slice is all tokens' logits fo
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Head:
     ) -> None:
         self._x, self._zero, self.dtype = flat(x), x.new_zeros(()), dtype
         self._ignored = None if ignored is None else ignored[:, None]
-        self.weight = as_factor(weight, dtype)
+        self.weight, self.weight_dtype = as_factor(weight, dtype), weight.dtype
         self.bias = None if bias is None else as_factor(bias, dtype)
         self.tokens, self.classes = len(self._x), len(weight)
 
@@ -63,11 +64,14 @@ class Head:
         for classes in spans(self.classes, width):
             yield classes, room.logits(self.tokens, classes.stop - classes.start)
 
+    def layer(self, classes: slice) -> dict[str, Any]:
+        """The weight and the bias of some classes."""
+        if classes is ALL:
+            return {"weight": self.weight, "bias": self.bias}
+        return {"weight": self.weight[classes], "bias": None if self.bias is None else self.bias[classes]}
+
     def project(self, run: Pass, x: Tensor, logits: Tensor, classes: slice = ALL) -> None:
-        weight, bias = self.weight, self.bias
-        if classes is not ALL:
-            weight, bias = weight[classes], None if bias is None else bias[classes]
-        for columns, rows, addend in _pieces(logits, weight, bias):
+        for columns, rows, addend in _pieces(logits, **self.layer(classes)):
             multiply(run, x, rows.t(), columns, bias=addend)
 
 

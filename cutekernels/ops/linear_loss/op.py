@@ -35,6 +35,7 @@ class Schedule(NamedTuple):
     forms_weight: bool
     forms_bias: bool
     keeps_logits: bool = False  # For the backward pass, which otherwise forms them again.
+    invariant: bool = False  # Whether the caller insists on the epilogue form.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -163,6 +164,6 @@ class LinearLoss(CompositeOp):
             self.recompute(run, options, t, Gradients(**late))
 
 
-def early_gradients(run: Pass, head: Head, t: Any) -> EarlyGradients:
+def early_gradients(run: Pass, head: Head, t: Any, kind: Any = EarlyGradients) -> Any:
     halves = [half for half in (t.early_weight, t.early_rest) if half is not None]
-    return EarlyGradients(run, head, t.early_x, halves, t.early_bias)
+    return kind(run, head, t.early_x, halves, t.early_bias)

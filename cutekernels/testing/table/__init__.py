@@ -1,7 +1,7 @@
 """The table of ops and cases. An op that is listed here inherits every suite."""
 
 from cutekernels.testing.cases import Case, OpSpec
-from cutekernels.testing.table import activations, heads, losses, norms, projections
+from cutekernels.testing.table import activations, epilogues, heads, losses, norms, projections
 from cutekernels.testing.table.activations import GEGLU, LOG_SOFTMAX, SOFTMAX, SWIGLU
 from cutekernels.testing.table.heads import QK_NORM, ROPE
 from cutekernels.testing.table.loss_ops import LOSSES
@@ -22,9 +22,9 @@ LAYER_OPS = (
 )
 OPS = (*LAYER_OPS, *LOSSES, *PROJECTIONS)
 KERNEL_OPS = tuple(op for op in OPS if op.has_kernels)
-_FAMILIES = norms, heads, activations, losses, projections
+_FAMILIES = norms, heads, activations, losses, projections, epilogues
 CASES = tuple({str(case): case for family in _FAMILIES for case in family.cases()}.values())
 
 
 def cases_of(*ops: OpSpec) -> list[Case]:
-    return [case for case in CASES if case.op in ops]
+    return [case for case in CASES if case.op.name in [op.name for op in ops]]

@@ -244,7 +244,7 @@ FUSED_LINEAR_LOGPROB = OpSpec(
     bad_calls=(
         *_BAD_LAYER,
         *_BAD_LOGPROB_OPTIONS,
-        *_bad(TypeError, outputs="entropy"),
+        *_bad(TypeError, outputs="entropy", batch_invariant=None),
         *_bad(ValueError, outputs=("entropy",)),
     ),
 )

@@ -146,9 +146,10 @@ def _cases(op: OpSpec) -> Iterator[Case]:
         yield case((67, 256), dtype=dtype, hidden=64, **lora)
     yield case((67, 256), dtypes=dict.fromkeys(op.masters, float16))
     yield case((67, 256), dtype=float16, spread=16.0, loss_scale=8.0, **lora)
-    edges = (1, 129, 63), (127, 1, 65), (129, 127, 1)
-    for tokens, width, hidden in (*edges, (37, 2880, 360), (9, 50257, 24)):
+    for tokens, width, hidden in ((1, 129, 63), (37, 2880, 360), (9, 50257, 24)):
         yield case((tokens, width), hidden=hidden)
+    for tokens, width, hidden in ((127, 1, 65), (129, 127, 1)):  # A bias's one error would make no bound.
+        yield case((tokens, width), hidden=hidden, dtypes=bare)
     yield case((4099, 3072), hidden=1024, **lora)
     for shape in ((512,), (2, 1, 3, 2, 64), (0, 512), (2, 0, 512), (4, 0)):
         yield case(shape)

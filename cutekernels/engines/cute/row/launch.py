@@ -1,19 +1,16 @@
 """The host side of a row kernel: its grid, its scratch memory and its arguments."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
-import tvm_ffi
 from torch import Tensor
 
-from cutekernels._compat import current_device, current_raw_stream, empty_strided_cuda
 from cutekernels.core.layout import Layout, rank_rows
 from cutekernels.core.operands import STRIDED, Role
 from cutekernels.core.sizes import ceil_div
 from cutekernels.dispatch.arch import arch_of
 from cutekernels.dispatch.signature import Launcher, Signature
-from cutekernels.engines.cute import jit
+from cutekernels.engines.cute import launching
 from cutekernels.engines.cute.occupancy import on_card, resident_clusters
 from cutekernels.engines.cute.row.plan import RowPlan
 
@@ -36,7 +33,6 @@ def launcher(members: Sequence[Member]) -> Launcher:
     device = members[0].signature.device
     index, arch = device.index, arch_of(device)
     assert arch is not None
-    loaded = jit.load([member.plan for member in members], arch)
 
     values: list[float] = []
     partials, all_rows = 0, sum(member.layout.rows for member in members)
@@ -53,26 +49,7 @@ def launcher(members: Sequence[Member]) -> Launcher:
         values += [stride * op.itemsize for op in plan.having(*STRIDED) for stride in layout.strides[op.name]]
         values += [getattr(signature.options, name) for name in plan.scalars]
         partials += len(plan.having(Role.COLUMN_SUM)) * layout.batches * clusters * plan.tile.columns
-    fixed = tvm_ffi.convert(tuple(values))
-
-    kernel: Callable[..., None]
-
-    def launch_first(*arguments: Any) -> None:
-        nonlocal kernel
-        with jit.first_launch:
-            loaded(*arguments)
-        kernel = loaded
-
-    kernel = launch_first
-
-    def launch(*tensors: Tensor | None) -> None:
-        if current_device() != index:
-            with torch.cuda.device(index):
-                return launch(*tensors)
-        if partials:
-            tensors += (empty_strided_cuda((partials,), (1,), torch.float32),)
-        kernel(fixed, current_raw_stream(index), *[t.data_ptr() for t in tensors if t is not None])
-
+    launch = launching.launcher([member.plan for member in members], device, values, scratch=partials)
     plan = members[0].plan
     if not plan.ranked:
         return launch

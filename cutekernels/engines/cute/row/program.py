@@ -12,15 +12,13 @@ from cutlass import Float32, Int32, Int64, Uint32
 from cutekernels.core.operands import STRIDED, Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import ptx
-from cutekernels.engines.cute.jit import name_kernel
+from cutekernels.engines.cute.jit import first_without_spills, name_kernel
 from cutekernels.engines.cute.ptx import Value
 from cutekernels.engines.cute.row.column_sum import FinalSum
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.engines.cute.row.reading import Memory
 from cutekernels.engines.cute.row.rows import Rows
 from cutekernels.engines.cute.row.thread import Thread
-
-_FAIL_ON_SPILLS = "--ptxas-options '--warn-on-spills --warning-as-error'"
 
 
 def build(plans: Sequence[RowPlan], arch: Arch, compile_: Callable[..., Any]) -> Any:
@@ -38,13 +36,8 @@ def build(plans: Sequence[RowPlan], arch: Arch, compile_: Callable[..., Any]) ->
     min_blocks = min(plans[0].min_blocks, arch.max_blocks(plans[0].tile.threads))
     if plans[0].tile.resident:
         return attempt(min_blocks)
-    for blocks in (blocks for blocks in (min_blocks, 3 * min_blocks // 4) if blocks > 1):
-        try:
-            return attempt(blocks, _FAIL_ON_SPILLS)
-        except Exception as error:  # The compiler has no public class for this.
-            if "spilled" not in str(error):
-                raise
-    return attempt(1)
+    capped = [blocks for blocks in (min_blocks, 3 * min_blocks // 4) if blocks > 1]
+    return first_without_spills(attempt, capped, otherwise=1)
 
 
 class RowProgram:

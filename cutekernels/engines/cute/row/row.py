@@ -173,6 +173,12 @@ class Row:
         """The sum of each fragment over the whole row. Several together cost little more than one."""
         return self._workspace.reducer.reduce(add_up, fragments, [0.0] * len(fragments))
 
+    def max(self, fragment: Fragment) -> Fragment:
+        """The largest value in the whole row, ignoring NaN. At least LOWEST."""
+        return self.reduce(
+            lambda row: [fragment.thread_max()], [LOWEST], lambda lanes, top: [lanes.max(top)]
+        )[0]
+
     def mean(self, *fragments: Fragment) -> Sequence[Fragment]:
         return [(total * (1 / self.width)).settled() for total in self.sum(*fragments)]
 

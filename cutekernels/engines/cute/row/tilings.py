@@ -69,6 +69,10 @@ def _streaming_twice(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     ]
 
 
+def _streaming_many(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    return [make_tile(width, itemsize, arch, 8, threads=128)]
+
+
 def _rereading(width: int, itemsize: int, arch: Arch, most: int = 32) -> list[Tile]:
     """In the widest rows, threads hold up to `most` elements."""
     if _blocks(width) <= arch.max_cluster:
@@ -197,6 +201,7 @@ def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
 
 # For kernels that keep nothing between rows: many short-lived blocks hide each other's latency.
 STREAMING = Tiling(_streaming, lambda arch: BLOCK_COLUMNS * arch.max_cluster)
+STREAMING_MANY = Tiling(_streaming_many, lambda arch: BLOCK_COLUMNS // 2, "block")  # For six inputs or so.
 STREAMING_TWICE = STREAMING._replace(tiles=_streaming_twice)
 # The same for any width: a row wider than a cluster holds is read again for its results, mostly from L2.
 REREADING = Tiling(_rereading)

@@ -1,0 +1,54 @@
+"""Which tiles are legal, and which are worth timing. Needs no GPU and no compiler."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute.gemm.plan import MAX_STAGES, Footprint
+from cutekernels.engines.cute.gemm.tile import MMA_ROWS, PIECES, STEP_DEPTH, WARPGROUP, Tile
+
+MAX_ACCUMULATORS = 208  # Of a consumer thread's 240 registers.
+LEAST_STAGES = 3
+_SHAPES = ((128, 192, True), (128, 128, True), (128, 256, False), (256, 192, False), (256, 128, False))
+
+
+class Rules(NamedTuple):
+    """For one kernel on one card."""
+
+    results: int  # That share a tile's columns.
+    inputs: int  # The matrices that its epilogue loads.
+    transposed: bool
+    arch: Arch
+
+    def stages(self, tile: Tile) -> int:
+        """As many as there is room for."""
+        bare = Footprint(tile, self.inputs, 0)
+        return min((self.arch.shared_bytes_each(1) - bare.shared_bytes) // bare.stage_bytes, MAX_STAGES)
+
+    def fault(self, tile: Tile) -> str | None:
+        rows, unit = tile.consumer_rows, STEP_DEPTH if self.transposed else tile.piece * self.results
+        if tile.m not in (64, 128, 256) or rows % MMA_ROWS:
+            return f"m must be 64, 128 or 256, with a multiple of {MMA_ROWS} for each consumer; got {tile.m}"
+        if tile.piece not in PIECES:
+            return f"piece must be 16, 32 or 64; got {tile.piece}"
+        if not 0 < tile.n <= 256 or tile.n % unit:
+            return f"n must be a multiple of {unit}, up to 256; got {tile.n}"
+        if (held := rows * tile.n // WARPGROUP) > MAX_ACCUMULATORS:
+            return f"a thread would hold {held} accumulators, and has room for {MAX_ACCUMULATORS}"
+        if tile.cluster not in (1, 2) or tile.cluster > self.arch.max_cluster:
+            return f"cluster must be 1 or 2, within the card's limit; got {tile.cluster}"
+        if min(tile.ahead, tile.group) < 1:
+            return f"ahead and group must be at least 1; got {tile.ahead} and {tile.group}"
+        if self.stages(tile) < LEAST_STAGES:
+            return f"shared memory has no room for {LEAST_STAGES} stages"
+        return None
+
+    def candidates(self, built_in: Tile) -> list[Tile]:
+        tiles = (
+            dataclasses.replace(built_in, m=m, n=n, pingpong=pingpong, cluster=cluster)
+            for cluster, (m, n, pingpong) in itertools.product((2, 1), _SHAPES)
+        )
+        other_form = dataclasses.replace(built_in, library=True)
+        ordered = dict.fromkeys([built_in, other_form, *tiles])
+        return [tile for tile in ordered if not self.fault(tile)]

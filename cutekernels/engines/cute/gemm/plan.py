@@ -1,0 +1,128 @@
+"""Everything that a GEMM is compiled for, and the shared memory that follows from it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from cutekernels.core.operands import Role
+from cutekernels.core.sizes import round_up
+from cutekernels.dispatch.signature import TensorSpec
+from cutekernels.engines.cute.gemm.tile import (
+    BAND_ROWS,
+    CONSUMERS,
+    ITEMSIZE,
+    STEP_DEPTH,
+    WARP,
+    WARPGROUP,
+    Tile,
+)
+from cutekernels.engines.cute.plan import Plan
+
+ALIGNMENT = 16  # Bytes. TMA, and the epilogue's own loads and stores, need it of every row.
+MAX_STAGES = 8
+BARRIER_BYTES = 8 * (2 * MAX_STAGES + CONSUMERS)
+
+
+class Term(NamedTuple):
+    """The accumulators hold the sum of a kernel's terms, each of which is `left @ right.T`."""
+
+    left: str  # The name of an [M, K] factor.
+    right: tuple[str | None, ...]  # Of an [N, K] factor for each result; None where the term adds nothing.
+    depth: int = STEP_DEPTH  # How much of each step is multiplied. The rest of a thin term's step is zeros.
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    name: str
+    role: Role
+    dtype: torch.dtype
+    numbers: int = 1  # For each row, in a ROW_INPUT.
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """A block's shared memory: the stages, each consumer warp's buffers, and then the barriers."""
+
+    tile: Tile
+    inputs: int  # The matrices that the epilogue loads.
+    stages: int
+
+    @property
+    def left_bytes(self) -> int:
+        return self.tile.m * STEP_DEPTH * ITEMSIZE
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.left_bytes + self.tile.n * STEP_DEPTH * ITEMSIZE
+
+    @property
+    def buffer_bytes(self) -> int:
+        """For one piece of one matrix."""
+        return BAND_ROWS * self.tile.piece * ITEMSIZE
+
+    @property
+    def warp_bytes(self) -> int:
+        return (1 + self.tile.ahead * self.inputs) * self.buffer_bytes
+
+    @property
+    def buffers_offset(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.buffers_offset + CONSUMERS * WARPGROUP // WARP * self.warp_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_offset + BARRIER_BYTES
+
+
+class GemmTraits(NamedTuple):
+    pingpong: bool
+    clustered: bool
+    thin_terms: bool
+    stores: bool
+    selective: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class GemmPlan(Footprint, Plan):
+    """M, N and K are all passed at launch."""
+
+    program = "cutekernels.engines.cute.gemm.program"
+    planners = ("cutekernels.engines.cute.gemm.kernel", "cutekernels.engines.cute.gemm.heuristics")
+
+    terms: tuple[Term, ...]  # Those present.
+    transposed: bool  # Whether the right factors are contiguous along N, and not along K.
+    operands: tuple[Operand, ...]  # Those present, in launch order.
+    scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
+    constants: dict[str, Any]  # The other options.
+    slower: bool = dataclasses.field(default=False, repr=False)  # Than the library form.
+
+    def having(self, *roles: Role) -> list[Operand]:
+        return [operand for operand in self.operands if operand.role in roles]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.operands[0].dtype
+
+    @property
+    def width(self) -> int:
+        """The columns of each result in a tile."""
+        return self.tile.n // len(self.terms[0].right)
+
+    @property
+    def traits(self) -> GemmTraits:
+        loads = self.tile.pingpong, self.tile.cluster > 1, len(self.terms) > 1
+        return GemmTraits(*loads, bool(self.having(Role.WRITE)), bool(self.having(Role.SELECTION)))
+
+    def __str__(self) -> str:
+        return f"GEMM {self.tile} stages={self.stages}" + " tuned" * self.tuned
+
+
+def pitch_of(matrix: TensorSpec, along: int) -> int:
+    """The bytes between its runs of elements along this dimension. A lone run's stride means nothing."""
+    if matrix.shape[1 - along] > 1:
+        return matrix.strides[1 - along] * ITEMSIZE
+    return round_up(matrix.shape[along] * ITEMSIZE, ALIGNMENT)

@@ -1,0 +1,62 @@
+"""The CuTe DSL entry points: a host function that describes the factors to TMA, and the kernel."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import cutlass.cute as cute
+
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute.gemm.epilogue import bands
+from cutekernels.engines.cute.gemm.loader import Loader, tensor_maps
+from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.problem import Problem, placeholders
+from cutekernels.engines.cute.gemm.sm90 import MainLoop
+from cutekernels.engines.cute.gemm.tile import PIECES, THREADS
+from cutekernels.engines.cute.jit import first_without_spills, name_kernel
+
+
+def build(plans: Sequence[GemmPlan], arch: Arch, compile_: Callable[..., Any]) -> Any:
+    """An epilogue that would spill gets narrower pieces. That changes no result."""
+
+    def attempt(piece: int, flags: str = "") -> Any:
+        plan = dataclasses.replace(plans[0], tile=dataclasses.replace(plans[0].tile, piece=piece))
+        fixed, addresses = placeholders(plan)
+        name_kernel(GemmProgram.gemm, plan.name)
+        return compile_(
+            GemmProgram(plan, arch).launch, (fixed, cute.runtime.make_fake_stream(), *addresses), flags
+        )
+
+    wider = [piece for piece in PIECES[:-1] if piece <= plans[0].tile.piece]
+    return first_without_spills(attempt, wider, otherwise=PIECES[-1])
+
+
+class GemmProgram:
+    def __init__(self, plan: GemmPlan, arch: Arch) -> None:
+        self.plan, self.arch, self.kernel = plan, arch, pkgutil.resolve_name(plan.kernel)
+
+    @cute.jit(preprocess=False)
+    def launch(self, fixed: Any, stream: Any, *addresses: Any) -> None:
+        problem, cluster = Problem.unpack(self.plan, fixed, addresses), self.plan.tile.cluster
+        self.gemm(fixed, addresses, tensor_maps(self.plan, problem)).launch(
+            grid=[problem.clusters * cluster, 1, 1],
+            block=[THREADS, 1, 1],
+            cluster=[cluster, 1, 1] if cluster > 1 else None,
+            smem=self.plan.shared_bytes,
+            min_blocks_per_mp=1,  # Without a bound, the assembler ignores each warpgroup's own registers.
+            use_pdl=True,
+            stream=stream,
+        )
+
+    @cute.kernel(preprocess=False)
+    def gemm(self, fixed: Any, addresses: Any, maps: Any) -> None:
+        plan, problem = self.plan, Problem.unpack(self.plan, fixed, addresses)
+        present = {operand.name: operand for operand in plan.operands}
+        operands = SimpleNamespace(**{name: present.get(name) for name in self.kernel.operands.roles})
+
+        def epilogue(layout: Any, accumulators: Any) -> None:
+            self.kernel.body(bands(self.arch, layout, accumulators), problem.options, operands)
+
+        MainLoop(plan, problem, Loader(plan, problem, maps)).run(epilogue)

@@ -1,0 +1,132 @@
+"""How `wgmma` deals a tile to a warp's threads, and the moves between that and global memory.
+
+A warp holds a band of 16 rows in every 64. A quad of four threads shares rows i and i + 8, and each of them
+holds two adjacent columns in every eight. Stored from there, a row would go out in 16-byte scraps. So each
+piece passes through a buffer in shared memory that is the warp's own, and needs no barrier among warps.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32
+
+from cutekernels.core.operands import Role
+from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.gemm.plan import GemmPlan, Operand
+from cutekernels.engines.cute.gemm.problem import Problem
+from cutekernels.engines.cute.gemm.scheduler import Place
+from cutekernels.engines.cute.gemm.tile import BAND_ROWS, ITEMSIZE, MMA_ROWS, WARP
+from cutekernels.engines.cute.ptx import Value, Words
+
+_VECTOR_BYTES = 16
+_VECTOR = _VECTOR_BYTES // ITEMSIZE
+
+
+class Quads:
+    """A thread's values come column by column, with its rows side by side.
+
+    Making one starts to load the epilogue's inputs, which then arrive during the main loop.
+    """
+
+    sharers = 4  # The adjacent threads that hold the same rows.
+
+    def __init__(self, plan: GemmPlan, problem: Problem, place: Place, warp: Value, buffers: Value) -> None:
+        self.plan, self.problem, self.place, self._shared = plan, problem, place, buffers
+        self.bands, self.starts = plan.tile.consumer_rows // MMA_ROWS, range(0, plan.width, plan.tile.piece)
+        # Read anew for each tile, or all that follows from it would stay in registers through the main loop.
+        [self.lane], self._top = (
+            ptx.asm("mov.u32 $0, %laneid;", outputs=[Int32]),
+            place.row + warp * BAND_ROWS,
+        )
+        self.column = place.column + (self.lane & 3) * 2  # The thread's first.
+        self.offsets = [
+            start + i for start in range(0, plan.tile.piece, _VECTOR) for i in (0, 1)
+        ]  # In a piece.
+        self._inputs, self._vectors = plan.having(Role.READ), plan.tile.piece // _VECTOR
+        self._order = list(itertools.product(range(self.bands), self.starts))
+        for index in range(plan.tile.ahead):
+            self._request(index)
+
+    def rows(self, band: int) -> list[Value]:
+        return [self._top + (self.lane >> 2) + (band * MMA_ROWS + offset) for offset in (0, 8)]
+
+    def holds(self, offset: Value) -> Value:
+        """Whether the thread holds the column of the tile that is this far from its first."""
+        return (Uint32(offset) < self.plan.width) & ((offset & (_VECTOR - 2)) == 0)
+
+    def values(self, accumulators: Any, band: int, start: int) -> list[Value]:
+        """Of the piece that begins at this column of the tile."""
+        first = (band * self.plan.tile.n + start) // 2
+        return _swapped([accumulators[first + index] for index in range(self.plan.tile.piece // 2)])
+
+    def set_values(self, accumulators: Any, band: int, start: int, values: Sequence[Value]) -> None:
+        for index, value in enumerate(_swapped(values), (band * self.plan.tile.n + start) // 2):
+            accumulators[index] = value
+
+    def receive(self, band: int, start: int) -> dict[str, list[Value]]:
+        """The piece's values in each input. The pieces must be taken in order."""
+        if not self._inputs:
+            return {}
+        index, found = self._order.index((band, start)), {}
+        cute.arch.cp_async_wait_group(self.plan.tile.ahead - 1)
+        cute.arch.sync_warp()
+        for operand, buffer in self._input_buffers(index):
+            opcode = "ldmatrix.sync.aligned.m8n8.x4.shared.b16"
+            words = [word for address in self._matrices(buffer) for word in ptx.load(opcode, address, 4)]
+            found[operand.name] = _swapped(ptx.unpack(words, operand.dtype))
+        cute.arch.sync_warp()
+        self._request(index + self.plan.tile.ahead)
+        return found
+
+    def store(self, operand: Operand, band: int, start: int, values: Sequence[Value]) -> list[Value]:
+        """Returns the values as they were rounded."""
+        words: Words = ptx.pack(_swapped(values), operand.dtype)
+        cute.arch.sync_warp()
+        for index, address in enumerate(self._matrices(self._shared)):
+            ptx.store("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, words[4 * index : 4 * index + 4])
+        cute.arch.sync_warp()
+        # With inputs too, so much streams through L2 that it would push out the factors.
+        opcode = "st.global.cs.v4.b32" if self._inputs else "st.global.v4.b32"
+        for shared, address, is_inside in self._lines(operand, band, start, self._shared):
+            ptx.store(opcode, address, ptx.load_shared(shared, 4), is_inside)
+        return _swapped(ptx.unpack(words, operand.dtype))
+
+    def _request(self, index: int) -> None:
+        """Past the last piece the group is empty, which keeps the count of groups in flight."""
+        for operand, buffer in self._input_buffers(index) if index < len(self._order) else ():
+            for shared, address, is_inside in self._lines(operand, *self._order[index], buffer):
+                # The rest of the line is for the next piece.
+                ptx.asm("@$2 cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", shared, address, is_inside)
+        if self._inputs:
+            cute.arch.cp_async_commit_group()
+
+    def _input_buffers(self, index: int) -> Iterator[tuple[Operand, Value]]:
+        for at, operand in enumerate(self._inputs, 1 + index % self.plan.tile.ahead * len(self._inputs)):
+            yield operand, self._shared + at * self.plan.buffer_bytes
+
+    def _matrices(self, buffer: Value) -> list[Value]:
+        """The thread's address in each move of four 8×8 matrices, which make up 16 columns."""
+        row, vector = self.lane & (BAND_ROWS - 1), self.lane >> 4
+        return [buffer + self._swizzled(row, vector + first) for first in range(0, self._vectors, 2)]
+
+    def _lines(self, operand: Operand, band: int, start: int, buffer: Value) -> Iterator[tuple[Value, ...]]:
+        """Adjacent threads take adjacent vectors: the shared and global addresses, and a predicate."""
+        own, vector = Int32(Uint32(self.lane) // self._vectors), self.lane & (self._vectors - 1)
+        column = self.place.column + vector * _VECTOR
+        for offset in range(0, BAND_ROWS, WARP // self._vectors):
+            row = self._top + own + (band * MMA_ROWS + offset)
+            address = self.problem.row_address(operand, row) + Int64(column) * ITEMSIZE + start * ITEMSIZE
+            is_inside = (row < self.problem.m) & (column < self.problem.n - start)
+            yield buffer + self._swizzled(own + offset, vector), address, is_inside
+
+    def _swizzled(self, row: Value, vector: Value) -> Value:
+        """The same vector of eight rows then lies in all the banks."""
+        line = Int32(Uint32(row * self._vectors) // 8)
+        return (row * self._vectors + (vector ^ (line & (self._vectors - 1)))) * _VECTOR_BYTES
+
+
+def _swapped(values: Sequence[Value]) -> list[Value]:
+    """Between the registers' order, which has each row's two columns side by side, and ours."""
+    return [values[first + index] for first in range(0, len(values), 4) for index in (0, 2, 1, 3)]

@@ -1,0 +1,38 @@
+"""How a product is divided among blocks and warpgroups. Needs no GPU and no compiler.
+
+No field depends on the number of rows, and no tile divides the sum along K. That is what makes a row's
+results independent of its batch.
+"""
+
+import dataclasses
+
+WARP, WARPGROUP = 32, 128  # Threads.
+CONSUMERS = 2  # Warpgroups that multiply. One more holds the producer.
+THREADS = (1 + CONSUMERS) * WARPGROUP
+MMA_ROWS, MMA_DEPTH = 64, 16  # Of one instruction.
+BAND_ROWS = 16  # Those of an instruction that one warp holds.
+STEP_DEPTH = 64  # The elements along K in a stage: one 128-byte line for each row.
+ITEMSIZE = 2
+PIECES = (64, 32, 16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    m: int = 128  # Rows of the result that a block holds.
+    n: int = 192  # Its columns, over all the results of a product that has several.
+    pingpong: bool = True  # The consumers take whole tiles in turn. Otherwise each takes half of the rows.
+    cluster: int = 2  # Blocks, one below another, that share the loads of the right factor.
+    piece: int = 32  # Columns that the epilogue works on at once; fewer, if it would spill.
+    ahead: int = 2  # Pieces of the epilogue's own inputs that are on their way to shared memory.
+    group: int = 16  # MiB of the left factor that the scheduler takes across all the columns together.
+    library: bool = False  # Leave the product to the library form, which tuning found to be faster.
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.m if self.pingpong else self.m // CONSUMERS
+
+    def __str__(self) -> str:
+        if self.library:
+            return "library form"
+        schedule = "ping-pong" if self.pingpong else "cooperative"
+        return f"tile={self.m}x{self.n} {schedule} cluster={self.cluster} piece={self.piece}"

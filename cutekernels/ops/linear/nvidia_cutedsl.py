@@ -1,0 +1,57 @@
+"""A gated MLP's activation and its derivative, as the epilogues of the products before them."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from cutekernels.dispatch.signature import Signature
+from cutekernels.engines.cute.gemm.kernel import gemm_kernel
+from cutekernels.engines.cute.gemm.plan import Term
+from cutekernels.engines.cute.gemm.tile import Tile
+from cutekernels.ops.glu.nvidia_cutedsl import gate_of, slope_of
+from cutekernels.ops.glu.operands import GluOptions
+from cutekernels.ops.linear.operands import ACTIVATE, DIFFERENTIATE
+
+if TYPE_CHECKING:
+    from cutekernels.engines.cute.gemm.epilogue import Band
+
+
+def _with_inputs(k: int, call: Signature | None) -> Tile:
+    """A short main loop hides less of the epilogue's loads, and a long one has more use for stages."""
+    is_wide = k >= 4096 and not (call and call.options.gelu)  # GELU's derivative has no registers to spare.
+    return Tile(128, 192 if is_wide else 128, ahead=2 if k < 2048 else 1, group=8)
+
+
+@gemm_kernel(
+    ACTIVATE,
+    Term("x", ("gate_weight", "up_weight")),
+    Term("gate_low", ("gate_b", None)),
+    Term("up_low", (None, "up_b")),
+    tiling=lambda k, call: Tile(128, 192),
+)
+def activate(bands: Iterable["Band"], options: GluOptions, t: Any) -> None:
+    """From the pre-activations as they are stored, so that the backward pass rebuilds the same bits."""
+    for band in bands:
+        for piece in band:
+            gate, up = piece.results
+            gate = piece.store(t.gate, piece.plus(gate, t.gate_bias))
+            up = piece.store(t.up, piece.plus(up, t.up_bias))
+            opening, _ = gate_of(options, gate)
+            piece.store(t.y, gate * opening * up)
+
+
+@gemm_kernel(
+    DIFFERENTIATE,
+    Term("doutput", ("weight",)),
+    Term("dlow", ("stack",)),
+    tiling=_with_inputs,
+    transposed=True,
+)
+def differentiate(bands: Iterable["Band"], options: GluOptions, t: Any) -> None:
+    for band in bands:
+        for piece in band:
+            [dy], gate, up = piece.results, piece.load(t.gate), piece.load(t.up)
+            opening, closing = gate_of(options, gate)
+            piece.store(t.dup, dy * (gate * opening))
+            if t.y:
+                piece.store(t.y, gate * opening * up)
+            piece.store(t.dgate, dy * up * slope_of(options, gate, opening, closing))

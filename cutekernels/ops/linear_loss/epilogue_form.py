@@ -1,0 +1,155 @@
+"""Cross-entropy and `logprob` with no pass over the logits. docs/gemm.md explains the method.
+
+The results come from each tile's own sums, so they do not depend on what is stored for the gradients.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.core.composite import Kernel, Pass
+from cutekernels.core.script import temporary
+from cutekernels.core.sizes import ceil_div, round_up
+from cutekernels.dispatch.records import Reason
+from cutekernels.dispatch.signature import Refusal
+from cutekernels.engines.reference import weighted
+from cutekernels.ops.cross_entropy.criterion import Criterion
+from cutekernels.ops.cross_entropy.operands import RowOptions
+from cutekernels.ops.linear_loss import operands
+from cutekernels.ops.linear_loss.gradients import FactoredGradients, Gradients, LateGradients
+from cutekernels.ops.linear_loss.head import ALL, Head, spans
+from cutekernels.ops.linear_loss.op import Schedule, early_gradients
+
+MEASURE, MERGE, DIFFERENTIATE = (
+    Kernel(__package__, each) for each in (operands.MEASURE, operands.MERGE, operands.DIFFERENTIATE)
+)
+_MAX_TILES = 4096  # Of a row, whose partials one block merges.
+_CHUNKS_AT_ONCE = 4  # Where no logits are stored. Their partials would take at most a tenth of their memory.
+# Each optional partial, with the result that needs it.
+_PARTIALS = {
+    "depths": "entropy",
+    "columns": "prediction",
+    "means": "mean_logits",
+    "squares": "log_sum_sq_probs",
+}
+# The column of `statistics` that holds the factor of a kept `e`. Only label smoothing has it otherwise.
+_FACTOR = 3
+
+
+def can_store(dtype: torch.dtype, weight: Tensor) -> bool:
+    """Only bf16 has the range for `e`, and its roundings are made up for in an fp32 gradient alone."""
+    return dtype == torch.bfloat16 and weight.dtype != torch.float16
+
+
+def offer(run: Pass, criterion: Criterion, schedule: Schedule, weight: Tensor, bias: Tensor | None) -> Any:
+    """As `Pass.offer`. It depends on neither the tokens, the gradient mode nor the extra results."""
+    shapes = {"x": (2, weight.shape[1]), "weight": weight.shape, "bias": None if bias is None else bias.shape}
+    like = {name: temporary(shape, schedule.dtype) for name, shape in shapes.items() if shape}
+    plan = run.task("measure").offer(MEASURE, criterion.rows, weight.device, **like)
+    if plan is None or isinstance(plan, Refusal):
+        return plan
+    if criterion.rows.smoothed:
+        return Refusal(Reason.SHAPE, "label smoothing does not fold into the epilogue")
+    if criterion.ranks.class_groups:
+        return Refusal(Reason.SHAPE, "the classes are sharded")
+    if len(weight) > _MAX_TILES * plan.width:
+        return Refusal(Reason.SHAPE, f"there are more than {_MAX_TILES * plan.width} classes")
+    if not (schedule.invariant or can_store(schedule.dtype, weight)):
+        return Refusal(Reason.DTYPE, "float16 would take one product more")
+    return plan
+
+
+def measure(
+    run: Pass,
+    options: Any,
+    head: Head,
+    t: Any,
+    rows: dict[str, Tensor],
+    divisors: dict[str, Tensor],
+    width: int,
+) -> None:
+    """`rows` holds the target and the results, and `width` is that of the GEMM's tiles."""
+    (criterion, schedule), target = options, rows["target"]
+    early = early_gradients(run, head, t, FactoredGradients)
+    picked = torch.full_like(target, math.nan, dtype=torch.float32)  # It stays NaN for a target out of range.
+    rows = rows | {"picked": picked}
+    if t.ce_weight is not None:
+        rows["class_weight"] = t.ce_weight.take(target.clamp(0, head.classes - 1)).float()
+    measurer = _Measurer(run, criterion.rows, head, width, rows, divisors)
+    if not early.wanted and t.logits is None:
+        for tokens in spans(head.tokens, _CHUNKS_AT_ONCE * schedule.chunk_size):
+            measurer.measure(tokens, head.inputs(tokens))
+        return
+    columns = _columns(target, head.classes, criterion)
+    for tokens, x, e in head.chunks(schedule.chunk_size, t.logits):
+        factor = measurer.measure_and_store(tokens, x, e, columns[tokens])
+        early.add_factored(tokens, x, e, factor, columns[tokens])
+        if t.logits is not None:
+            rows["statistics"][:, _FACTOR] = factor
+
+
+class _Measurer(NamedTuple):
+    run: Pass
+    options: RowOptions
+    head: Head
+    width: int
+    rows: dict[str, Tensor]  # The kernels' operands that have a part for each token.
+    divisors: dict[str, Tensor]
+
+    def measure(self, tokens: slice, x: Tensor, **more: Tensor) -> None:
+        """Fill these tokens' results."""
+        own = {name: each[tokens] for name, each in self.rows.items()} | more
+        names = ["peaks", "others", *(name for name, result in _PARTIALS.items() if result in own)]
+        partials = _aligned(x, len(names), len(x), ceil_div(self.head.classes, self.width))
+        own |= zip(names, partials, strict=True)
+        self._multiply(x, ALL, **own)
+        self.run.task("loss").run(MERGE, self.options, **own, **self.divisors)
+
+    def measure_and_store(self, tokens: slice, x: Tensor, e: Tensor, columns: Tensor) -> Tensor:
+        """Fill `e` too, and return the factors that make it the logits' gradient."""
+        target, (reference, strays, safe, factor, entry) = self.rows["target"][tokens], _aligned(x, 5, len(x))
+        self._multiply(x, slice(self.width), target=target, peaks=reference[:, None])
+        found = {"is_stray": strays, "safe_reference": safe, "factor": factor, "entry": entry}
+        self.measure(tokens, x, reference=reference, e=e, **found)
+        self._multiply(x, ALL, target=target, reference=safe, strays=strays, e=e)
+        e.scatter_(1, columns[:, None], entry.to(e.dtype)[:, None])
+        return factor
+
+    def _multiply(self, x: Tensor, classes: slice, **tensors: Tensor) -> None:
+        self.run.task("measure").run(MEASURE, self.options, x=x, **self.head.layer(classes), **tensors)
+
+
+def differentiate_kept(
+    run: Pass, criterion: Criterion, head: Head, t: Any, rows: Any, late: Gradients
+) -> None:
+    """From the `e` that the forward pass kept, which stays as it is."""
+    gradients = FactoredGradients(run, head, late.x, [] if late.weight is None else [late.weight], late.bias)
+    factor = weighted(rows["statistics"][:, _FACTOR], rows["dloss"])
+    columns = _columns(rows["target"], head.classes, criterion)
+    gradients.add_factored(slice(0, None), head.inputs(ALL), t.logits[:, : head.classes], factor, columns)
+
+
+def differentiate_slices(
+    run: Pass, options: Any, head: Head, t: Any, rows: Any, gradients: LateGradients
+) -> None:
+    """The GEMM gives a logit the same bits in a product of any shape."""
+    width, loss = head.slice_width(options.schedule.chunk_size), run.task("loss")
+    firsts = torch.arange(0, head.classes, width, device=t.target.device)
+    for first, (classes, dlogits) in zip(firsts, head.slices(width, t.dlogits), strict=True):
+        tensors = {"x": gradients.inputs, "first": first, "dlogits": dlogits} | head.layer(classes) | rows
+        loss.run(DIFFERENTIATE, options.criterion.rows, **tensors)
+        gradients.add(classes, dlogits)
+    gradients.finish()
+
+
+def _aligned(like: Tensor, *shape: int) -> Tensor:
+    """An empty fp32 tensor whose rows start at whole vectors."""
+    return like.new_empty((*shape[:-1], round_up(shape[-1], 4)), dtype=torch.float32)[..., : shape[-1]]
+
+
+def _columns(target: Tensor, classes: int, criterion: Criterion) -> Tensor:
+    """The targets, with any column for a row that has none. Those differ, since equal ones add up in turn."""
+    has_one = (target == target.clamp(0, classes - 1)) & (target != criterion.rows.ignore_index)
+    return target.where(has_one, torch.arange(len(target), device=target.device) % classes)

@@ -1,0 +1,105 @@
+"""The specification of the kernels in the fused losses' epilogue form."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutekernels.engines.reference import Formula, sum_of_products, weighted, write_rows
+from cutekernels.ops.cross_entropy import reference as rows
+from cutekernels.ops.cross_entropy.operands import NO_PREDICTION, RowOptions
+from cutekernels.ops.linear_loss.operands import DROP, MEASURE, MERGE, REACH, TINY
+
+_LOWEST = torch.finfo(torch.float32).min
+
+
+@Formula
+def measure(options: RowOptions, *tensors: Any) -> None:
+    """The first tile's partials take all the classes, and the others none."""
+    t, bits = (
+        SimpleNamespace(**dict(zip(MEASURE.roles, tensors, strict=True))),
+        options.sharpness / math.log(2),
+    )
+    logits, slope = rows.capped(options, sum_of_products((t.x, t.weight), bias=t.bias), torch.float32)
+    is_target = rows.is_target(t.target, None, len(t.weight))
+    others = logits.masked_fill(is_target, -math.inf)
+    peak, column = others.nan_to_num(_LOWEST, math.inf, _LOWEST).max(-1)
+    e = ((gap := others - peak[:, None]) * options.sharpness).exp()
+    sums = {"others": e, "depths": weighted(e, gap), "means": logits / len(t.weight), "squares": e * e}
+    for name, values in {"peaks": peak, "columns": column, **{n: v.sum(-1) for n, v in sums.items()}}.items():
+        if (partials := getattr(t, name)) is not None:
+            partials.fill_(_LOWEST if name == "peaks" else 0.0)[:, 0] = values
+    if t.picked is not None:
+        t.picked.copy_(logits.where(is_target, 0.0).sum(-1).where(is_target.any(-1), t.picked))
+    if t.e is not None:
+        scale = ((peak - t.reference) * bits - DROP).exp2().where(t.target != options.ignore_index, 0.0)
+        e = e * scale[:, None] * slope
+        t.e.copy_(e if t.strays is None else e.where(t.strays[:, None] != 0, t.e))
+
+
+@Formula
+def merge(options: RowOptions, *tensors: Any) -> None:
+    t, sharpness = SimpleNamespace(**dict(zip(MERGE.roles, tensors, strict=True))), options.sharpness
+    live, (rival, tile) = t.target != options.ignore_index, t.peaks.max(-1)
+    top = rival.maximum(t.picked)
+    drop, gap = (t.peaks - top[:, None]).clamp(min=_LOWEST), (t.picked - top) * sharpness
+    fade, own = (drop * sharpness).exp(), gap.exp()
+    others = (t.others * fade).sum(-1)
+    log_total, unit = (own - 1 + others).log1p(), sharpness / (own + others)
+    lse = top * sharpness + log_total
+    hard = options.sign * _or_one(t.class_weight) / _or_one(t.mass)
+    z_scale = options.z_scale / _or_one(t.live_rows)
+    soft = 2 * z_scale * lse if options.regularised else torch.zeros_like(lse)
+    factor, own_term = (hard + soft) * unit, (soft * own - hard * others) * unit
+    loss = hard * (log_total - gap) + soft * lse / 2
+    statistics = torch.stack([top, factor, own_term, torch.zeros_like(top)], -1)
+    write_rows(live, (t.loss, loss), (t.statistics, statistics), (t.lse, lse))
+    if t.entropy is not None:
+        below = (t.depths * fade + weighted(t.others * fade, drop)).sum(-1)
+        depth = (weighted(own, gap) / sharpness + below) * unit
+        write_rows(live, (t.entropy, log_total - depth), (t.spread, torch.stack([depth, unit], -1)))
+    if t.prediction is not None:
+        first = t.columns.gather(-1, tile[:, None])[:, 0].long()
+        wins = (t.picked > rival) | ((t.picked == rival) & (t.target < first))
+        t.prediction.copy_(t.target.where(wins, first).where(live, NO_PREDICTION))
+    if t.mean_logits is not None:
+        write_rows(live, (t.mean_logits, t.means.sum(-1) * sharpness))
+    if t.log_sum_sq_probs is not None:
+        write_rows(
+            live, (t.log_sum_sq_probs, (own * own + (t.squares * fade**2).sum(-1)).log() - 2 * log_total)
+        )
+    if t.reference is not None:
+        largest, bits = top if options.regularised else rival, sharpness / math.log(2)
+        strays = (largest - t.reference) * bits > REACH
+        reference = largest.where(strays, t.reference)
+        if options.capped:
+            own_term = own_term * (1 - (t.picked / options.softcap).square())
+        factor = factor.where(factor != 0, own_term * 2.0**-60) * ((reference - top) * bits + DROP).exp2()
+        entry = (own_term / factor).where(factor.abs() > TINY, 0.0).bfloat16().float()
+        factor = (own_term / entry).where(entry.abs() > TINY, factor)
+        write_rows(
+            live,
+            (t.is_stray, strays.float()),
+            (t.safe_reference, reference),
+            (t.factor, factor),
+            (t.entry, entry),
+        )
+
+
+@Formula
+def differentiate(
+    options: RowOptions,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    first: Tensor,
+    *rest: Any,
+) -> None:
+    rows.backward.function(options, sum_of_products((x, weight), bias=bias), target, first, None, *rest)
+
+
+def _or_one(number: Tensor | None) -> Any:
+    return 1.0 if number is None else number
