@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from bench import report, stored
-from bench.cases import RACES
+from bench.cases import OTHER_RACES, RACES
 from bench.contenders import CONTENDERS, OURS, installed, is_ours
 from bench.schedule import run_races
 
@@ -22,6 +22,9 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--op", nargs="+", choices=ops, default=ops, help="default: all")
     parser.add_argument("--against", nargs="*", choices=others, help="default: all that are installed")
+    parser.add_argument(
+        "--other-models", action="store_true", help="race the loss and the MLP of eight other models instead"
+    )
     parser.add_argument("--json", type=Path, default=Path("bench.json"), help="default: %(default)s")
     parser.add_argument("--repeats", type=int, default=31, help="default: %(default)s")
     parser.add_argument(
@@ -44,12 +47,13 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--repeats must be at least {MIN_REPEATS}; got {args.repeats}")
     if missing := set(args.against or ()) - set(installed()):
         parser.error(f"--against names what is not installed: {', '.join(sorted(missing))}")
+    if not (races := [race for race in (OTHER_RACES if args.other_models else RACES) if race.op in args.op]):
+        parser.error("--other-models needs an --op of fused_linear_cross_entropy or gated_mlp")
     report.check_destination(parser, args.json)
     if not torch.cuda.is_available():
         parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
 
     names = installed() if args.against is None else [OURS, *dict.fromkeys(args.against)]
-    races = [race for race in RACES if race.op in args.op]
     results = report.describe_run(args.repeats)
     for progress in run_races(races, names, args.workers, args.repeats):
         results |= progress

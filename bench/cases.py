@@ -16,15 +16,16 @@ FP16_LOSS_SCALE = 2.0**13  # As in training. Without one, a mean's gradient is b
 class Race(NamedTuple):
     op: str
     shape: Shape
-    # Input-sized tensors that forward plus backward must read or write. A fused loss has its bare matrix
-    # products here, and tokens, hidden size and vocabulary as its shape.
+    # Input-sized tensors that forward plus backward must read or write. An op with products has their number
+    # here, and as its shape the tokens, the hidden size, and the vocabulary or the inner size.
     passes: int
     rivals: tuple[str, ...] | None = None  # All that take part beside cutekernels, if not everyone.
     dtype: torch.dtype = torch.bfloat16
 
     @property
     def case(self) -> Case:
-        case = typical_case(OPS_BY_NAME[self.op], self.shape, self.dtype)
+        options = {"joined": True} if self.op == "gated_mlp" else {}  # The peers' best form.
+        case = typical_case(OPS_BY_NAME[self.op], self.shape, self.dtype, options)
         scaled = self.dtype == torch.float16 and case.op.unreduced != {}  # A mean by default.
         return dataclasses.replace(case, loss_scale=FP16_LOSS_SCALE) if scaled else case
 
@@ -52,6 +53,8 @@ _FUSED = (
     Race("fused_linear_jsd", (4096, 4096, 128256), 4),
 )
 
+_MLP_PRODUCTS = 6
+
 RACES = (
     *(Race("rms_norm", shape, 5) for shape in _RMS_NORM_SHAPES),
     Race("fused_add_rms_norm", (16384, 4096), 8),
@@ -73,9 +76,34 @@ RACES = (
         race._replace(shape=(65536, *race.shape[1:]), rivals=("torch.compile", "liger-sm90", "quack"))
         for race in _FUSED
     ),
+    *(
+        Race("gated_mlp", (8192, *sizes), _MLP_PRODUCTS)
+        for sizes in ((1024, 3072), (2048, 8192), (4096, 12288))
+    ),
+)
+
+_OTHER_MODELS = {  # Tokens, hidden size, inner size and vocabulary.
+    "Qwen2.5-0.5B": (12345, 896, 4864, 151936),
+    "Gemma-3-1B": (7001, 1152, 6912, 262144),
+    "Qwen2.5-1.5B": (9999, 1536, 8960, 151936),
+    "Gemma-3-4B": (5555, 2560, 10240, 262208),
+    "Phi-3-mini": (6200, 3072, 8192, 32064),
+    "Qwen2.5-7B": (4321, 3584, 18944, 152064),
+    "Mistral-Nemo": (2777, 5120, 14336, 131072),
+    "Llama-3.1-70B": (3500, 8192, 28672, 128256),
+}
+OTHER_RACES = tuple(
+    Race(op, (tokens, hidden, width), products, ("torch.compile", "quack"))
+    for tokens, hidden, inner, classes in _OTHER_MODELS.values()
+    for op, width, products in (
+        ("fused_linear_cross_entropy", classes, 3),
+        ("gated_mlp", inner, _MLP_PRODUCTS),
+    )
 )
 
 # The cases of the chart and of the overall mean: those for which some peer has a kernel of its own.
-HEADLINE = {(race.op, race.shape) for race in RACES if race.rivals is None and race.op != "qk_norm"}
+HEADLINE = {
+    (race.op, race.shape) for race in RACES if race.rivals is None and race.op not in ("qk_norm", "gated_mlp")
+}
 
 HOST_RACE = Race("rms_norm", (8, 4096), 5)

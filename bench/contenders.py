@@ -24,6 +24,7 @@ class Contender(NamedTuple):
     load: Callable[[], Ops]
     backend: str | None = None  # Of cutekernels; None for a peer.
     effort: int = 0  # Its claim on the workers beyond one each, by how long it takes to compile.
+    interleaved: str = ""  # An argument whose two halves it takes in alternate rows.
 
 
 def _cutekernels() -> Ops:
@@ -86,7 +87,12 @@ def _eager() -> Ops:
         half = q.shape[-1] // 2
         return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
 
+    def gated_mlp(input: Tensor, gate_up_weight: Tensor, down_weight: Tensor, joined: bool) -> Tensor:
+        gate, up = F.linear(input, gate_up_weight).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, down_weight)
+
     return _eager_losses() | {
+        "gated_mlp": gated_mlp,
         "rms_norm": rms_norm,
         "fused_add_rms_norm": fused_add_rms_norm,
         "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
@@ -137,7 +143,10 @@ def _quack() -> Ops:
     from quack.rmsnorm import rmsnorm
     from quack.softmax import softmax
 
+    from bench.quack_mlp import gated_mlp
+
     return {
+        "gated_mlp": gated_mlp,
         "rms_norm": rmsnorm,
         "fused_add_rms_norm": functools.partial(rmsnorm, prenorm=True),
         "softmax": softmax,
@@ -184,7 +193,7 @@ CONTENDERS = {
     "liger-triton": Contender("liger_kernel", functools.partial(_liger, "nvidia-triton"), effort=1),
     "liger-cutedsl": Contender("liger_kernel", functools.partial(_liger, "nvidia-cutedsl"), effort=2),
     "liger-sm90": Contender("liger_kernel", _liger_hopper, effort=1),
-    "quack": Contender("quack", _quack, effort=2),
+    "quack": Contender("quack", _quack, effort=2, interleaved="gate_up_weight"),
     "cut-cross-entropy": Contender("cut_cross_entropy", _cut_cross_entropy),
 }
 

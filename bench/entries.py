@@ -28,6 +28,9 @@ class Entry:
         self.arguments = {
             name: value for name, value in self.case.arguments("cuda").items() if value is not None
         }
+        self.interleaved = CONTENDERS[name].interleaved
+        if (halves := self.arguments.get(self.interleaved)) is not None:
+            halves.data = halves.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
         self.inputs = trainable(self.arguments)
         shapes = self.case.op.function(**self.case.arguments("meta"))
         self.upstream = list(self.case.upstream(named_outputs(self.case, shapes), "cuda").values())
@@ -58,6 +61,8 @@ class Entry:
         results = named_outputs(self.case, outputs)
         results |= {f"d{name}": gradient for name, gradient in zip(self.inputs, gradients, strict=True)}
         results = {name: result.detach().clone() for name, result in results.items()}  # One may be an input.
+        if (rows := results.get(name := f"d{self.interleaved}")) is not None:
+            results[name] = torch.cat([rows[0::2], rows[1::2]])
         self.restore()
         check_results(self.case, self.arguments, self.upstream, results)
 
@@ -71,7 +76,7 @@ def warm_up(name: str, race: Race) -> bool:
     if not takes_part(name, race):
         return False
     # All workers share the GPU's memory, and only torch.compile builds a kernel for each row count.
-    if name != "torch.compile" and race.op in {op.name for op in LOSSES}:
+    if name != "torch.compile" and race.op in {"gated_mlp", *(op.name for op in LOSSES)}:
         race = race._replace(shape=(WARM_UP_ROWS, *race.shape[1:]))
     entry = Entry(name, race)
     with entry.selected():
@@ -111,7 +116,32 @@ def time_products(race: Race) -> float:
     return device_microseconds(products, FUSED_REPEATS)
 
 
+def time_mlp_products(race: Race, repeats: int) -> float:
+    """Gate and up are one product, and so is each of their gradients."""
+    tokens, hidden, inner = race.shape
+    x, pre, activation, gate_up, down = (
+        torch.randn(shape, dtype=race.case.dtype, device="cuda")
+        for shape in (
+            (tokens, hidden),
+            (tokens, 2 * inner),
+            (tokens, inner),
+            (2 * inner, hidden),
+            (hidden, inner),
+        )
+    )
+    factors = (x, gate_up.T), (activation, down.T), (x, down), (x.T, activation), (pre, gate_up), (pre.T, x)
+
+    def products() -> None:
+        for a, b in factors:
+            torch.mm(a, b)
+
+    products()
+    return device_microseconds(products, repeats)
+
+
 def time_floor(race: Race, repeats: int) -> float:
+    if race.op == "gated_mlp":
+        return time_mlp_products(race, repeats)
     if race.case.op.is_fused_linear:
         return time_products(race)
     source = torch.randn(race.passes * race.elements // 2, dtype=race.case.dtype, device="cuda")

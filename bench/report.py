@@ -23,6 +23,7 @@ _GROUPS = {
     "Layer ops": [op.name for op in LAYER_OPS],
     "Losses": [op.name for op in LOSSES if not op.is_fused_linear],
     "Fused linear losses": [op.name for op in LOSSES if op.is_fused_linear],
+    "Gated MLPs": ["gated_mlp"],
 }
 
 Report = dict[str, Any]
@@ -77,9 +78,9 @@ def show(report: Report) -> None:
         if races := [race for race in report["races"] if race["op"] in ops]:
             console.print(f"\n{group}: forward plus backward, as a multiple of the floor")
             console.print(_device_table(races))
-    if fused := [race for race in report["races"] if race["op"] in _GROUPS["Fused linear losses"]]:
-        console.print("Their extra peak memory in MiB, gradients included")
-        console.print(_memory_table(fused))
+            if group == "Fused linear losses":
+                console.print("Their extra peak memory in MiB, gradients included")
+                console.print(_memory_table(races))
     host = table("host µs per call", "forward", "forward plus backward", "the same on one thread")
     for name, times in report.get("host", {}).items():
         host.add_row(name, *(f"{time:.1f}" for time in times.values()))

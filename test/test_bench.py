@@ -30,7 +30,8 @@ def test_the_documented_figures_are_those_of_the_stored_report(capsys):
     assert main(["--show", str(DOCS / "h200.json")]) == 0
     assert main(["--show", str(DOCS / "h200-fused.json")]) == 0
     assert heads.main(["--show", str(DOCS / "h200-heads.json")]) == 0
-    assert step_command.main(["--show", str(DOCS / "h200-step.json")]) == 0
+    assert main(["--show", str(DOCS / "h100-products.json")]) == 0
+    assert step_command.main(["--show", str(DOCS / "h100-step.json")]) == 0
     figures = (DOCS / "speed.md").read_text().partition("## Method")[0]
     assert cells(capsys.readouterr().out) == cells(figures)
 
@@ -41,8 +42,9 @@ def test_the_documented_count_is_that_of_the_stored_sweep(capsys):
     assert count in (DOCS / "speed.md").read_text()
 
 
-def test_the_stored_reports_are_of_one_card():
-    assert {json.loads(path.read_text())["card"] for path in DOCS.glob("h200*.json")} == {"NVIDIA H200"}
+@pytest.mark.parametrize(("name", "card"), [("h100", "NVIDIA H100 80GB HBM3"), ("h200", "NVIDIA H200")])
+def test_the_stored_reports_are_of_the_card_in_their_name(name, card):
+    assert {json.loads(path.read_text())["card"] for path in DOCS.glob(f"{name}*.json")} == {card}
 
 
 @pytest.fixture
@@ -120,6 +122,8 @@ def test_the_eager_peer_computes_the_same_op(race):
     case = Case(op, op.shape(1, 16), NATIVE, torch.float32)
     if race.op in [loss.name for loss in LOSSES]:
         case = dataclasses.replace(race.case, shape=(1100, 16), dtype=torch.float32, hidden=8)
+    if op.is_projection:
+        case = dataclasses.replace(race.case, shape=(3, 16), dtype=torch.float32, hidden=8)
     arguments = {name: value for name, value in case.arguments("cpu").items() if value is not None}
     outputs, expected = named_outputs(case, ops_of("eager")[race.op](**arguments)), expect(case, "cpu")
     for name, output in outputs.items():

@@ -58,30 +58,30 @@ def main(argv: list[str] | None = None) -> int:
 
     results: report.Report = report.describe_run(args.steps) | {"steps": []}
     results["versions"]["transformers"] = importlib.metadata.version("transformers")
-    for model in dict.fromkeys(args.model or possible):
-        for entry in _run(model, list(dict.fromkeys(args.only or installed)), args.steps):
-            results["steps"].append(entry)
-            args.json.write_text(json.dumps(results, indent=1) + "\n")
+    models, names = (list(dict.fromkeys(each)) for each in (args.model or possible, args.only or installed))
+    for entry in _run(models, names, args.steps):
+        results["steps"].append(entry)
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
     show(results)
     return int(any("error" in each and "cutekernels" in each["contender"] for each in results["steps"]))
 
 
-def _run(model: str, names: Sequence[str], steps: int) -> Iterator[dict[str, Any]]:
-    """All fill the disk caches at once. Each is then timed alone, in a new process."""
+def _run(models: Sequence[str], names: Sequence[str], steps: int) -> Iterator[dict[str, Any]]:
+    """All contenders fill the disk caches at once. Each entry is then timed alone, in a new process."""
     with contextlib.ExitStack() as stack:
 
         def process() -> ProcessPoolExecutor:
             spawn = multiprocessing.get_context("spawn")
             return stack.enter_context(ProcessPoolExecutor(1, spawn, end_with_parent))
 
-        warming, timing = ([process() for _ in names] for _ in range(2))
-        started = [each.submit(training.load_libraries) for each in timing]
-        for each, name in zip(warming, names, strict=True):
-            started.append(each.submit(attempt, training.warm_up, name, model))
+        warming = {name: process() for name in names}
+        timing = {(model, name): process() for model in models for name in names}
+        started = [each.submit(training.load_libraries) for each in timing.values()]
+        started += [warming[name].submit(attempt, training.warm_up, name, model) for model, name in timing]
         wait(started)
-        for each in warming:
+        for each in warming.values():
             each.shutdown()
-        for each, name in track(list(zip(timing, names, strict=True)), f"timing {model}", transient=True):
+        for (model, name), each in track(list(timing.items()), "timing", transient=True):
             found = attempt(each.submit(attempt, training.measure, name, model, steps).result)
             each.shutdown()
             yield {"model": model, "contender": name} | (

@@ -1,6 +1,7 @@
 """One contender training one model, in a process of its own: Liger changes transformers for good."""
 
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -53,6 +54,7 @@ MODELS |= {
 
 
 def _compile_layers(model: Any) -> None:
+    torch.compiler.reset()  # The process that fills the caches goes through all the models.
     for layer in model.model.layers:
         layer.compile(fullgraph=True, dynamic=False)
 
@@ -134,6 +136,8 @@ def warm_up(name: str, model: str) -> None:
     """Fill the disk caches. All layers have the same kernels, and all contenders share the GPU's memory."""
     if name != "eager":
         stepper(name, MODELS[model] | {"num_hidden_layers": 2}, "cuda", (BATCH, LENGTH), updates=False)()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def load_libraries() -> None:
