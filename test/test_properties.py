@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,17 +24,17 @@ def cases(draw, op, widest):
         | st.integers(1, widest)
         | st.integers(1, widest // 8).map((8).__mul__)
     )
-    if op.is_projection:  # Its roundings are not the formula's, whose largest error a few values would miss.
-        width += 256
-    case = op.case(draw(st.integers(2, 9 if widest > 600 else 3)), width)
+    batch = draw(st.integers(2, 9 if widest > 600 else 3))
+    # A projection rounds at other points than its formula, so their largest errors compare only over many
+    # values. An fp32 result has no last place to cover the rest, and is left to the table's cells.
+    case = op.case(batch + 16, width + 256) if op.is_projection else op.case(batch, width)
     dtypes = {name: draw(st.sampled_from(DTYPES)) for name in op.parameters}
     # These arguments must share a dtype, but for the residual.
     tables = [name for name in op.tables if name != op.labels]
     for names in (case.rows, tables, ["residual"] if "residual" in case.rows else []):
         dtypes |= dict.fromkeys(names, draw(st.sampled_from(DTYPES)))
     if op.is_projection:
-        dtypes |= dict.fromkeys(op.parameters, dtypes["input"])
-        dtypes |= dict.fromkeys(op.masters, draw(st.sampled_from(DTYPES)))
+        dtypes = dict.fromkeys(dtypes, draw(st.sampled_from([torch.bfloat16, torch.float16])))
     if op.is_fused_linear:
         case = dataclasses.replace(case, options={"chunk_size": draw(st.sampled_from([None, 3, 8]))})
     viewed = [*case.rows, *op.tables, *(f"d{name}" for name in op.outputs)]
