@@ -163,10 +163,8 @@ def _tuning_problems(stored: tuning.Stored) -> Iterator[Problem]:
 def _users_of(kernel: str) -> set[str]:
     """The names that calls of a kernel's family are recorded under."""
     family = kernel.partition(".")[0]
-    heads, gates = (
-        ("fused_linear_cross_entropy", "fused_linear_logprob"),
-        ["gated_mlp.swiglu", "gated_mlp.geglu"],
-    )
+    heads = ["fused_linear_cross_entropy", "fused_linear_logprob"]
+    gates = ["gated_mlp.swiglu", "gated_mlp.geglu"]
     fused = {
         "cross_entropy": [f"{head}.loss" for head in heads],
         "linear_loss": [f"{head}.{task}" for head in heads for task in ("measure", "loss")],

@@ -76,11 +76,9 @@ class Pass(NamedTuple):
         self.ready(kernel, options, **named)()
 
     def do(self, function: Callable[..., object], *tensors: Any) -> None:
-        """Work that is PyTorch's on every backend, and has no record."""
-        if self.script is None:
-            function(*tensors)
-        else:
-            self.script.add(lambda real: function(*real), tensors)
+        """A script's step that is PyTorch's on every backend, and has no record."""
+        assert self.script is not None
+        self.script.add(lambda real: function(*real), tensors)
 
 
 class CompositeOp(Op):

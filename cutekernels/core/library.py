@@ -64,9 +64,8 @@ class LibraryDoor:
         return tuple(next(present) if need else None for need in needs)
 
     def _define(self, name: str, task: Task, extras: list[str]) -> "_LibraryOp":
-        return (_VariadicOp if self._op.is_variadic else _LibraryOp)(
-            name, task, extras + self._choice_arguments
-        )
+        kind = _ListOp if self._op.is_variadic else _LibraryOp
+        return kind(name, task, extras + self._choice_arguments)
 
     def _define_pass(
         self, name: str, task: Task, extras: list[str], allocate: Callable[..., Tensors]
@@ -147,12 +146,11 @@ class _LibraryOp:
 
     def _declarations(self, task: Task) -> tuple[list[str], str]:
         """Of the inputs after the first, and of the outputs. PyTorch takes None for an absent output."""
-        return [
-            f"Tensor? {name}" for name in task.inputs[1:]
-        ], f"({', '.join('Tensor' for _ in task.outputs)})"
+        inputs = [f"Tensor? {name}" for name in task.inputs[1:]]
+        return inputs, f"({', '.join('Tensor' for _ in task.outputs)})"
 
 
-class _VariadicOp(_LibraryOp):
+class _ListOp(_LibraryOp):
     """PyTorch has the inputs after the first in one list, and the outputs that are present in another."""
 
     def call(self, *args: Any) -> Tensors:

@@ -54,11 +54,11 @@ class Task:
         self, tensors: Sequence[Any], request: Request, options: Any, device: torch.device | None = None
     ) -> Route:
         """With a `device`, the tensors are meta ones that stand for tensors there."""
-        signature = self._signature(tensors, options, device or tensors[0].device)
-        if dry := _rehearsing(signature):
-            call = self._resolve(request, signature._replace(device=dry.device), dry.arch)
+        device, arch, dry = _place(device or tensors[0].device)
+        signature = self._signature(tensors, options, device)
+        call = self._resolve(request, signature, arch)
+        if dry:
             return _RehearsedRoute(request, options, call, Counter(), dry.calls.append)
-        call = self._resolve(request, signature, arch_of(signature.device))
         if call.fallbacks:
             announce(call, request.strict)  # Ahead of the build, so that a strict refusal compiles nothing.
         launch = self._implementation(call.backend).build(call.plan, signature)
@@ -69,9 +69,8 @@ class Task:
 
         Nothing is signalled: an op asks in order to choose its form, and then calls only what was offered.
         """
-        signature, arch = self._signature(tensors, options, device), arch_of(device)
-        if dry := _rehearsing(signature):
-            signature, arch = signature._replace(device=dry.device), dry.arch
+        device, arch, _ = _place(device)
+        signature = self._signature(tensors, options, device)
         if request.chain[0] != CUTEDSL or backends.refusal(CUTEDSL, signature, arch):
             return None
         return self._implementation(CUTEDSL).plan(signature, planning.arch or arch)
@@ -116,5 +115,8 @@ class Task:
         )
 
 
-def _rehearsing(signature: Signature) -> Rehearsal | None:
-    return rehearsal.get() if signature.device.type == "meta" else None
+def _place(device: torch.device) -> tuple[torch.device, Arch | None, Rehearsal | None]:
+    """Where a call is planned to run. In a rehearsal, the meta device stands for the rehearsal's."""
+    if device.type == "meta" and (dry := rehearsal.get()):
+        return dry.device, dry.arch, dry
+    return device, arch_of(device), None

@@ -56,15 +56,17 @@ def _task(op: str, phase: str, form: str | None) -> Task:
 
 class _Implementation:
     def plan(self, signature: Signature, arch: Arch | None) -> Product:
-        return Product(accumulates=signature.options[0], why=signature.options[2])
+        adds, _, why = signature.options
+        return Product(accumulates=adds, why=why)
 
     def build(self, plan: Product, signature: Signature) -> Launcher:
+        adds, scale, _ = signature.options
         factors, out = signature.tensors["a"].dtype, signature.tensors["out"].dtype
         # Most CPUs are far slower in 16 bits.
         is_direct = signature.device.type == "cuda" and (
             out == factors or (out == torch.float32 and _has_fp32_output(signature, factors))
         )
-        return functools.partial(_direct if is_direct else _widened, *signature.options[:2])
+        return functools.partial(_direct if is_direct else _widened, adds, scale)
 
 
 PRODUCT = _Implementation()

@@ -34,7 +34,7 @@ class Children(NamedTuple):
         return next((child for child in self.all if child.name == name), Child())
 
 
-class Refusal(NamedTuple):
+class Omission(NamedTuple):
     """A child that a part leaves as it is."""
 
     part: str

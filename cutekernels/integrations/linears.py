@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cutekernels.integrations import adapters
-from cutekernels.integrations.children import Child, Children, Refusal
+from cutekernels.integrations.children import Child, Children, Omission
 from cutekernels.integrations.classes import Promise
 from cutekernels.integrations.drafts import Draft
 from cutekernels.integrations.fusions import Site, gate_op
@@ -30,7 +30,7 @@ _FUSIONS = re.compile(r"fusions\.(gated_mlp|project|adapt|adapt_one)")
 _UNCERTAIN = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-def gated_mlps(draft: Draft, children: Children) -> Iterator[Promise | Refusal]:
+def gated_mlps(draft: Draft, children: Children) -> Iterator[Promise | Omission]:
     for before, after in _MLPS.items():
         for match in draft.find(before):
             members = [children.of(match[name]) for name in ("GATE", "UP", "DOWN") if name in match]
@@ -38,7 +38,7 @@ def gated_mlps(draft: Draft, children: Children) -> Iterator[Promise | Refusal]:
             variables = [match[name] for name in ("X", "H", "A") if name in match]
             if not op or not all(isinstance(each, ast.Name) for each in variables):
                 continue
-            yield from (Refusal("mlp", each.name, each.problem) for each in members if each.problem)
+            yield from (Omission("mlp", each.name, each.problem) for each in members if each.problem)
             if all(each.is_plain for each in members):
                 match.replace(after.format(op=op, site=_site(draft, children, members)))
                 fuses = not any(each.problem for each in members)
@@ -46,14 +46,14 @@ def gated_mlps(draft: Draft, children: Children) -> Iterator[Promise | Refusal]:
                 yield from _lora_promise(members, "gated_mlp" if fuses else "linear")
 
 
-def attention_inputs(draft: Draft, children: Children) -> Iterator[Promise | Refusal]:
+def attention_inputs(draft: Draft, children: Children) -> Iterator[Promise | Omission]:
     def attends(child: Child) -> bool:
         return child.projects and bool(_ATTENDS.fullmatch(child.name))
 
     for group in _groups(draft, children, attends):
         for child in group.members:
             if child.problem or not (child.is_plain or child.is_adapted):
-                yield Refusal("projections", child.name, child.problem or adapters.OWN_PRODUCT)
+                yield Omission("projections", child.name, child.problem or adapters.OWN_PRODUCT)
     for group in _groups(draft, children, lambda child: attends(child) and child.is_plain):
         _hoist(draft, children, group, "project")
         if sum(child.problem is None for child in group.members) > 1:

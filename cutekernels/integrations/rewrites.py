@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from cutekernels.integrations import drafts, linears, rotations
-from cutekernels.integrations.children import Children, Refusal, children_of
+from cutekernels.integrations.children import Children, Omission, children_of
 from cutekernels.integrations.classes import Change, Promise, UnsafeError, while_patched
 from cutekernels.integrations.drafts import Draft, Match
 from cutekernels.integrations.fusions import gate_op
@@ -120,7 +120,7 @@ def _are_variables(match: Match, *names: str) -> bool:
 
 class _Rule(NamedTuple):
     part: str
-    apply: Callable[[Draft, Children], Iterator[Promise | Refusal]]
+    apply: Callable[[Draft, Children], Iterator[Promise | Omission]]
 
 
 # In the order in which they are applied. Each takes what the earlier ones have left.
@@ -144,10 +144,9 @@ class Rewrite(Change):
 
     @classmethod
     def revived(cls, module: Module, stock: Any, name: str) -> Change:
-        rules = {
-            *name.split("+"),
-            *(["mlp"] if "gated_mlp" in name else []),
-        }  # For a layer that was quantised since.
+        rules = set(name.split("+"))
+        if "gated_mlp" in name:
+            rules.add("mlp")  # For a layer that was quantised since.
         change, _ = _rewrite(stock.forward, frozenset(rules), children_of(module, style_of, "lora" in rules))
         if change is None:
             raise UnsafeError("no rule fits")
@@ -166,7 +165,7 @@ class Activation(Change):
 
 def find_rewrite(
     module: Module, stock: Any, parts: Collection[str], norm_style: Callable[[Module], NormStyle | None]
-) -> tuple[Rewrite | None, list[Refusal]]:
+) -> tuple[Rewrite | None, list[Omission]]:
     """The rewrite for these parts, if any rule fits, and what they leave alone. "" names the module itself.
 
     Raises UnsafeError if the forward pass cannot be rewritten at all.
@@ -176,22 +175,24 @@ def find_rewrite(
 
 
 @remembered
-def _rewrite(forward: Any, rules: frozenset[str], children: Children) -> tuple[Rewrite | None, list[Refusal]]:
+def _rewrite(
+    forward: Any, rules: frozenset[str], children: Children
+) -> tuple[Rewrite | None, list[Omission]]:
     """A rule that fails halfway spoils its draft, so the others start again without it."""
-    draft, refusals = Draft(forward), list[Refusal]()
+    draft, omissions = Draft(forward), list[Omission]()
     promises: dict[str, list[Promise]] = {}
     for name, rule in _RULES.items():
         try:
             found = list(rule.apply(draft, children)) if name in rules else []
         except UnsafeError as error:
-            change, refusals = _rewrite(forward, rules - {name}, children)
-            return change, [*refusals, Refusal(rule.part, "", str(error))]
-        refusals += [each for each in found if isinstance(each, Refusal)]
+            change, omissions = _rewrite(forward, rules - {name}, children)
+            return change, [*omissions, Omission(rule.part, "", str(error))]
+        omissions += [each for each in found if isinstance(each, Omission)]
         promises[name] = [each for each in found if isinstance(each, Promise)]
     if not (distinct := tuple(dict.fromkeys(promise for found in promises.values() for promise in found))):
-        return None, refusals
+        return None, omissions
     fused = linears.fused_children(draft, children)
     names = [
         name for name, found in promises.items() if found or (name == "lora" and children.lora and fused)
     ]
-    return Rewrite("+".join(names), distinct, draft.source, tuple(draft.constants), fused), refusals
+    return Rewrite("+".join(names), distinct, draft.source, tuple(draft.constants), fused), omissions

@@ -101,13 +101,13 @@ class Survey:
             return getattr(self.changes.get(child), "style", None)
 
         try:
-            change, refusals = rewrites.find_rewrite(module, stock, self._parts, style)
+            change, omissions = rewrites.find_rewrite(module, stock, self._parts, style)
         except UnsafeError as error:
             self._skip(_plain_part(module), module, str(error))
             return
         if change is not None:
             self.changes[module] = change
-        for part, child, reason in refusals:
+        for part, child, reason in omissions:
             if reason != adapters.UNASKED:
                 self._skip(part, module.get_submodule(child), reason)
 

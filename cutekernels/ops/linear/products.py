@@ -2,7 +2,8 @@
 
 All the adapters' `a` are stacked, so one product reads the input for all of them. Each output and the
 input's gradient is a sum of products, which accumulate where the sum lies. The adapters' terms come first:
-a thin product is as slow as memory, and so should only write, while a main one hides its reading.
+a thin product is as slow as memory, and so should only write, while a main one hides its reading. The
+exception is a main product with a bias.
 """
 
 import functools
@@ -95,11 +96,7 @@ class Products:
     def project(self, name: str, x: Tensor, outputs: Tensors) -> None:
         """After `reduce`. The main products are recorded under `name`."""
         for index, ((weight, bias, _), output) in enumerate(zip(self._projections, outputs, strict=True)):
-            terms = [
-                _Term(self._thin, self._low[:, each.ranks], each.b.t())
-                for each in self._adapters
-                if each.owner == index
-            ]
+            terms = [_Term(self._thin, self._low[:, each.ranks], each.b.t()) for each in self._owned(index)]
             if weight is not None:
                 # cuBLAS adds a bias in another way than a sum, and a new adapter must change no bit.
                 place = len(terms) if bias is None else 0
@@ -109,7 +106,7 @@ class Products:
     def factors(self, index: int) -> tuple[Any, ...]:
         """For a GEMM of ours, after `reduce`: a projection's weight and bias, and its adapters' one term."""
         weight, bias, _ = self._projections[index]
-        own = [each for each in self._adapters if each.owner == index]
+        own = self._owned(index)
         low = self._side_by_side([self._low[:, each.ranks] for each in own])
         b = self._side_by_side([each.b for each in own])
         return self._factor(weight), None if bias is None else self._factor(bias), low, b
@@ -175,6 +172,9 @@ class Products:
     @property
     def _drops(self) -> bool:
         return any(each.given.mask is not None for each in self._adapters)
+
+    def _owned(self, index: int) -> list[_Adapter]:
+        return [each for each in self._adapters if each.owner == index]
 
     def _reads(self, low: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         """For each reading of the input: its rows of the stack, its columns of `low`, and its mask."""

@@ -114,10 +114,8 @@ def fused_linear_logprob(
     """
     names = tuple(outputs) if isinstance(outputs, list) else outputs
     settings = (ignore_index, temperature, softcap, validate, return_entropy, names)
-    inputs, layer = (
-        (input, weight, bias, target, None),
-        (logit_scale, batch_invariant, chunk_size, *context(input)),
-    )
+    inputs = (input, weight, bias, target, None)
+    layer = (logit_scale, batch_invariant, chunk_size, *context(input))
     results = _LOGPROB.run(inputs, (settings, ALONE, *layer), skip_ignored)
     return with_entropy(results) if outputs is None else as_outputs(results, target)
 

@@ -25,7 +25,7 @@ from cutekernels.ops.linear_loss.op import Schedule, early_gradients
 MEASURE, MERGE, DIFFERENTIATE = (
     Kernel(__package__, each) for each in (operands.MEASURE, operands.MERGE, operands.DIFFERENTIATE)
 )
-_MAX_TILES = 4096  # Of a row, whose partials one block merges.
+_MAX_TILES = 4096  # Of a row, whose partials one block merges. It is the widest row of `STREAMING_MANY`.
 _CHUNKS_AT_ONCE = 4  # Where no logits are stored. Their partials would take at most a tenth of their memory.
 # Each optional partial, with the result that needs it.
 _PARTIALS = {
