@@ -41,6 +41,7 @@ class Pass(NamedTuple):
     form: str | None = None
     script: Script | None = None  # Collects the steps, if the pass runs on meta tensors to be replayed.
     why: str = ""  # It has the library form, where CuTe DSL was asked for and has an epilogue form.
+    plan: Any = None  # Of the GEMM that was offered, in the epilogue form.
 
     def task(self, name: str) -> "Pass":
         """The same pass, whose tasks are recorded under this name within the op's."""
@@ -59,7 +60,7 @@ class Pass(NamedTuple):
             return self._replace(why=offer.detail)
         if offer.slower and not insists:
             return self._replace(why=TUNED_AWAY)
-        return self._replace(form=EPILOGUE)
+        return self._replace(form=EPILOGUE, plan=offer)
 
     def ready(self, kernel: Kernel, options: Any, /, **named: Any) -> Callable[[], None]:
         """Route a kernel, which raises a strict refusal, and return the function that runs it."""
@@ -93,12 +94,16 @@ class CompositeOp(Op):
     @abc.abstractmethod
     def backward(self, run: Pass, options: Any, tensors: Any) -> None: ...
 
+    def choose_form(self, run: Pass, options: Any, tensors: Any) -> Pass:
+        """The pass in the form that it takes. It is asked once for calls that `describe` alike."""
+        return run
+
     def input_gradients(self, needs: Sequence[bool], outputs: Tensors) -> Tensors:
         """The inputs that can get a gradient come first."""
         return *outputs, *(None for _ in needs[len(outputs) :])
 
     def _task(self, phase: str, operands: Any) -> Any:
-        return _WholePass(self.name, phase, self.form, getattr(self, phase), *operands)
+        return _WholePass(self, phase, *operands)
 
 
 _kernel_task = functools.cache(kernel_task)
@@ -114,17 +119,16 @@ class _Route(NamedTuple):
 class _WholePass:
     """Stands in for the dispatcher's Task, and leaves the routing to each task that it runs."""
 
-    op: str
+    op: CompositeOp
     phase: str
-    form: str | None
-    function: Callable[[Pass, Any, Any], None]
     inputs: Sequence[str]
     outputs: Sequence[str]
 
     def new_route(self, tensors: Tensors, request: Request, options: Any) -> _Route:
-        names, run = (*self.inputs, *self.outputs), Pass(self.op, self.phase, request, self.form)
+        op, names, function = self.op, (*self.inputs, *self.outputs), getattr(self.op, self.phase)
 
-        def launch(tensors: Tensors) -> None:
-            self.function(run, options, SimpleNamespace(**dict(zip(names, tensors, strict=True))))
+        def named(tensors: Tensors) -> SimpleNamespace:
+            return SimpleNamespace(**dict(zip(names, tensors, strict=True)))
 
-        return _Route(request, options, launch)
+        run = op.choose_form(Pass(op.name, self.phase, request, op.form), options, named(tensors))
+        return _Route(request, options, lambda tensors: function(run, options, named(tensors)))

@@ -44,7 +44,6 @@ from cutekernels.ops.linear_loss.op import (
     Schedule,
     check_layer,
     context,
-    early_gradients,
     unit_for,
 )
 from cutekernels.ops.scaling import scale
@@ -190,11 +189,19 @@ class _LinearCrossEntropy(LinearLoss):
         logits = memory_for(x, tokens, weight.shape[0], schedule.dtype) if schedule.keeps_logits else None
         return *criterion.allocate(x, schedule.wide), *early, logits
 
+    def choose_form(self, run: Pass, options: _Options, t: Any) -> Pass:
+        """Both passes must ask alike, since the forms keep different `logits`."""
+        offer = epilogue_form.offer(run._replace(phase="forward"), *options, t.weight, t.bias)
+        run = run.in_form(offer, insists=options.schedule.invariant)
+        if options.schedule.invariant and run.form != EPILOGUE:
+            why = run.why or f"that needs {CUTEDSL}, and tensors on a GPU that it supports"
+            raise ValueError(f"batch_invariant=True takes the epilogue form, but {why}")
+        return run
+
     def forward(self, run: Pass, options: _Options, t: Any) -> None:
         (criterion, schedule), target = options, t.target.long().flatten()
         classes = criterion.ranks.classes(len(t.weight))
         check_range("target", target, classes, criterion.rows.ignore_index, criterion.validate)
-        run, plan = _in_form(run, options, t)
         head = Head(t.x, t.weight, t.bias, target == criterion.rows.ignore_index, schedule.dtype)
         divisors = criterion.divisors(target, t.ce_weight, schedule.wide)
         if t.unit is not None:
@@ -205,7 +212,7 @@ class _LinearCrossEntropy(LinearLoss):
         rows = {name: r.view(len(target), *r.shape[t.target.ndim :]) for name, r in results.items()}
         rows |= {"target": target}
         if run.form == EPILOGUE:
-            epilogue_form.measure(run, options, head, t, rows, divisors, plan.width)
+            epilogue_form.measure(run, options, head, t, rows, divisors)
         elif schedule.sliced and head.tokens > schedule.chunk_size:
             _measure_slices(run, options, head, rows | divisors | {"weight": t.ce_weight})
         else:
@@ -232,7 +239,7 @@ class _LinearCrossEntropy(LinearLoss):
     def backward(self, run: Pass, options: _Options, t: Any) -> None:
         if t.dentropy is not None:  # The gradient that was formed early leaves out the entropy's.
             t.early_x = None
-        super().backward(_in_form(run, options, t)[0], options, t)
+        super().backward(run, options, t)
 
     def recompute(self, run: Pass, options: _Options, t: Any, late: Gradients) -> None:
         """Logits are formed again only by products of the shapes that first formed them."""
@@ -255,21 +262,11 @@ class _LinearCrossEntropy(LinearLoss):
             _differentiate_chunks(run, options, head, t, rows, factor)
 
 
-def _in_form(run: Pass, options: _Options, t: Any) -> tuple[Pass, Any]:
-    """With the GEMM's plan. Both passes must ask alike, since the forms keep different `logits`."""
-    offer = epilogue_form.offer(run._replace(phase="forward"), *options, t.weight, t.bias)
-    run = run.in_form(offer, insists=options.schedule.invariant)
-    if options.schedule.invariant and run.form != EPILOGUE:
-        why = run.why or f"that needs {CUTEDSL}, and tensors on a GPU that it supports"
-        raise ValueError(f"batch_invariant=True takes the epilogue form, but {why}")
-    return run, offer
-
-
 def _measure_chunks(
     run: Pass, options: _Options, head: Head, t: Any, rows: dict[str, Tensor], common: dict[str, Any]
 ) -> None:
     """`rows` holds the kernel's operands that have a part for each token, and `common` the others."""
-    criterion, loss, early = options.criterion, run.task("loss"), early_gradients(run, head, t)
+    criterion, loss, early = options.criterion, run.task("loss"), EarlyGradients.of(run, head, t)
     # Whether the loss is differentiated plays no part in this choice, so it has the same bits either way.
     kernel = BOTH if criterion.reduction != "none" and criterion.is_plain else FORWARD
     for tokens, x, logits in head.chunks(options.schedule.chunk_size, t.logits):

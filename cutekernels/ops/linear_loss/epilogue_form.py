@@ -14,18 +14,18 @@ from cutekernels.core.script import temporary
 from cutekernels.core.sizes import ceil_div, round_up
 from cutekernels.dispatch.records import Reason
 from cutekernels.dispatch.signature import Refusal
+from cutekernels.engines.cute.row.tilings import MANY_COLUMNS
 from cutekernels.engines.reference import weighted
 from cutekernels.ops.cross_entropy.criterion import Criterion
 from cutekernels.ops.cross_entropy.operands import RowOptions
 from cutekernels.ops.linear_loss import operands
 from cutekernels.ops.linear_loss.gradients import FactoredGradients, Gradients, LateGradients
 from cutekernels.ops.linear_loss.head import ALL, Head, spans
-from cutekernels.ops.linear_loss.op import Schedule, early_gradients
+from cutekernels.ops.linear_loss.op import Schedule
 
 MEASURE, MERGE, DIFFERENTIATE = (
     Kernel(__package__, each) for each in (operands.MEASURE, operands.MERGE, operands.DIFFERENTIATE)
 )
-_MAX_TILES = 4096  # Of a row, whose partials one block merges. It is the widest row of `STREAMING_MANY`.
 _CHUNKS_AT_ONCE = 4  # Where no logits are stored. Their partials would take at most a tenth of their memory.
 # Each optional partial, with the result that needs it.
 _PARTIALS = {
@@ -54,30 +54,24 @@ def offer(run: Pass, criterion: Criterion, schedule: Schedule, weight: Tensor, b
         return Refusal(Reason.SHAPE, "label smoothing does not fold into the epilogue")
     if criterion.ranks.class_groups:
         return Refusal(Reason.SHAPE, "the classes are sharded")
-    if len(weight) > _MAX_TILES * plan.width:
-        return Refusal(Reason.SHAPE, f"there are more than {_MAX_TILES * plan.width} classes")
+    if len(weight) > (most := MANY_COLUMNS * plan.width):  # One block merges the partials of a row's tiles.
+        return Refusal(Reason.SHAPE, f"there are more than {most} classes")
     if not (schedule.invariant or can_store(schedule.dtype, weight)):
         return Refusal(Reason.DTYPE, "float16 would take one product more")
     return plan
 
 
 def measure(
-    run: Pass,
-    options: Any,
-    head: Head,
-    t: Any,
-    rows: dict[str, Tensor],
-    divisors: dict[str, Tensor],
-    width: int,
+    run: Pass, options: Any, head: Head, t: Any, rows: dict[str, Tensor], divisors: dict[str, Tensor]
 ) -> None:
-    """`rows` holds the target and the results, and `width` is that of the GEMM's tiles."""
+    """`rows` holds the target and the results."""
     (criterion, schedule), target = options, rows["target"]
-    early = early_gradients(run, head, t, FactoredGradients)
+    early = FactoredGradients.of(run, head, t)
     picked = torch.full_like(target, math.nan, dtype=torch.float32)  # It stays NaN for a target out of range.
     rows = rows | {"picked": picked}
     if t.ce_weight is not None:
         rows["class_weight"] = t.ce_weight.take(target.clamp(0, head.classes - 1)).float()
-    measurer = _Measurer(run, criterion.rows, head, width, rows, divisors)
+    measurer = _Measurer(run, criterion.rows, head, rows, divisors)
     if not early.wanted and t.logits is None:
         for tokens in spans(head.tokens, _CHUNKS_AT_ONCE * schedule.chunk_size):
             measurer.measure(tokens, head.inputs(tokens))
@@ -94,7 +88,6 @@ class _Measurer(NamedTuple):
     run: Pass
     options: RowOptions
     head: Head
-    width: int
     rows: dict[str, Tensor]  # The kernels' operands that have a part for each token.
     divisors: dict[str, Tensor]
 
@@ -102,7 +95,7 @@ class _Measurer(NamedTuple):
         """Fill these tokens' results."""
         own = {name: each[tokens] for name, each in self.rows.items()} | more
         names = ["peaks", "others", *(name for name, result in _PARTIALS.items() if result in own)]
-        partials = _aligned(x, len(names), len(x), ceil_div(self.head.classes, self.width))
+        partials = _aligned(x, len(names), len(x), ceil_div(self.head.classes, self.run.plan.width))
         own |= zip(names, partials, strict=True)
         self._multiply(x, ALL, **own)
         self.run.task("loss").run(MERGE, self.options, **own, **self.divisors)
@@ -110,7 +103,7 @@ class _Measurer(NamedTuple):
     def measure_and_store(self, tokens: slice, x: Tensor, e: Tensor, columns: Tensor) -> Tensor:
         """Fill `e` too, and return the factors that make it the logits' gradient."""
         target, (reference, strays, safe, factor, entry) = self.rows["target"][tokens], _aligned(x, 5, len(x))
-        self._multiply(x, slice(self.width), target=target, peaks=reference[:, None])
+        self._multiply(x, slice(self.run.plan.width), target=target, peaks=reference[:, None])
         found = {"is_stray": strays, "safe_reference": safe, "factor": factor, "entry": entry}
         self.measure(tokens, x, reference=reference, e=e, **found)
         self._multiply(x, ALL, target=target, reference=safe, strays=strays, e=e)

@@ -5,7 +5,7 @@ wait for the backward pass is formed late: by slices, from logits that were kept
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -34,6 +34,12 @@ class EarlyGradients:
         self._run, self._head = run, head
         self._x, self._weight, self._bias = None if x is None else flat(x), weight, bias
         self.wanted = x is not None or bias is not None or bool(weight)
+
+    @classmethod
+    def of(cls, run: Pass, head: Head, t: Any) -> Self:
+        """Those among a forward pass's tensors."""
+        halves = [half for half in (t.early_weight, t.early_rest) if half is not None]
+        return cls(run, head, t.early_x, halves, t.early_bias)
 
     def add(self, tokens: slice, x: Tensor, dlogits: Tensor) -> None:
         if self._x is not None:

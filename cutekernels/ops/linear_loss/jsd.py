@@ -18,7 +18,7 @@ from cutekernels.ops.divergence.operands import (
     STATISTICS,
     JsdOptions,
 )
-from cutekernels.ops.linear_loss.gradients import Gradients, LateGradients
+from cutekernels.ops.linear_loss.gradients import EarlyGradients, Gradients, LateGradients
 from cutekernels.ops.linear_loss.head import ALL, Head, Room, even_size, memory_for, spans
 from cutekernels.ops.linear_loss.op import (
     EARLY,
@@ -27,7 +27,6 @@ from cutekernels.ops.linear_loss.op import (
     Schedule,
     check_layer,
     context,
-    early_gradients,
     unit_for,
 )
 
@@ -168,7 +167,7 @@ class _LinearJsd(LinearLoss):
         losses = t.loss.new_empty(len(statistics))
         if t.unit is not None:
             t.unit.copy_(pair.unit(torch.ones_like(t.unit)))
-        early = early_gradients(run, pair.student, t)
+        early = EarlyGradients.of(run, pair.student, t)
         for chunk, x, dlogits in pair.student.chunks(options.schedule.chunk_size):
             size = even_size(len(x), _PIECE)
             rooms = pair.rooms(size, pair.student.classes)

@@ -14,8 +14,8 @@ from cutekernels.core.composite import CompositeOp, Pass
 from cutekernels.core.sizes import round_up
 from cutekernels.core.tensors import Tensors, autocast_dtype, empty_like, working_dtype
 from cutekernels.dispatch.records import LIBRARY, dtype_name
-from cutekernels.ops.linear_loss.gradients import EarlyGradients, Gradients, finish_halves
-from cutekernels.ops.linear_loss.head import NARROWEST_SLICE, Head
+from cutekernels.ops.linear_loss.gradients import Gradients, finish_halves
+from cutekernels.ops.linear_loss.head import NARROWEST_SLICE
 from cutekernels.ops.scaling import scale
 
 # Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
@@ -162,8 +162,3 @@ class LinearLoss(CompositeOp):
                 scale(run.task("scale"), early, factor, gradient)
         if any(gradient is not None for gradient in late.values()):
             self.recompute(run, options, t, Gradients(**late))
-
-
-def early_gradients(run: Pass, head: Head, t: Any, kind: Any = EarlyGradients) -> Any:
-    halves = [half for half in (t.early_weight, t.early_rest) if half is not None]
-    return kind(run, head, t.early_x, halves, t.early_bias)

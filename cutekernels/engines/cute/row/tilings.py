@@ -10,6 +10,7 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute.row.tile import WARP, Tile, make_tile, vector_for
 
 BLOCK_COLUMNS = 8192  # With its gradient and a column sum, this much of a row fills an SM's registers.
+MANY_COLUMNS = BLOCK_COLUMNS // 2  # The same for a row of six inputs or so.
 _GPC_SMS = 16  # A cluster's blocks all run in one group of about this many SMs.
 
 
@@ -201,7 +202,7 @@ def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
 
 # For kernels that keep nothing between rows: many short-lived blocks hide each other's latency.
 STREAMING = Tiling(_streaming, lambda arch: BLOCK_COLUMNS * arch.max_cluster)
-STREAMING_MANY = Tiling(_streaming_many, lambda arch: BLOCK_COLUMNS // 2, "block")  # For six inputs or so.
+STREAMING_MANY = Tiling(_streaming_many, lambda arch: MANY_COLUMNS, "block")
 STREAMING_TWICE = STREAMING._replace(tiles=_streaming_twice)
 # The same for any width: a row wider than a cluster holds is read again for its results, mostly from L2.
 REREADING = Tiling(_rereading)
