@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 
@@ -18,6 +19,28 @@ class Key(NamedTuple):
         return f"{self.op} ({self.kernel}) at width {self.width} in {self.dtype}"
 
 
+class Options(NamedTuple):
+    """A call's options as a kernel has them: floats are passed at launch, and the rest are compiled in."""
+
+    scalars: tuple[str, ...] = ()
+    constants: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, options: Any) -> "Options":
+        given = options._asdict().items() if options else ()
+        return cls(
+            tuple(name for name, value in given if isinstance(value, float)),
+            tuple((name, value) for name, value in given if not isinstance(value, float)),
+        )
+
+    def pack(self, options: Any) -> list[float]:
+        return [getattr(options, name) for name in self.scalars]
+
+    def unpack(self, values: Iterator[Any]) -> SimpleNamespace:
+        """For the kernel's body. It takes as many values as `pack` gave."""
+        return SimpleNamespace(**dict(zip(self.scalars, values, strict=False)), **dict(self.constants))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan(abc.ABC):
     """All that a kernel is compiled for. Its repr keys the cache, so it holds no row count or stride."""
@@ -30,6 +53,7 @@ class Plan(abc.ABC):
     kernel: str  # "module:name" of the kernel's body.
     name: str  # What a profiler shows.
     tile: Any
+    options: Options = Options()  # noqa: RUF009  It is immutable.
     key: Key = dataclasses.field(repr=False, compare=False)
     tuned: bool = dataclasses.field(default=False, repr=False)
 

@@ -87,6 +87,12 @@ def load(opcode: str, address: Value, count: int = 1, predicate: Value = True) -
     return asm(f"{zeros}@${count + 1} {text}", address, predicate, outputs=[Uint32] * count)
 
 
+def load_int64(opcode: str, address: Value, predicate: Value) -> Value:
+    """`opcode` lacks only the type."""
+    low, high = load(f"{opcode}.v2.b32", address, 2, predicate)
+    return Int64(high) << 32 | Int64(low)
+
+
 def store(opcode: str, address: Value, values: Sequence[Value], predicate: Value = True) -> None:
     text = f"{opcode} [$0], {registers(1, len(values))};"
     if predicate is True:
@@ -114,6 +120,11 @@ def copy_async(shared: Value, source: Value, size: int, valid: Value, predicate:
         asm(text, shared, source, Int32(valid))
     else:
         asm(f"@$3 {text}", shared, source, Int32(valid), predicate)
+
+
+def copy_granule_async(shared: Value, source: Value, predicate: Value) -> None:
+    """Start copying 16 bytes, and bringing the rest of their 128-byte line into L2."""
+    asm("@$2 cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", shared, source, predicate)
 
 
 def prefetch(address: Value, size: Value) -> None:
@@ -162,6 +173,13 @@ def function(opcode: str, *values: Value) -> Value:
     """One instruction from Float32s to a Float32."""
     operands = ", ".join(f"${i}" for i in range(len(values) + 1))
     return asm(f"{opcode}.f32 {operands};", *values, outputs=[Float32], pure=True)[0]
+
+
+def butterfly(merge: Callable[[Value, Value], Value], values: Sequence[Value], lanes: int) -> Sequence[Value]:
+    """Each Float32, merged over every aligned group of this many lanes. They all get the same bits."""
+    for bit in range(lanes.bit_length() - 1):
+        values = [merge(each, Float32(cute.arch.shuffle_sync_bfly(each, 1 << bit))) for each in values]
+    return values
 
 
 def warp_max(value: Value) -> Value:

@@ -12,7 +12,6 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from cutekernels.dispatch.arch import Arch
@@ -88,14 +87,10 @@ class Band:
         return [(problem.row_address(operand, row), row < problem.m) for row in self.rows]
 
     def _integers(self, operand: Operand) -> list[Value]:
-        halves = (ptx.load("ld.global.v2.b32", at, 2, exists) for at, exists in self.places(operand))
-        return [Int64(high) << 32 | Int64(low) for low, high in halves]
+        return [ptx.load_int64("ld.global", *each) for each in self.places(operand)]
 
     def _across(self, combine: Callable[[Value, Value], Value], numbers: Fragment) -> Fragment:
-        values = numbers.values
-        for bit in range(self.layout.sharers.bit_length() - 1):
-            values = [combine(each, Float32(cute.arch.shuffle_sync_bfly(each, 1 << bit))) for each in values]
-        return self.fragment(values)
+        return self.fragment(ptx.butterfly(combine, numbers.values, self.layout.sharers))
 
 
 class Piece:

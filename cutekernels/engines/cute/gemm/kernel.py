@@ -16,7 +16,7 @@ from cutekernels.engines.cute.gemm.plan import ALIGNMENT, GemmPlan, Operand, Ter
 from cutekernels.engines.cute.gemm.tile import MMA_DEPTH, STEP_DEPTH, Tile
 from cutekernels.engines.cute.kernel import Kernel, name_of
 from cutekernels.engines.cute.occupancy import on_card
-from cutekernels.engines.cute.plan import Key
+from cutekernels.engines.cute.plan import Key, Options
 
 _HOPPER = Arch(9, 0)
 
@@ -54,7 +54,6 @@ class GemmKernel(Kernel):
             for term in self.terms[1:]
             if term.left in specs
         ]
-        options = signature.options._asdict()
         return GemmPlan(
             kernel=f"{self.body.__module__}:{self.body.__name__}",
             name=signature.kernel_name,
@@ -67,8 +66,7 @@ class GemmKernel(Kernel):
             terms=(self.terms[0], *thin),
             transposed=self.transposed,
             operands=tuple(self._operand(name, signature) for name in specs),
-            scalars=tuple(name for name, value in options.items() if isinstance(value, float)),
-            constants={name: value for name, value in options.items() if not isinstance(value, float)},
+            options=Options.of(signature.options),
         )
 
     def build(self, plan: GemmPlan, signature: Signature) -> Launcher:

@@ -29,5 +29,4 @@ def launcher(plan: GemmPlan, signature: Signature) -> Launcher:
             values.append(pitch_of(spec, along=0 if operand.name in transposed else 1))
         else:
             values.append(spec.strides[0] * spec.dtype.itemsize if spec.shape else 0)
-    values += [getattr(signature.options, name) for name in plan.scalars]
-    return launching.launcher([plan], signature.device, values)
+    return launching.launcher([plan], signature.device, [*values, *plan.options.pack(signature.options)])

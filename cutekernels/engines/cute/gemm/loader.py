@@ -40,7 +40,7 @@ def staged_layout(plan: GemmPlan, rows: int, transposed: bool = False) -> Any:
 def staged(plan: GemmPlan, address: Value, rows: int, transposed: bool = False) -> Any:
     """The tensor at this address in a stage."""
     layout, element = staged_layout(plan, rows, transposed), ELEMENTS[plan.dtype]
-    pointer = cute.make_ptr(element, address, cute.AddressSpace.smem, assumed_align=SWIZZLE_BYTES)
+    pointer = cute.make_ptr(element, address, cutlass.AddressSpace.smem, assumed_align=SWIZZLE_BYTES)
     return cute.make_tensor(cute.recast_ptr(pointer, layout.inner, element), layout.outer)
 
 
@@ -50,14 +50,11 @@ def tensor_maps(plan: GemmPlan, problem: Problem) -> list[Any]:
     for name, k, is_right in _factors(plan, problem):
         shape = (problem.m, k) if not is_right else (k, problem.n) if plan.transposed else (problem.n, k)
         pointer = cute.make_ptr(
-            ELEMENTS[plan.dtype], problem.addresses[name], cute.AddressSpace.gmem, assumed_align=16
+            ELEMENTS[plan.dtype], problem.addresses[name], cutlass.AddressSpace.gmem, assumed_align=16
         )
         pitch = cute.assume(problem.pitches[name] // ITEMSIZE, divby=8)
-        matrix, rows = (
-            cute.make_tensor(pointer, cute.make_layout(shape, stride=(pitch, 1))),
-            _box_rows(plan, is_right),
-        )
-        is_shared = is_right and plan.tile.cluster > 1
+        matrix = cute.make_tensor(pointer, cute.make_layout(shape, stride=(pitch, 1)))
+        rows, is_shared = _box_rows(plan, is_right), is_right and plan.tile.cluster > 1
         copy = cpasync.CopyBulkTensorTileG2SMulticastOp() if is_shared else cpasync.CopyBulkTensorTileG2SOp()
         atom, coordinates = cpasync.make_tiled_tma_atom(
             copy, matrix, staged_layout(plan, rows), (rows, STEP_DEPTH)

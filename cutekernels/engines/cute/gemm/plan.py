@@ -1,7 +1,7 @@
 """Everything that a GEMM is compiled for, and the shared memory that follows from it."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -96,8 +96,6 @@ class GemmPlan(Footprint, Plan):
     terms: tuple[Term, ...]  # Those present.
     transposed: bool  # Whether the right factors are contiguous along N, and not along K.
     operands: tuple[Operand, ...]  # Those present, in launch order.
-    scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
-    constants: dict[str, Any]  # The other options.
     slower: bool = dataclasses.field(default=False, repr=False)  # Than the library form.
 
     def having(self, *roles: Role) -> list[Operand]:

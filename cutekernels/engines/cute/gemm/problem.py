@@ -31,8 +31,8 @@ class Problem(NamedTuple):
         values, names = iter(fixed), [operand.name for operand in plan.operands]
         sizes, ks, steps = (list(itertools.islice(values, count)) for count in _counts(plan))
         pitches = dict(zip(names, values, strict=False))
-        options = SimpleNamespace(**dict(zip(plan.scalars, values, strict=True)), **plan.constants)
-        return cls._make([*sizes, ks, steps, pitches, options, dict(zip(names, addresses, strict=True))])
+        located = dict(zip(names, addresses, strict=True))
+        return cls._make([*sizes, ks, steps, pitches, plan.options.unpack(values), located])
 
     def row_address(self, operand: Operand, row: Value) -> Value:
         return self.addresses[operand.name] + Int64(row) * self.pitches[operand.name]
@@ -40,8 +40,8 @@ class Problem(NamedTuple):
 
 def placeholders(plan: GemmPlan) -> tuple[tuple[Value, ...], list[Value]]:
     """Of the right types for `Problem.unpack`."""
-    addresses = [Int64(0)] * len(plan.operands)
-    return (*[Int32(0)] * sum(_counts(plan)), *addresses, *[Float32(0)] * len(plan.scalars)), addresses
+    addresses, scalars = [Int64(0)] * len(plan.operands), [Float32(0)] * len(plan.options.scalars)
+    return (*[Int32(0)] * sum(_counts(plan)), *addresses, *scalars), addresses
 
 
 def _counts(plan: GemmPlan) -> tuple[int, ...]:

@@ -36,14 +36,11 @@ class Quads:
         self.plan, self.problem, self.place, self._shared = plan, problem, place, buffers
         self.bands, self.starts = plan.tile.consumer_rows // MMA_ROWS, range(0, plan.width, plan.tile.piece)
         # Read anew for each tile, or all that follows from it would stay in registers through the main loop.
-        [self.lane], self._top = (
-            ptx.asm("mov.u32 $0, %laneid;", outputs=[Int32]),
-            place.row + warp * BAND_ROWS,
-        )
+        [self.lane] = ptx.asm("mov.u32 $0, %laneid;", outputs=[Int32])
+        self._top = place.row + warp * BAND_ROWS
         self.column = place.column + (self.lane & 3) * 2  # The thread's first.
-        self.offsets = [
-            start + i for start in range(0, plan.tile.piece, _VECTOR) for i in (0, 1)
-        ]  # In a piece.
+        # Of its columns in a piece, from that one.
+        self.offsets = [start + i for start in range(0, plan.tile.piece, _VECTOR) for i in (0, 1)]
         self._inputs, self._vectors = plan.having(Role.READ), plan.tile.piece // _VECTOR
         self._order = list(itertools.product(range(self.bands), self.starts))
         for index in range(plan.tile.ahead):
@@ -97,8 +94,7 @@ class Quads:
         """Past the last piece the group is empty, which keeps the count of groups in flight."""
         for operand, buffer in self._input_buffers(index) if index < len(self._order) else ():
             for shared, address, is_inside in self._lines(operand, *self._order[index], buffer):
-                # The rest of the line is for the next piece.
-                ptx.asm("@$2 cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", shared, address, is_inside)
+                ptx.copy_granule_async(shared, address, is_inside)  # The next piece is in the same line.
         if self._inputs:
             cute.arch.cp_async_commit_group()
 

@@ -59,7 +59,7 @@ class MainLoop:
         """Each stage has one for being full and one for being empty. Each consumer has one for its turn."""
         plan, tile = self._plan, self._plan.tile
         first = cute.make_ptr(
-            cutlass.Int64, self._shared + plan.barriers_offset, cute.AddressSpace.smem, assumed_align=8
+            cutlass.Int64, self._shared + plan.barriers_offset, cutlass.AddressSpace.smem, assumed_align=8
         )
         readers = tile.cluster * _GROUP_WARPS * (1 if tile.pingpong else CONSUMERS)
         self._turns = first + 2 * MAX_STAGES

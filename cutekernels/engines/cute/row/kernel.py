@@ -14,7 +14,7 @@ from cutekernels.dispatch.signature import Launcher, Refusal, Signature
 from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.kernel import Kernel, name_of
 from cutekernels.engines.cute.occupancy import on_card
-from cutekernels.engines.cute.plan import Key
+from cutekernels.engines.cute.plan import Key, Options
 from cutekernels.engines.cute.row.legality import MAX_STAGES, Rules
 from cutekernels.engines.cute.row.plan import GRANULE_BYTES, LINE_BYTES, Operand, RowPlan
 from cutekernels.engines.cute.row.tile import Tile, pooled
@@ -59,7 +59,6 @@ class RowKernel(Kernel):
                 return Refusal(Reason.SHAPE, f"no cluster on {arch} holds {rows} rows of {width} elements")
             tile, pool = divided, rows // divided.rows
         layout = self._layout(signature, tile.vector)
-        options = signature.options._asdict() if signature.options else {}
         aligned = layout.misaligned.isdisjoint(self.operands.named(Role.READ, Role.WRITE))
         looks_ahead = self._looks_ahead(tile, width * widest.itemsize, aligned)
         plan = RowPlan(
@@ -76,8 +75,7 @@ class RowKernel(Kernel):
             levels=len(layout.sizes),
             operands=tuple(self._operand(name, signature, layout) for name in signature.tensors),
             pool=pool,
-            scalars=tuple(name for name, value in options.items() if isinstance(value, float)),
-            constants={name: value for name, value in options.items() if not isinstance(value, float)},
+            options=Options.of(signature.options),
             key=key,
             tuned=tuned is not None,
             batched=any(

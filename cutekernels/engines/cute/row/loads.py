@@ -61,8 +61,7 @@ def load_table(thread: Thread, operand: Operand, row: Value, live: Value) -> lis
 def load_numbers(operand: Operand, address: Value, wanted: Value) -> list[Value]:
     """A row's own numbers: one Int64, or Float32s."""
     if operand.dtype == torch.int64:
-        low, high = ptx.load("ld.global.nc.v2.b32", address, 2, wanted)
-        return [Int64(high) << 32 | Int64(low)]
+        return [ptx.load_int64("ld.global.nc", address, wanted)]
     count = max(operand.width, 1)
     piece = 1 if count % 4 else 4
     opcode = f"ld.global.nc{ptx.vector_suffix(piece)}"

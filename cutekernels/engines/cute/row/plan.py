@@ -1,7 +1,7 @@
 """Everything that a CuTe row kernel is compiled for, and the shared memory that follows from it."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 
@@ -112,8 +112,6 @@ class RowPlan(Footprint, Plan):
 
     width: int
     levels: int  # Strides that it takes to find a row.
-    scalars: tuple[str, ...]  # The options that are floats, which are passed at launch.
-    constants: dict[str, Any]  # The other options.
     backwards: bool  # Whether the first blocks take the last rows.
     lookahead: int  # Bytes by which L2 is filled ahead of the rows at hand; or 0.
     batched: bool = False  # Whether its column sums have a leading dimension.

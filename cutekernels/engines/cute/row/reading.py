@@ -95,8 +95,7 @@ class Reader:
         index += Int64(self._batch) * memory.rows
         for mask in plan.having(Role.MASK):
             if plan.ranked:
-                low, high = ptx.load("ld.global.nc.v2.b32", memory.addresses[mask] + 8 * index, 2, present)
-                entry = Int64(high) << 32 | Int64(low)
+                entry = ptx.load_int64("ld.global.nc", memory.addresses[mask] + 8 * index, present)
                 index, valid = entry ^ (entry >> 63), entry >= 0
             else:
                 valid = ptx.load("ld.global.nc.u8", memory.addresses[mask] + index, 1, present)[0] != 0

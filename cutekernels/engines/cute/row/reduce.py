@@ -32,10 +32,7 @@ class Lanes(NamedTuple):
         return self._butterfly(maximum, top)
 
     def _butterfly(self, merge: Callable[[Value, Value], Value], fragment: Fragment) -> Fragment:
-        [value] = fragment.values
-        for bit in range(self.size.bit_length() - 1):
-            value = merge(value, Float32(cute.arch.shuffle_sync_bfly(value, 1 << bit)))
-        return Fragment(fragment.arch, [value])
+        return Fragment(fragment.arch, ptx.butterfly(merge, fragment.values, self.size))
 
 
 # Merges partial results into one. It takes the Lanes, and then a fragment of candidates for each value.
