@@ -13,6 +13,7 @@ from cutekernels.ops.cross_entropy import cross_entropy, logprob
 from cutekernels.ops.cross_entropy.criterion import LogprobOutputs, LossMetrics
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
 from cutekernels.ops.glu import geglu, swiglu
+from cutekernels.ops.glu.gate import Gate
 from cutekernels.ops.group_norm import group_norm
 from cutekernels.ops.linear import Adapter, gated_mlp, linear, linears
 from cutekernels.ops.linear_loss import fused_linear_cross_entropy, fused_linear_jsd, fused_linear_logprob
@@ -28,6 +29,7 @@ __all__ = [
     "Fallback",
     "FallbackError",
     "FallbackWarning",
+    "Gate",
     "LogprobOutputs",
     "LossMetrics",
     "PatchError",

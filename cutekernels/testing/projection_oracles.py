@@ -38,6 +38,16 @@ def _projected(dtype: torch.dtype, x: Tensor, tensors: Mapping[str, Any], prefix
     return y
 
 
+def _activated(activation: Any, gate: Tensor, up: Tensor) -> Tensor:
+    kind, alpha, limit, up_offset = (
+        (activation, 1.0, None, 0.0) if isinstance(activation, str) else activation
+    )
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    opened = F.silu(alpha * gate) if kind == "silu" else F.gelu(alpha * gate, approximate="tanh")
+    return opened / alpha * (up + up_offset)
+
+
 def linear(dtypes: Dtypes, input: Tensor, **tensors: Any) -> dict[str, Output]:
     return {"y": Output(_projected(dtypes["input"], input, tensors, ""), dtypes["input"])}
 
@@ -48,12 +58,11 @@ def linears(dtypes: Dtypes, input: Tensor, **tensors: Any) -> dict[str, Output]:
 
 
 def gated_mlp(
-    dtypes: Dtypes, input: Tensor, activation: str = "silu", joined: bool = False, **tensors: Any
+    dtypes: Dtypes, input: Tensor, activation: Any = "silu", joined: bool = False, **tensors: Any
 ) -> dict[str, Output]:
     dtype = dtypes["input"]
     if joined:
         gate, up = _projected(dtype, input, tensors, "gate_up_").tensor_split(2, -1)
     else:
         gate, up = (_projected(dtype, input, tensors, prefix) for prefix in ("gate_", "up_"))
-    opened = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
-    return {"y": Output(_projected(dtype, opened * up, tensors, "down_"), dtype)}
+    return {"y": Output(_projected(dtype, _activated(activation, gate, up), tensors, "down_"), dtype)}

@@ -41,7 +41,7 @@ from cutekernels.testing.table.loss_ops import (
     KL_DIV,
     LOGPROB,
 )
-from cutekernels.testing.table.projections import GATED_MLP
+from cutekernels.testing.table.projections import GATED_MLP, GATES
 
 pytestmark = pytest.mark.compiler
 
@@ -71,7 +71,10 @@ LARGE_PLANS = [
     FUSED_LINEAR_JSD.case(32, 151936),
     LOGPROB_FOR_TRL,
     FUSED_LINEAR_CROSS_ENTROPY.case(32, 256000, dtypes={"bias": None}, options={"softcap": 30.0}),
-    *(GATED_MLP.case(32, 14336, hidden=4096, options={"activation": each}) for each in ("silu", "gelu_tanh")),
+    *(
+        GATED_MLP.case(32, 14336, hidden=4096, options={"activation": each})
+        for each in ("silu", "gelu_tanh", *GATES)
+    ),
     FUSED_LINEAR_CROSS_ENTROPY.case(
         32,
         128256,

@@ -95,6 +95,10 @@ class Fragment:
         """NaN if either is."""
         return self._map("max.NaN", other)
 
+    def min(self, other: "Fragment | Value") -> "Fragment":
+        """NaN if either is."""
+        return self._map("min.NaN", other)
+
     def floored(self) -> "Fragment":
         """With LOWEST for -inf and NaN, so that a factor of zero gives zero."""
         return self._map("max", LOWEST)

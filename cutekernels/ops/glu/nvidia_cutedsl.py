@@ -9,30 +9,47 @@ from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GELU_CUBIC, GELU_LIN
 
 if TYPE_CHECKING:
     from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.row import Row
     from cutekernels.engines.cute.row.rows import Rows
 
 
-def gate_of(options: GluOptions, gate: "Fragment") -> tuple["Fragment", "Fragment"]:
-    """The sigmoid that multiplies the gate, and the complement of that."""
-    return (gate * (gate * gate * GELU_CUBIC + GELU_LINEAR) if options.gelu else gate).sigmoid()
+class Gated:
+    """The activation is `opened * up`. Its derivatives are `gate_slope * up` and `up_slope`."""
+
+    def __init__(self, options: GluOptions, gate: "Fragment", up: "Fragment") -> None:
+        self._options, self._given_gate, self._given_up, self._argument = options, gate, up, gate
+        if options.has_constants:
+            gate, up = gate.min(options.limit), up.min(options.limit).max(-options.limit) + options.up_offset
+            self._argument = (gate * options.alpha).settled()
+        x = self._argument
+        opening, self._closing = (x * (x * x * GELU_CUBIC + GELU_LINEAR) if options.gelu else x).sigmoid()
+        self._opening, self.opened, self.up = opening, gate * opening, up
+
+    @property
+    def gate_slope(self) -> "Fragment":
+        x, bend = self._argument, self._argument * self._opening * self._closing
+        slope = (
+            bend * (x * x * (3 * GELU_CUBIC) + GELU_LINEAR) if self._options.gelu else bend
+        ) + self._opening
+        return self._unless_clamped(self._given_gate, slope)
+
+    @property
+    def up_slope(self) -> "Fragment":
+        return self._unless_clamped(abs(self._given_up), self.opened)
+
+    def _unless_clamped(self, value: "Fragment", slope: "Fragment") -> "Fragment":
+        return (value > self._options.limit).choose(0.0, slope) if self._options.has_constants else slope
 
 
-def slope_of(options: GluOptions, gate: "Fragment", opening: "Fragment", closing: "Fragment") -> "Fragment":
-    """The derivative of `gate * opening`."""
-    bend = gate * opening * closing
-    return (bend * (gate * gate * (3 * GELU_CUBIC) + GELU_LINEAR) if options.gelu else bend) + opening
-
-
-def _gate(options: GluOptions, a: "Fragment") -> tuple["Fragment", ...]:
-    gate = a if options.gelu else a * options.gate_multiplier
-    return gate, *gate_of(options, gate)
+def _gated(row: "Row", options: GluOptions, A: Operand, B: Operand) -> Gated:
+    return Gated(options, row.load(A) if options.gelu else row.load(A) * options.gate_multiplier, row.load(B))
 
 
 @row_kernel(FORWARD, ELEMENTWISE)
 def forward(rows: "Rows", options: GluOptions, A: Operand, B: Operand, Y: Operand) -> None:
     for row in rows:
-        gate, opening, _ = _gate(options, row.load(A))
-        row.store(Y, gate * opening * (row.load(B) * options.down_multiplier))
+        gated = _gated(row, options, A, B)
+        row.store(Y, gated.opened * (gated.up * options.down_multiplier))
 
 
 @row_kernel(BACKWARD, ELEMENTWISE)
@@ -47,12 +64,10 @@ def backward(
     Y: Operand | None,
 ) -> None:
     for row in rows:
-        gate, opening, closing = _gate(options, row.load(A))
-        activation, dy = gate * opening, row.load(DY) * options.down_multiplier
+        gated, dy = _gated(row, options, A, B), row.load(DY) * options.down_multiplier
         if DB:
-            row.store(DB, dy * activation)
+            row.store(DB, dy * gated.up_slope)
         if Y:
-            row.store(Y, activation * (row.load(B) * options.down_multiplier))
+            row.store(Y, gated.opened * (gated.up * options.down_multiplier))
         if DA:
-            slope = slope_of(options, gate, opening, closing)
-            row.store(DA, dy * row.load(B) * (slope * options.gate_multiplier))
+            row.store(DA, dy * gated.up * (gated.gate_slope * options.gate_multiplier))

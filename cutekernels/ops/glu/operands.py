@@ -11,9 +11,18 @@ GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class GluOptions(NamedTuple):
-    gate_multiplier: float
-    down_multiplier: float
-    gelu: bool
+    gate_multiplier: float = 1.0
+    down_multiplier: float = 1.0
+    gelu: bool = False
+    has_constants: bool = False  # Those of a Gate, which follow.
+    alpha: float = 1.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+    @property
+    def task(self) -> str:
+        """The name of the activation's task in an op that holds one."""
+        return "geglu" if self.gelu else "swiglu"
 
 
 FORWARD = operands("forward", a=READ, b=READ, y=WRITE)

@@ -7,15 +7,38 @@ from cutekernels.engines.reference import Formula, widen
 from cutekernels.ops.glu.operands import GELU_CUBIC, GELU_LINEAR, GluOptions
 
 
-def _gate(options: GluOptions, a: Tensor) -> tuple[Tensor, Tensor]:
-    gate = widen(a, working_dtype(a)) * options.gate_multiplier
-    return gate, gate * (GELU_LINEAR + GELU_CUBIC * gate * gate) if options.gelu else gate
+class Gated:
+    """The activation is `opened * up`. Its derivatives are `gate_slope * up` and `up_slope`."""
+
+    def __init__(self, options: GluOptions, a: Tensor, b: Tensor) -> None:
+        gate, up = widen(a, working_dtype(a)) * options.gate_multiplier, b.to(working_dtype(a))
+        self._options, self._given_gate, self._given_up, self._argument = options, gate, up, gate
+        if options.has_constants:
+            gate = gate.clamp(max=options.limit)
+            up = up.clamp(-options.limit, options.limit) + options.up_offset
+            self._argument = gate * options.alpha
+        x = self._argument
+        self._z = x * (GELU_LINEAR + GELU_CUBIC * x * x) if options.gelu else x
+        self._opening = self._z.sigmoid()
+        self.opened, self.up = gate * self._opening, up
+
+    @property
+    def gate_slope(self) -> Tensor:
+        x = self._argument
+        bend = x * self._opening * (-self._z).sigmoid()
+        if self._options.gelu:
+            bend *= GELU_LINEAR + 3 * GELU_CUBIC * x * x
+        return (self._opening + bend).masked_fill(self._given_gate > self._options.limit, 0.0)
+
+    @property
+    def up_slope(self) -> Tensor:
+        return self.opened.masked_fill(self._given_up.abs() > self._options.limit, 0.0)
 
 
 @Formula
 def forward(options: GluOptions, a: Tensor, b: Tensor, y: Tensor) -> None:
-    gate, z = _gate(options, a)
-    y.copy_(gate * z.sigmoid() * b * options.down_multiplier)
+    gated = Gated(options, a, b)
+    y.copy_(gated.opened * gated.up * options.down_multiplier)
 
 
 @Formula
@@ -28,15 +51,11 @@ def backward(
     db: Tensor | None,
     y: Tensor | None,
 ) -> None:
-    gate, z = _gate(options, a)
-    opening = z.sigmoid()
-    upstream = dy.to(gate.dtype) * options.down_multiplier
+    gated = Gated(options, a, b)
+    upstream = dy.to(gated.up.dtype) * options.down_multiplier
     if db is not None:
-        db.copy_(upstream * gate * opening)
+        db.copy_(upstream * gated.up_slope)
     if y is not None:
-        y.copy_(gate * opening * b * options.down_multiplier)
+        y.copy_(gated.opened * gated.up * options.down_multiplier)
     if da is not None:
-        bend = gate * opening * (-z).sigmoid()
-        if options.gelu:
-            bend *= GELU_LINEAR + 3 * GELU_CUBIC * gate * gate
-        da.copy_(upstream * b * (opening + bend) * options.gate_multiplier)
+        da.copy_(upstream * gated.up * gated.gate_slope * options.gate_multiplier)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cutekernels.core.checks import FLOATS, check_device, check_tensor
+from cutekernels.ops.glu.operands import GluOptions
 
 
 class Adapter(NamedTuple):
@@ -29,7 +30,7 @@ class Structure(NamedTuple):
 
     counts: tuple[int, ...]  # Of each projection's adapters.
     scales: tuple[float, ...]  # Of all the adapters. They make up for dropout too.
-    activation: str  # In a gated MLP.
+    activation: GluOptions  # In a gated MLP.
 
 
 class Branch(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels.core.checks import check_choice
 from cutekernels.core.composite import Kernel, Pass
 from cutekernels.core.operands import Operands
 from cutekernels.core.script import temporary
@@ -16,6 +15,7 @@ from cutekernels.core.variadic import Ending
 from cutekernels.dispatch.records import EPILOGUE, Reason
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.ops import glu
+from cutekernels.ops.glu.gate import Gate
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GluOptions
 from cutekernels.ops.linear.arguments import (
     Adapters,
@@ -30,8 +30,6 @@ from cutekernels.ops.linear.op import Projecting, parts_of_backward
 from cutekernels.ops.linear.operands import ACTIVATE, DIFFERENTIATE
 from cutekernels.ops.linear.products import Products, allocate_kept, as_matrix, factor
 
-GATES = {"silu": "swiglu", "gelu_tanh": "geglu"}  # Each activation's kernel.
-
 
 def gated_mlp(
     input: Tensor,
@@ -40,7 +38,7 @@ def gated_mlp(
     *,
     gate_up_bias: Tensor | Sequence[Tensor | None] | None = None,
     down_bias: Tensor | None = None,
-    activation: str = "silu",
+    activation: str | Gate = "silu",
     gate_up_adapter: Adapters | Sequence[Adapters] = None,
     down_adapter: Adapters = None,
 ) -> Tensor:
@@ -49,9 +47,8 @@ def gated_mlp(
     Args:
         gate_up_weight: One tensor with the gate's rows first, or a pair. Then its bias and its adapter are
             pairs too.
-        activation: "silu" or "gelu_tanh".
+        activation: "silu", "gelu_tanh" or a Gate.
     """
-    check_choice("activation", activation, tuple(GATES))
     gate_up: list[Any] = [(gate_up_weight, gate_up_bias, gate_up_adapter)]
     if isinstance(gate_up_weight, (tuple, list)):
         if len(gate_up_weight) != 2:
@@ -182,18 +179,18 @@ def _offer(run: Pass, operands: Operands, structure: Structure, dtype: torch.dty
     """For these tensors or shapes. They have two rows, since the form must not depend on the batch."""
     assert run.script is not None
     tensors = {name: t if isinstance(t, Tensor) else temporary(t, dtype) for name, t in like.items()}
-    return run.task(GATES[structure.activation]).offer(
+    return run.task(structure.activation.task).offer(
         *_kernel(operands, structure), run.script.device, **tensors
     )
 
 
 def _activate(run: Pass, operands: Operands, structure: Structure, **tensors: Tensor | None) -> None:
-    run.task(GATES[structure.activation]).run(*_kernel(operands, structure), **tensors)
+    run.task(structure.activation.task).run(*_kernel(operands, structure), **tensors)
 
 
 def _kernel(operands: Operands, structure: Structure) -> tuple[Kernel, GluOptions]:
     family = glu.__name__ if operands in (FORWARD, BACKWARD) else __package__
-    return Kernel(family, operands), GluOptions(1.0, 1.0, structure.activation == "gelu_tanh")
+    return Kernel(family, operands), structure.activation
 
 
 GATED_MLP = _GatedMlp("gated_mlp")

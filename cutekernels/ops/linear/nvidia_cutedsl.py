@@ -7,7 +7,7 @@ from cutekernels.dispatch.signature import Signature
 from cutekernels.engines.cute.gemm.kernel import gemm_kernel
 from cutekernels.engines.cute.gemm.plan import Term
 from cutekernels.engines.cute.gemm.tile import Tile
-from cutekernels.ops.glu.nvidia_cutedsl import gate_of, slope_of
+from cutekernels.ops.glu.nvidia_cutedsl import Gated
 from cutekernels.ops.glu.operands import GluOptions
 from cutekernels.ops.linear.operands import ACTIVATE, DIFFERENTIATE
 
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def _with_inputs(k: int, call: Signature | None) -> Tile:
     """A short main loop hides less of the epilogue's loads, and a long one has more use for stages."""
-    is_wide = k >= 4096 and not (call and call.options.gelu)  # GELU's derivative has no registers to spare.
+    # The derivatives of GELU and of a clamp have no registers to spare.
+    is_wide = k >= 4096 and not (call and (call.options.gelu or call.options.has_constants))
     return Tile(128, 192 if is_wide else 128, ahead=2 if k < 2048 else 1, group=8)
 
 
@@ -35,8 +36,8 @@ def activate(bands: Iterable["Band"], options: GluOptions, t: Any) -> None:
             gate, up = piece.results
             gate = piece.store(t.gate, piece.plus(gate, t.gate_bias))
             up = piece.store(t.up, piece.plus(up, t.up_bias))
-            opening, _ = gate_of(options, gate)
-            piece.store(t.y, gate * opening * up)
+            gated = Gated(options, gate, up)
+            piece.store(t.y, gated.opened * gated.up)
 
 
 @gemm_kernel(
@@ -49,9 +50,8 @@ def activate(bands: Iterable["Band"], options: GluOptions, t: Any) -> None:
 def differentiate(bands: Iterable["Band"], options: GluOptions, t: Any) -> None:
     for band in bands:
         for piece in band:
-            [dy], gate, up = piece.results, piece.load(t.gate), piece.load(t.up)
-            opening, closing = gate_of(options, gate)
-            piece.store(t.dup, dy * (gate * opening))
+            [dy], gated = piece.results, Gated(options, piece.load(t.gate), piece.load(t.up))
+            piece.store(t.dup, dy * gated.up_slope)
             if t.y:
-                piece.store(t.y, gate * opening * up)
-            piece.store(t.dgate, dy * up * slope_of(options, gate, opening, closing))
+                piece.store(t.y, gated.opened * gated.up)
+            piece.store(t.dgate, dy * gated.up * gated.gate_slope)

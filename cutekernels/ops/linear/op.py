@@ -13,6 +13,7 @@ from cutekernels.core.definition import Cut
 from cutekernels.core.sharded import on_shards
 from cutekernels.core.tensors import Tensors, autocast_dtype, empty_gradients, realised
 from cutekernels.core.variadic import VariadicOp
+from cutekernels.ops.glu.gate import check_activation
 from cutekernels.ops.linear.arguments import Adapter, Projection, Structure, count_inputs, projections_in
 
 _AUTOCAST = FLOATS[:-1]  # It leaves float64 alone.
@@ -46,7 +47,7 @@ class Projecting(VariadicOp):
         """Those that project the op's own input."""
 
     def run(
-        self, x: Any, projections: Sequence[Sequence[Any]], activation: Any = "", has_weights: bool = True
+        self, x: Any, projections: Sequence[Sequence[Any]], activation: Any = "silu", has_weights: bool = True
     ) -> Tensors:
         """The results come first. Each projection is a weight, a bias and adapters, as the caller gave them.
 
@@ -76,7 +77,7 @@ class Projecting(VariadicOp):
 
     def check(self, inputs: Tensors, settings: Any) -> Structure:
         check_rows("input", x := inputs[0])
-        structure = Structure(settings.counts, settings.scales, settings.activation)
+        structure = Structure(settings.counts, settings.scales, check_activation(settings.activation))
         names = projections_in(self.names_of(structure), structure)
         if not settings.has_weights:
             names = [each._replace(weight=None) for each in names]
@@ -90,7 +91,7 @@ class Projecting(VariadicOp):
             scale = check_number(f"{name}.scale", branch.scale)
             kept = 1 - check_number(f"{name}.dropout", dropout, 0, 1)
             scales.append(scale / kept if kept else 0.0)
-        return Structure(settings.counts, tuple(scales), settings.activation)
+        return Structure(settings.counts, tuple(scales), structure.activation)
 
     def names_of(self, options: Structure) -> list[str]:
         names = ["input"]

@@ -19,6 +19,23 @@ from cutekernels.testing.views import VIEWS
 
 Sizes = dict[str, tuple[int, int, tuple[int, ...]]]  # By prefix: rows, columns and the adapters' ranks.
 
+GATES = (
+    ck.Gate("silu", 1.702, 1.5, 1.0),
+    ck.Gate("gelu_tanh", limit=1.0),
+    ck.Gate("gelu_tanh", 0.8, None, -0.5),
+)
+BAD_ACTIVATIONS = (
+    BadCall("activation", ValueError, lambda good: "relu"),
+    BadCall("activation", ValueError, lambda good: Tensor.sigmoid),
+    BadCall("activation", ValueError, lambda good: ["silu"]),
+    BadCall("activation", ValueError, lambda good: ck.Gate("relu"), "activation.kind"),
+    BadCall("activation", ValueError, lambda good: ck.Gate("silu", 0.0), "activation.alpha"),
+    BadCall("activation", ValueError, lambda good: ck.Gate("silu", limit=-7.0), "activation.limit"),
+    BadCall(
+        "activation", ValueError, lambda good: ck.Gate("silu", up_offset=math.nan), "activation.up_offset"
+    ),
+)
+
 
 def _gathered(tensors: Mapping[str, Any], *prefixes: str) -> Iterator[Any]:
     """The weights, the biases and the adapters: of one projection, or in tuples for several."""
@@ -47,7 +64,7 @@ def linears(input: Tensor, **tensors: Any) -> tuple[Tensor, ...]:
     return ck.linears(input, weights, biases, adapters=adapters)
 
 
-def gated_mlp(input: Tensor, activation: str = "silu", joined: bool = False, **tensors: Any) -> Tensor:
+def gated_mlp(input: Tensor, activation: Any = "silu", joined: bool = False, **tensors: Any) -> Tensor:
     """With `joined`, gate and up are one tensor."""
     weight, bias, adapter = _gathered(tensors, *(("gate_up_",) if joined else ("gate_", "up_")))
     down_weight, down_bias, down_adapter = _gathered(tensors, "down_")
@@ -126,7 +143,7 @@ GATED_MLP = _spec(
     *_bad_projection("up_", "gate_up_weight[1]", "gate_up_bias[1]", "gate_up_adapter[1]"),
     *_bad_projection("down_", "down_weight", "down_bias", "down_adapter"),
     BadCall("up_weight", ValueError, lambda good: good["up_weight"][1:], "gate_up_weight[1]"),
-    BadCall("activation", ValueError, lambda good: "relu"),
+    *BAD_ACTIVATIONS,
 )
 PROJECTIONS = (LINEAR, LINEARS, GATED_MLP)
 
@@ -172,4 +189,5 @@ def cases() -> list[Case]:
         *(mlp((37, width), options={"joined": True}) for width in (1, 100, 1024)),
         mlp((37, 1024), options={"joined": True, "activation": "gelu_tanh"}, dtypes=bare),
         *(mlp((37, 1000), dtype=dtype, options={"activation": "gelu_tanh"}, spread=4.0) for dtype in DTYPES),
+        *(mlp((37, 1000), dtype=dtype, options={"activation": gate}) for dtype in DTYPES for gate in GATES),
     ]

@@ -21,8 +21,30 @@ def backward(grid: Grid, **tensors: Any) -> None:
 
 
 @triton.jit
-def _z(gate: tl.tensor, gelu: tl.constexpr) -> tl.tensor:
-    return gate * (gate * gate * _CUBIC + _LINEAR) if gelu else gate
+def gated(
+    gate: tl.tensor, up: tl.tensor, constants: tl.tuple, gelu: tl.constexpr, has_constants: tl.constexpr
+) -> tuple:
+    """`opened`, `up`, `gate_slope` and `up_slope`, as in the reference. The compiler drops any unused."""
+    alpha, limit, up_offset = constants
+    x = gate
+    if has_constants:
+        gate_is_clamped, up_is_clamped = gate > limit, tl.abs(up) > limit
+        gate = tl.where(gate_is_clamped, limit, gate)
+        up = tl.where(up_is_clamped, tl.where(up > 0, limit, -limit), up) + up_offset
+        x = gate * alpha
+    z = x * (x * x * _CUBIC + _LINEAR) if gelu else x
+    opening = tl.sigmoid(z)
+    bend = x * opening * tl.sigmoid(-z)
+    if gelu:
+        bend *= x * x * (3 * _CUBIC) + _LINEAR
+    opened = gate * opening
+    gate_slope, up_slope = opening + bend, opened
+    if has_constants:
+        gate_slope, up_slope = (
+            tl.where(gate_is_clamped, 0.0, gate_slope),
+            tl.where(up_is_clamped, 0.0, opened),
+        )
+    return opened, up, gate_slope, up_slope
 
 
 @row_kernel
@@ -30,14 +52,15 @@ def _forward(
     a: tl.tensor, b: tl.tensor, y: tl.tensor,
     a_stride: tl.int64, b_stride: tl.int64, y_stride: tl.int64, count: tl.int64,
     gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr,
+    has_constants: tl.constexpr, alpha: tl.float32, limit: tl.float32, up_offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
-    gate = load(a, row * UNIT * a_stride, columns, wanted) * gate_multiplier
-    result = (
-        gate * tl.sigmoid(_z(gate, gelu)) * load(b, row * UNIT * b_stride, columns, wanted) * down_multiplier
-    )
-    store(y, row * UNIT * y_stride, columns, result, wanted)
+    row *= UNIT
+    gate = load(a, row * a_stride, columns, wanted) * gate_multiplier
+    up = load(b, row * b_stride, columns, wanted)
+    opened, up, _, _ = gated(gate, up, (alpha, limit, up_offset), gelu, has_constants)
+    store(y, row * y_stride, columns, opened * up * down_multiplier, wanted)
 
 
 @row_kernel
@@ -46,21 +69,18 @@ def _backward(
     a_stride: tl.int64, b_stride: tl.int64, dy_stride: tl.int64, da_stride: tl.int64, db_stride: tl.int64,
     y_stride: tl.int64, count: tl.int64,
     gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr,
+    has_constants: tl.constexpr, alpha: tl.float32, limit: tl.float32, up_offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
     row *= UNIT
     gate = load(a, row * a_stride, columns, wanted) * gate_multiplier
+    up = load(b, row * b_stride, columns, wanted)
+    opened, up, gate_slope, up_slope = gated(gate, up, (alpha, limit, up_offset), gelu, has_constants)
     upstream = load(dy, row * dy_stride, columns, wanted) * down_multiplier
-    opening = tl.sigmoid(_z(gate, gelu))
     if da is not None:
-        bend = gate * opening * tl.sigmoid(-_z(gate, gelu))
-        if gelu:
-            bend *= gate * gate * (3 * _CUBIC) + _LINEAR
-        result = upstream * load(b, row * b_stride, columns, wanted) * (opening + bend) * gate_multiplier
-        store(da, row * da_stride, columns, result, wanted)
+        store(da, row * da_stride, columns, upstream * up * gate_slope * gate_multiplier, wanted)
     if db is not None:
-        store(db, row * db_stride, columns, upstream * gate * opening, wanted)
+        store(db, row * db_stride, columns, upstream * up_slope, wanted)
     if y is not None:
-        result = gate * opening * load(b, row * b_stride, columns, wanted) * down_multiplier
-        store(y, row * y_stride, columns, result, wanted)
+        store(y, row * y_stride, columns, opened * up * down_multiplier, wanted)
