@@ -101,7 +101,9 @@ class RowProgram:
             present = {operand.name: operand for operand in plan.operands}
             roles = self.kernel.operands.roles
             operands = [present.get(name) for name, role in roles.items() if role is not Role.MASK]
-            with ptx.when(len(self.plans) == 1 or Uint32(block) < Uint32(blocks)):
+            # Even one plan needs this branch. Without it the assembler may lift a read-only load (`.nc`)
+            # above the wait.
+            with ptx.when(Uint32(block) < Uint32(blocks)):
                 place = blocks - 1 - block if plan.backwards else block
                 self.kernel.body(Rows(Thread(plan, self.arch, place), memory), options, *operands)
             block -= blocks
