@@ -12,6 +12,7 @@ from cutekernels.integrations.verifying import Verification, verify
 from cutekernels.ops.cross_entropy import cross_entropy, logprob
 from cutekernels.ops.cross_entropy.criterion import LogprobOutputs, LossMetrics
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
+from cutekernels.ops.experts import moe_mlp
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.glu.gate import Gate
 from cutekernels.ops.group_norm import group_norm
@@ -56,6 +57,7 @@ __all__ = [
     "linears",
     "log_softmax",
     "logprob",
+    "moe_mlp",
     "nn",
     "patch",
     "qk_norm",

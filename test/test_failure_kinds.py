@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.parity import declared_path, differentiate, named_outputs, run, tensors_in, trainable
-from cutekernels.testing.table import LOSSES, OPS
+from cutekernels.testing.table import LOSSES, MOE_MLP, OPS
 from cutekernels.testing.table.common import DTYPES
 from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY
 from cutekernels.testing.views import VIEWS
@@ -171,7 +171,8 @@ def test_checkpointing(case, target, reentrant):
         outputs = named_outputs(case, checkpoint(layer, *inputs.values(), use_reentrant=reentrant))
         torch.autograd.backward(list(outputs.values()), list(case.upstream(outputs, target.device).values()))
     phases = [call.phase for call in calls if not call.is_product]
-    forward, backward = map(phases.count, ("forward", "backward")) if case.op.is_fused_linear else (2, 1)
+    has_several = case.op.is_fused_linear or case.op == MOE_MLP
+    forward, backward = map(phases.count, ("forward", "backward")) if has_several else (2, 1)
     assert (
         phases
         == (["forward"] * (forward // 2 * 2 or 2) + ["backward"] * (backward or 1)) * case.op.has_kernels

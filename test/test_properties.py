@@ -30,7 +30,7 @@ def cases(draw, op, widest):
     case = op.case(batch + 16, width + 256) if op.is_projection else op.case(batch, width)
     dtypes = {name: draw(st.sampled_from(DTYPES)) for name in op.parameters}
     # These arguments must share a dtype, but for the residual.
-    tables = [name for name in op.tables if name != op.labels]
+    tables = [name for name in op.tables if name != op.indices]
     for names in (case.rows, tables, ["residual"] if "residual" in case.rows else []):
         dtypes |= dict.fromkeys(names, draw(st.sampled_from(DTYPES)))
     if op.is_projection:

@@ -151,7 +151,8 @@ def _tuning_problems(stored: tuning.Stored) -> Iterator[Problem]:
             importlib.import_module(module)
     for (card, key), fields in stored.tiles.items():
         try:
-            if key.kernel not in KERNELS or key.dtype not in map(dtype_name, FLOATS):
+            # A kernel reads interleaved 16-bit values as int32 pairs.
+            if key.kernel not in KERNELS or key.dtype not in map(dtype_name, (*FLOATS, torch.int32)):
                 raise ValueError("there is no such kernel")
             if key.op not in _users_of(key.kernel):
                 raise ValueError("no op of that name runs that kernel")
@@ -169,6 +170,7 @@ def _users_of(kernel: str) -> set[str]:
         "cross_entropy": [f"{head}.loss" for head in heads],
         "linear_loss": [f"{head}.{task}" for head in heads for task in ("measure", "loss")],
         "divergence": ["fused_linear_jsd.loss"],
+        "experts": [f"moe_mlp.{task}" for task in ("order", "gather", "swiglu", "geglu", "combine")],
         "glu": gates,
         "linear": gates,
         "scaling": [f"{name}.scale" for name, op in OPS_BY_NAME.items() if op.is_fused_linear],

@@ -37,8 +37,9 @@ from cutekernels.testing.timing import device_microseconds
 LEAST_GAIN = 0.01  # Less than this is within the noise, and the built-in plan is kept.
 _REPEATS, _FINALISTS, _FINAL_ROUNDS = 7, 3, 3
 _VERIFIED_ELEMENTS = 2**24  # Enough rows for many turns of a persistent grid, and few enough for float64.
-_STAND_IN_HIDDEN = 64
-_TOO_SHORT = ("scaling.", "linear_loss.merge")  # These kernels take too little of their ops' time.
+_STAND_IN_SIZE = 64
+# These kernels take too little of their ops' time.
+_TOO_SHORT = ("scaling.", "linear_loss.merge", "experts.count", "experts.place")
 
 
 class _Contest(NamedTuple):
@@ -92,17 +93,25 @@ def _row(result: dict[str, Any]) -> tuple[str, ...]:
 def _contests(cases: list[Case], arch: Arch, most: int) -> list[_Contest]:
     found = {}
     for case in cases:
-        # The real products would drown a row kernel's time. The remainder keeps the form.
-        light = (
-            dataclasses.replace(case, hidden=_STAND_IN_HIDDEN + case.hidden % 8)
-            if case.op.has_products
-            else case
-        )
         for plan, *_ in launches(case, str(arch)):
-            key, timed = plan.key, case if isinstance(plan, GemmPlan) else light
-            if key not in found and not key.kernel.startswith(_TOO_SHORT):
+            if (key := plan.key) not in found and not key.kernel.startswith(_TOO_SHORT):
+                timed = case if isinstance(plan, GemmPlan) else _lighter(case, key, arch)
                 found[key] = _Contest(timed, key, KERNELS[key.kernel].candidates(key, arch)[:most])
     return list(found.values())
+
+
+def _lighter(case: Case, key: Key, arch: Arch) -> Case:
+    """The real products would drown a row kernel's time, so the size that it does not have is made small."""
+    if not case.op.has_products:
+        return case
+    # The remainder keeps the form.
+    hidden, width = (_STAND_IN_SIZE + size % 8 for size in (case.hidden, case.shape[-1]))
+    light = dataclasses.replace(case, hidden=hidden)
+    return light if _runs(light, key, arch) else dataclasses.replace(case, shape=(*case.shape[:-1], width))
+
+
+def _runs(case: Case, key: Key, arch: Arch) -> bool:
+    return any(launch[0].key == key for launch in launches(case, str(arch)))
 
 
 def _compiled(contests: list[_Contest], arch: Arch, workers: int) -> list[_Contest]:
@@ -166,7 +175,7 @@ def _verify(contest: _Contest, arch: Arch) -> None:
     case, batch = contest.case, contest.case.shape[0]
     fewer = min(max(_VERIFIED_ELEMENTS // math.prod(case.shape[1:]), 2), batch)
     smaller = dataclasses.replace(case, shape=(fewer, *case.shape[1:]))
-    if any(each[0].key == contest.key for each in launches(smaller, str(arch))):
+    if _runs(smaller, contest.key, arch):
         case = smaller
     for views in (case.views, dict.fromkeys(case.rows, "one-in")):
         parity.check_accuracy(dataclasses.replace(case, views=views), CUTEDSL, device())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+AUTOCAST_FLOATS = FLOATS[:-1]  # It leaves float64 alone.
 
 
 def check_tensor(name: str, value: Any, dtypes: Collection[torch.dtype] = FLOATS) -> None:
@@ -49,6 +50,20 @@ def check_beside(
             f"got {tuple(value.shape)}"
         )
     check_device(name, value, x)
+
+
+def check_sizes(
+    name: str, value: Any, x: Tensor, dtypes: Collection[torch.dtype], **sizes: int | None
+) -> int:
+    """A tensor on the device of `x`, with these sizes, of which None is any. Returns its first size."""
+    check_tensor(name, value, dtypes)
+    if value.ndim != len(sizes) or any(
+        size is not None and size != found for size, found in zip(sizes.values(), value.shape, strict=True)
+    ):
+        wanted = ", ".join(role if size is None else f"{role}={size}" for role, size in sizes.items())
+        raise ValueError(f"{name} must have shape ({wanted}); got {tuple(value.shape)}")
+    check_device(name, value, x)
+    return value.shape[0]
 
 
 def check_device(name: str, value: Tensor, x: Tensor) -> None:

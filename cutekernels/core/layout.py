@@ -114,8 +114,8 @@ def zero_outputs(operands: Operands) -> Launcher:
     """The launcher for a call with no elements, where only the sums have anything to hold."""
 
     def launch(*tensors: Tensor | None) -> None:
-        for output in tensors[len(operands.inputs) :]:
-            if output is not None:
+        for name, output in zip(operands.outputs, tensors[len(operands.inputs) :], strict=True):
+            if output is not None and operands.roles[name] is not Role.SCATTER:
                 output.zero_()
 
     return launch

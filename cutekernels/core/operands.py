@@ -11,17 +11,20 @@ class Role(enum.StrEnum):
     PARAMETER = enum.auto()  # An input of shape [width], which all rows share.
     MASK = enum.auto()  # A bool input of shape [...]. False rows read as zeros and are written as zeros.
     ROW_INPUT = enum.auto()  # Numbers for each row, of shape [...] or [..., n]; or a scalar that all share.
+    LOOKUP = enum.auto()  # An input of shape [n, width], of which a ROW_INPUT names the rows to read.
     WRITE = enum.auto()  # An output of shape [..., width].
     ROW_RESULT = enum.auto()  # An fp32 or int64 output of shape [...] or [..., n].
     COLUMN_SUM = enum.auto()  # An output of shape [width], summed over the rows; or [batches, width].
+    SCATTER = enum.auto()  # A flat output, which is written only where the kernel's data say.
     # The rest are a GEMM's alone.
     FACTOR = enum.auto()  # A matrix that is multiplied.
     SELECTION = enum.auto()  # An fp32 input of shape [rows]. A tile whose rows all have 0 may be skipped.
     PARTIAL = enum.auto()  # An fp32 output of shape [rows, tiles], with a number for each tile of a row.
 
 
-READ, TABLE, PARAMETER, MASK, ROW_INPUT, WRITE, ROW_RESULT, COLUMN_SUM, FACTOR, SELECTION, PARTIAL = Role
-_OUTPUTS = (WRITE, ROW_RESULT, COLUMN_SUM, PARTIAL)
+READ, TABLE, PARAMETER, MASK, ROW_INPUT, LOOKUP, WRITE, ROW_RESULT, COLUMN_SUM, SCATTER, *_GEMMS = Role
+FACTOR, SELECTION, PARTIAL = _GEMMS
+_OUTPUTS = (WRITE, ROW_RESULT, COLUMN_SUM, SCATTER, PARTIAL)
 STRIDED = (READ, TABLE, WRITE)  # Kernels follow their strides. They take all other operands contiguous.
 PER_ROW = (ROW_INPUT, ROW_RESULT)
 

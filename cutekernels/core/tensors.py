@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from cutekernels._compat import has_dual_level
+from cutekernels.core.checks import AUTOCAST_FLOATS
 from cutekernels.dispatch.explain import rehearsal
 from cutekernels.dispatch.meta import autocast_dtype_on
 
@@ -59,6 +60,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
         return autocast_dtype_on("cuda")
     dry = rehearsal.get() if x.is_meta and not is_dynamo_compiling() else None
     return autocast_dtype_on((dry or x).device.type)
+
+
+def as_autocast(x: Any) -> tuple[Any, bool]:
+    """A product's input in the dtype that autocast gives it, and whether autocast applies to it."""
+    dtype = autocast_dtype(x) if isinstance(x, Tensor) and x.dtype in AUTOCAST_FLOATS else None
+    return x if dtype is None or dtype == x.dtype else x.to(dtype), dtype is not None
 
 
 def wants_gradients(tensors: Tensors) -> bool:

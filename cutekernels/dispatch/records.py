@@ -63,6 +63,14 @@ class Product:
 
 
 @dataclasses.dataclass(frozen=True)
+class GroupedProduct(Product):
+    syncs: str = ""  # Why it is a loop on the host, which waits for the sizes of the groups.
+
+    def __str__(self) -> str:
+        return f"grouped {super().__str__()}" + (self.syncs and f"; it syncs with the host, as {self.syncs}")
+
+
+@dataclasses.dataclass(frozen=True)
 class Call:
     """One forward or backward pass of one op, or one task of a fused op's pass."""
 
@@ -92,6 +100,11 @@ class Call:
     def tuned(self) -> bool:
         """Whether the plan came from `cutekernels tune`."""
         return getattr(self.plan, "tuned", False)
+
+    @property
+    def syncs(self) -> bool:
+        """Whether it is a grouped product that waits for the device, and so cannot be in a CUDA graph."""
+        return bool(getattr(self.plan, "syncs", False))
 
     @property
     def caveat(self) -> str:
@@ -154,7 +167,7 @@ def _cells(call: Call, notes: Footnotes) -> tuple[str, str]:
 
 def _fields(call: Call) -> dict[str, Any]:
     fields = dataclasses.asdict(call) | {"fallbacks": [fallback._asdict() for fallback in call.fallbacks]}
-    rare = {"planned_for": fields.pop("planned_for"), "tuned": call.tuned}
+    rare = {"planned_for": fields.pop("planned_for"), "tuned": call.tuned, "syncs": call.syncs}
     return fields | {name: value for name, value in rare.items() if value}
 
 

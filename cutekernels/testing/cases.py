@@ -46,7 +46,7 @@ class OpSpec:
     parameters: tuple[str, ...] = ()  # The inputs that all samples share.
     tables: tuple[str, ...] = ()  # The inputs with a part for each sample that take no gradient.
     constants: tuple[str, ...] = ()  # The inputs that all samples share and that take no gradient.
-    labels: str | None = None  # The table that holds integers.
+    labels: str | None = None  # A loss's table of classes.
     extras: tuple[str, ...] = ()  # Outputs that follow the others if an option asks for them.
     differentiable: bool = True
     # The options under which each sample has results of its own; None if there are no such options.
@@ -60,12 +60,11 @@ class OpSpec:
     limited_dim: int = -1  # Of the first input: the one whose size a kernel may limit.
 
     def widest(self, size: int, path: "Path" = NATIVE) -> "Case":
-        """A small case but for the limited dimension, which is kept in one group."""
+        """A small case but for the limited dimension, which is kept in one group or expert."""
         shape = list(self.shape(2, 2))
         shape[self.limited_dim] = size
-        return Case(
-            self, tuple(shape), path, options={"num_groups": 1} if "num_groups" in self.options else {}
-        )
+        counts = dict.fromkeys(self.options.keys() & {"num_groups", "experts"}, 1)
+        return Case(self, tuple(shape), path, options=counts)
 
     def case(self, batch: int, width: int, **changes: Any) -> "Case":
         """A native case, for tests that take every op."""
@@ -79,12 +78,17 @@ class OpSpec:
         return self.function.__name__
 
     @property
+    def indices(self) -> str | None:
+        """The table that holds integers."""
+        return "top_k_index" if "top_k_index" in self.tables else self.labels
+
+    @property
     def is_fused_linear(self) -> bool:
         return self.name.startswith("fused_linear")
 
     @property
     def is_projection(self) -> bool:
-        return self.name in ("linear", "linears", "gated_mlp")
+        return self.name in ("linear", "linears", "gated_mlp", "moe_mlp")
 
     @property
     def has_products(self) -> bool:
@@ -151,6 +155,8 @@ class Case:
             return None
         dtype, weight = (self.dtypes.get(name, self.dtype) for name in ("input", "weight"))
         dtype = autocast_dtype_on("cuda") or autocast_dtype_on("cpu") or dtype
+        if self.op.name == "moe_mlp":
+            return LIBRARY
         if arch != "sm_90" or not dtype or dtype.itemsize != 2 or not self.hidden or self.hidden % 8:
             return LIBRARY
         if self.op.name == "gated_mlp":
@@ -175,7 +181,7 @@ class Case:
         else:
             drawn = self._draw(shapes, tensors.get("row_mask"), torch.Generator(device).manual_seed(seed))
         for name, values in drawn.items():
-            if dtype := self.dtypes.get(name, torch.int64 if name == self.op.labels else self.dtype):
+            if dtype := self.dtypes.get(name, torch.int64 if name == self.op.indices else self.dtype):
                 tensors[name] = values.to(dtype)
         if "out" in self.views:
             tensors["out"] = torch.full(self.shape, torch.nan, dtype=self.dtype, device=device)

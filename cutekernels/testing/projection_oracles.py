@@ -1,4 +1,4 @@
-"""The projections' definitions in plain PyTorch. See `oracles` for how they are used.
+"""The projections and the experts in plain PyTorch. See `oracles` for how they are used.
 
 The formula rounds each product and each sum to the input's dtype, in both passes.
 """
@@ -66,3 +66,27 @@ def gated_mlp(
     else:
         gate, up = (_projected(dtype, input, tensors, prefix) for prefix in ("gate_", "up_"))
     return {"y": Output(_projected(dtype, _activated(activation, gate, up), tensors, "down_"), dtype)}
+
+
+def moe_mlp(
+    dtypes: Dtypes, input: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **tensors: Any
+) -> dict[str, Output]:
+    """As transformers has it, each bias is added to a product that has been rounded."""
+    dtype, x = dtypes["input"], input.reshape(top_k_index.shape[:-1].numel(), input.shape[-1])
+    index, weights = (each.reshape(len(x), each.shape[-1]) for each in (top_k_index, top_k_weights))
+
+    def projections(prefix: str) -> list[Any]:
+        matrices, biases = (_stored(tensors.get(prefix + name), dtype) for name in ("weight", "bias"))
+        return list(zip(matrices, [0.0] * len(matrices) if biases is None else biases, strict=True))
+
+    def projected(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        return _stored(_stored(F.linear(_stored(x, dtype), weight), dtype) + bias, dtype)
+
+    y = torch.zeros_like(x)
+    for expert, (gate_up, down) in enumerate(zip(projections("gate_up_"), projections("down_"), strict=True)):
+        token, slot = torch.where(index == expert)
+        pre = projected(x[token], *gate_up)
+        gate, up = (pre[:, 0::2], pre[:, 1::2]) if tensors.get("interleaved") else pre.tensor_split(2, -1)
+        result = projected(_activated(tensors.get("activation", "silu"), gate, up), *down)
+        y = y.index_add(0, token, _stored(result * weights[token, slot, None], dtype))
+    return {"y": Output(y.view(input.shape), dtype)}

@@ -14,6 +14,7 @@ from cutekernels.testing.table import (
     GEGLU,
     GROUP_NORM,
     LOSSES,
+    MOE_MLP,
     QK_NORM,
     RMS_NORM,
     ROPE,
@@ -29,6 +30,8 @@ def usual_shapes(op: OpSpec) -> list[Shape]:
     """Those of common models, with enough rows to fill a GPU."""
     if op.is_fused_linear:
         return [(2048, 4096, 128256)]
+    if op == MOE_MLP:
+        return [(8192, 2048, 1408)]
     if op.is_projection:
         return [(2048, 4096, 4096 if op != GATED_MLP else 14336)]
     if op in LOSSES:
@@ -44,7 +47,8 @@ def shape_problem(op: OpSpec, shape: Shape) -> str | None:
     if op.is_fused_linear and len(shape) < 3:
         return f"{op.name} takes tokens x hidden size x vocabulary"
     if op.is_projection and len(shape) < 3:
-        return f"{op.name} takes tokens x hidden size x {'inner size' if op == GATED_MLP else 'width'}"
+        last = "inner size" if op in (GATED_MLP, MOE_MLP) else "width"
+        return f"{op.name} takes tokens x hidden size x {last}"
     if op in (ROPE, QK_NORM) and len(shape) != 4:
         return f"{op.name} takes batch x heads x tokens x head size"
     if op == GROUP_NORM and len(shape) < 2:

@@ -21,11 +21,13 @@ VIEWS: dict[str, Callable[[_Blank, list[int]], Tensor]] = {
     ].transpose(-2, -3),
     "token-major": lambda blank, shape: blank(*shape[:-3], shape[-2], shape[-3], shape[-1]).transpose(-2, -3),
     "transposed": lambda blank, shape: blank(shape[1], shape[0], *shape[2:]).transpose(0, 1),
+    "columns-first": lambda blank, shape: blank(*shape[:-2], shape[-1], shape[-2]).mT,
 }
 _DIMENSIONS = {
     "contiguous": 0,
     "sliced": 2,
     "transposed": 2,
+    "columns-first": 2,
     "channels-last": 2,
     "fused-qkv": 3,
     "token-major": 3,

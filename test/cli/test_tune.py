@@ -15,7 +15,8 @@ from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.builds import launches
-from cutekernels.testing.table import KERNEL_OPS
+from cutekernels.testing.table import KERNEL_OPS, MOE_MLP
+from cutekernels.testing.typical import typical_case
 
 TUNE = "tune --op rms_norm --shape 64x1024 --candidates 3 --workers 1"
 
@@ -92,6 +93,16 @@ def test_every_op_can_be_tuned(op, arch, command, pretend_card, tuning_file, mon
     assert {each["op"].partition(".")[0] for each in plans} == {op.name}
     assert len(tuning.read(tuning_file).tiles) == len(plans)
     assert not list(doctor._tuning_problems(tuning.read(tuning_file)))
+
+
+@pytest.mark.compiler
+def test_each_kernel_is_timed_in_a_case_that_runs_it():
+    case, arch = typical_case(MOE_MLP, (64, 2048, 768)), tuning.Arch(10, 0)
+    sizes = {
+        each.key.kernel: (each.case.hidden, each.case.shape[-1]) for each in tune._contests([case], arch, 1)
+    }
+    wide, inner = ("experts.gather", "experts.combine"), ("experts.activate", "experts.differentiate")
+    assert sizes == dict.fromkeys(wide, (2048, 64)) | dict.fromkeys(inner, (64, 768))
 
 
 def test_tuning_again_keeps_all_other_entries(command, card, rigged, tuning_file):
@@ -191,6 +202,8 @@ def test_built_in_tiles_are_legal_and_have_rivals(name):
                 if isinstance(plan, GemmPlan):
                     assert kernel.candidates(plan.key, arch)[1].library
                     continue
+                if plan.key.kernel.startswith(tune._TOO_SHORT):
+                    continue
                 usual = kernel._rules(plan.key, arch).built_in_tile()
                 assert kernel.fault(plan.key, arch, usual) is None, plan
                 if plan.width == 4096:
@@ -204,6 +217,7 @@ def test_the_kernel_names_in_tuning_files_stay():
     for op in KERNEL_OPS:
         launches(op.case(3, 64), "sm_100")
     names = {
+        "experts": "gather combine activate differentiate",
         "linear": "activate differentiate",
         "linear_loss": "measure merge differentiate",
         "norm": "rms_forward rms_backward layer_forward layer_backward",

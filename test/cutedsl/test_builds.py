@@ -13,6 +13,7 @@ from cutekernels import ops
 from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
+from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.gemm.tile import THREADS, WARPGROUP
 from cutekernels.engines.cute.kernel import KERNELS
@@ -26,12 +27,14 @@ from cutekernels.testing.table import (
     GROUP_NORM,
     LAYER_NORM,
     LAYER_OPS,
+    MOE_MLP,
     OPS,
     QK_NORM,
     RMS_NORM,
     ROPE,
     SOFTMAX,
 )
+from cutekernels.testing.table.experts import GPT_OSS, NO_BIASES
 from cutekernels.testing.table.loss_ops import (
     CROSS_ENTROPY,
     FUSED_LINEAR_CROSS_ENTROPY,
@@ -75,6 +78,9 @@ LARGE_PLANS = [
         GATED_MLP.case(32, 14336, hidden=4096, options={"activation": each})
         for each in ("silu", "gelu_tanh", *GATES)
     ),
+    MOE_MLP.case(32, 768, hidden=2048, options={"experts": 128, "k": 8}, dtypes=NO_BIASES),
+    MOE_MLP.case(32, 14336, hidden=4096, dtypes=NO_BIASES),  # A block loads its one row's numbers unguarded.
+    MOE_MLP.case(32, 2880, hidden=2880, options={"k": 4} | GPT_OSS),
     FUSED_LINEAR_CROSS_ENTROPY.case(
         32,
         128256,
@@ -160,7 +166,8 @@ def check_row_build(plans, code, arch):
     assert ("UBLKPF" in opcodes) == any(each.lookahead for each in plans), plan
     assert ("STAS" in opcodes) == bool(plan.cluster > 1 and plan.sums)
 
-    assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == (name in ("sm_100", "sm_103")), plan
+    packs = name in ("sm_100", "sm_103") and plan.key.kernel != "experts.gather"  # That only copies.
+    assert bool(re.search(r"\bF(FMA|MUL|ADD)2\b", opcodes)) == packs, plan
     # What makes packed arithmetic equal its twin: the same rounding, denormals kept, and no addition fused.
     packed = re.findall(r"\b(add|sub|mul|fma)(\S*)\.f32x2\b", code.ptx)
     assert {modifiers for _, modifiers in packed} <= {".rn"}
@@ -172,7 +179,7 @@ def check_row_build(plans, code, arch):
     dropped = empty_step and opcodes.count("FFMA2") < packed.count(("fma", ".rn"))
     assert dropped or opcodes.count("FADD2") >= packed.count(("add", ".rn")), plan
 
-    row_bytes = plan.width * max(each.itemsize for each in plan.having(Role.READ))
+    row_bytes = plan.width * max(each.itemsize for each in plan.having(Role.READ, Role.LOOKUP))
     if not any(each.aligned for each in plans):  # Parameters and tables have their own checks.
         assert not re.search(r"\bSTG\S*\.256\b", opcodes), plan
     if plan.width >= 16:
@@ -198,7 +205,17 @@ def check_gemm_build(plans, code, arch):
     assert any(re.fullmatch(r"STG\S*\.128", each) for each in opcodes) == plan.traits.stores
 
 
-CHECKS = {RowPlan: check_row_build, GemmPlan: check_gemm_build}  # A new kind of plan fails without an entry.
+def check_element_build(plans, code, arch):
+    """A warp's threads compare their values, so none may have left before that."""
+    [function] = code.functions
+    opcodes = [each.opcode for each in function.instructions]
+    before = function.instructions[: opcodes.index("MATCH.ANY")]
+    assert not any(each.opcode == "EXIT" for each in before)
+    assert not any(each.startswith(("ATOM", "RED")) for each in opcodes)  # Their order would vary.
+
+
+# A new kind of plan fails without an entry.
+CHECKS = {RowPlan: check_row_build, GemmPlan: check_gemm_build, ElementPlan: check_element_build}
 
 
 @pytest.mark.parametrize(
@@ -233,7 +250,10 @@ def test_every_other_architecture_that_the_dispatcher_accepts():
         ]
         # The assembler refuses a launch that asks for more threads or blocks than an SM has.
         most = [
-            max(found, key=lambda launch: launch[0].min_blocks * launch[0].tile.threads ** power)
+            max(
+                found,
+                key=lambda launch: getattr(launch[0], "min_blocks", 1) * launch[0].tile.threads ** power,
+            )
             for power in (0, 1)
         ]
         assert all(jit.fetch(launch, arch) for launch in (*found[:2], *most))

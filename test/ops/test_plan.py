@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch, Limits
 from cutekernels.engines.cute.row import tilings
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.testing.builds import explained, launches, launches_in
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.table import CASES, GROUP_NORM, KERNEL_OPS, RMS_NORM
+from cutekernels.testing.table import CASES, GROUP_NORM, KERNEL_OPS, MOE_MLP, RMS_NORM
 from cutekernels.testing.table.common import DTYPES
 
 pytestmark = pytest.mark.compiler
@@ -63,7 +64,7 @@ def test_plans_are_legal_and_vectorised_at_every_width(op, arch, dtype):
             assert tile.cluster == 1 or (tile.rows == 1 and tile.lanes >= 32), plan
             assert plan.shared_bytes <= facts.shared_bytes_each(max(tile.resident, 1)), plan
             assert plan.aligned or tile.stages, plan
-            assert not plan.copies, plan
+            assert all(each.role is Role.LOOKUP for each in plan.operands if each.name in plan.copies), plan
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -98,9 +99,10 @@ def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
         moved = memory[start:][: arguments[first].numel()].view(arguments[first].shape)
         with ck.trace() as calls:
             op.function(**arguments | {first: moved})
-        found.append(launches_in(calls)[0][0])
+        found.append(next(plan for plan, *_ in launches_in(calls) if isinstance(plan, RowPlan)))
     assert [plan.tile.vector * plan.operands[0].itemsize for plan in found] == [32, 32]
-    assert [plan.aligned for plan in found] == [True, op.has_products]  # Its kernel reads a product.
+    is_direct = [plan.aligned and not plan.copies for plan in found]
+    assert is_direct == [True, op.has_products and op != MOE_MLP]  # The others' kernels read a product.
 
 
 @pytest.mark.parametrize("width", [64, 3080, 4096, 4099, 7168, 65536])
@@ -148,7 +150,7 @@ def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, mo
     for width in (4096, 32000, 65536, 128256, 262144):
         calls = explained(op.case(3, width), "sm_90")
         found = [plan for launch in launches_in(calls) for plan in launch]
-        assert all(getattr(plan, "cluster", plan.tile.cluster) <= cluster for plan in found)
+        assert all(getattr(plan, "cluster", getattr(plan.tile, "cluster", 1)) <= cluster for plan in found)
         assert {call.reason for call in calls} <= {None, "shape"}
         if width == 4096 or (cluster == 8 and not documented_limits()[op.name, "sm_90"][0]):
             assert not any(call.fallbacks for call in calls)

@@ -19,26 +19,13 @@ class Key(NamedTuple):
         return f"{self.op} ({self.kernel}) at width {self.width} in {self.dtype}"
 
 
-class Options(NamedTuple):
-    """A call's options as a kernel has them: floats are passed at launch, and the rest are compiled in."""
-
-    scalars: tuple[str, ...] = ()
-    constants: tuple[tuple[str, Any], ...] = ()
-
-    @classmethod
-    def of(cls, options: Any) -> "Options":
-        given = options._asdict().items() if options else ()
-        return cls(
-            tuple(name for name, value in given if isinstance(value, float)),
-            tuple((name, value) for name, value in given if not isinstance(value, float)),
-        )
-
-    def pack(self, options: Any) -> list[float]:
-        return [getattr(options, name) for name in self.scalars]
-
-    def unpack(self, values: Iterator[Any]) -> SimpleNamespace:
-        """For the kernel's body. It takes as many values as `pack` gave."""
-        return SimpleNamespace(**dict(zip(self.scalars, values, strict=False)), **dict(self.constants))
+def split_options(options: Any) -> dict[str, Any]:
+    """A plan's `scalars` and `constants`, from a call's options."""
+    given = options._asdict().items() if options else ()
+    return {
+        "scalars": tuple(name for name, value in given if isinstance(value, float)),
+        "constants": {name: value for name, value in given if not isinstance(value, float)},
+    }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +40,8 @@ class Plan(abc.ABC):
     kernel: str  # "module:name" of the kernel's body.
     name: str  # What a profiler shows.
     tile: Any
-    options: Options = Options()  # noqa: RUF009  It is immutable.
+    scalars: tuple[str, ...] = ()  # The options that are floats, which are passed at launch.
+    constants: dict[str, Any] = dataclasses.field(default_factory=dict)  # The others, which are compiled in.
     key: Key = dataclasses.field(repr=False, compare=False)
     tuned: bool = dataclasses.field(default=False, repr=False)
 
@@ -61,6 +49,13 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def traits(self) -> Hashable | None:
         """Plans that agree in these take the same loads, stores and barriers. None if there is no work."""
+
+    def pack_options(self, options: Any) -> list[float]:
+        return [getattr(options, name) for name in self.scalars]
+
+    def unpack_options(self, values: Iterator[Any]) -> SimpleNamespace:
+        """For the kernel's body. It takes as many values as `pack_options` gave."""
+        return SimpleNamespace(**dict(zip(self.scalars, values, strict=False)), **self.constants)
 
 
 Launch = tuple[Plan, ...]  # The plans of the calls that one launch serves.

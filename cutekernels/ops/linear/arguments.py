@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.core.checks import FLOATS, check_device, check_tensor
+from cutekernels.core.checks import FLOATS, check_sizes
 from cutekernels.ops.glu.operands import GluOptions
 
 
@@ -92,12 +92,12 @@ def check_projection(
     """`shape` is the weight's, with None for any number of rows. The adapters may have any dtype."""
     rows, columns = shape
     if names.weight is not None:
-        rows = _check_shape(names.weight, given.weight, x, dtypes, out=rows, input=columns)
+        rows = check_sizes(names.weight, given.weight, x, dtypes, out=rows, input=columns)
     for name, branch in zip(names.branches, given.branches, strict=True):
-        rank = _check_shape(name.a, branch.a, x, FLOATS, rank=None, input=columns)
-        rows = _check_shape(name.b, branch.b, x, (branch.a.dtype,), out=rows, rank=rank)
+        rank = check_sizes(name.a, branch.a, x, FLOATS, rank=None, input=columns)
+        rows = check_sizes(name.b, branch.b, x, (branch.a.dtype,), out=rows, rank=rank)
     if given.bias is not None:
-        _check_shape(names.bias, given.bias, x, dtypes, out=rows)
+        check_sizes(names.bias, given.bias, x, dtypes, out=rows)
 
 
 def check_each(name: str, values: Any, count: int, of: str) -> Sequence[Any]:
@@ -109,17 +109,3 @@ def check_each(name: str, values: Any, count: int, of: str) -> Sequence[Any]:
     if len(values) != count:
         raise ValueError(f"{name} must have an entry for each of the {count} in {of}; got {len(values)}")
     return values
-
-
-def _check_shape(
-    name: str, value: Any, x: Tensor, dtypes: Collection[torch.dtype], **sizes: int | None
-) -> int:
-    """Returns the first size."""
-    check_tensor(name, value, dtypes)
-    if value.ndim != len(sizes) or any(
-        size is not None and size != found for size, found in zip(sizes.values(), value.shape, strict=True)
-    ):
-        wanted = ", ".join(role if size is None else f"{role}={size}" for role, size in sizes.items())
-        raise ValueError(f"{name} must have shape ({wanted}); got {tuple(value.shape)}")
-    check_device(name, value, x)
-    return value.shape[0]

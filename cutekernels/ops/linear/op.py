@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.core.checks import FLOATS, check_number, check_rows
+from cutekernels.core.checks import AUTOCAST_FLOATS, check_number, check_rows
 from cutekernels.core.definition import Cut
 from cutekernels.core.sharded import on_shards
-from cutekernels.core.tensors import Tensors, autocast_dtype, empty_gradients, realised
+from cutekernels.core.tensors import Tensors, as_autocast, empty_gradients, realised
 from cutekernels.core.variadic import VariadicOp
 from cutekernels.ops.glu.gate import check_activation
 from cutekernels.ops.linear.arguments import Adapter, Projection, Structure, count_inputs, projections_in
-
-_AUTOCAST = FLOATS[:-1]  # It leaves float64 alone.
 
 
 class Settings(NamedTuple):
@@ -53,10 +51,8 @@ class Projecting(VariadicOp):
 
         Without weights it gives the adapters' terms alone, for layers that make their own main product.
         """
-        x = realised(x)
-        dtype = autocast_dtype(x) if isinstance(x, Tensor) and x.dtype in _AUTOCAST else None
-        inputs = [x if dtype is None or dtype == x.dtype else x.to(dtype)]
-        counts, scales, dropouts = [], [], []
+        x, autocasts = as_autocast(realised(x))
+        inputs, counts, scales, dropouts = [x], [], [], []
         for index, (weight, bias, given) in enumerate(projections):
             active = () if given is None else (given,) if isinstance(given, Adapter) else given
             inputs += weight, bias
@@ -68,9 +64,7 @@ class Projecting(VariadicOp):
                 scales.append(each.scale)
                 dropouts.append(each.dropout)
             counts.append(len(active))
-        settings = Settings(
-            tuple(counts), tuple(scales), tuple(dropouts), dtype is not None, activation, has_weights
-        )
+        settings = Settings(tuple(counts), tuple(scales), tuple(dropouts), autocasts, activation, has_weights)
         if dropouts and any(dropout != 0 for dropout in dropouts):
             _draw_masks(inputs, self.check(tuple(inputs), settings), dropouts)
         return self(tuple(inputs), settings)
@@ -81,7 +75,7 @@ class Projecting(VariadicOp):
         names = projections_in(self.names_of(structure), structure)
         if not settings.has_weights:
             names = [each._replace(weight=None) for each in names]
-        dtypes = _AUTOCAST if settings.autocasts else (x.dtype,)
+        dtypes = AUTOCAST_FLOATS if settings.autocasts else (x.dtype,)
         self.check_projections(names, projections_in(inputs, structure), x, dtypes)
         scales = []
         for branch, dropout in zip(

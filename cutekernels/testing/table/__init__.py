@@ -1,8 +1,9 @@
 """The table of ops and cases. An op that is listed here inherits every suite."""
 
 from cutekernels.testing.cases import Case, OpSpec
-from cutekernels.testing.table import activations, epilogues, heads, losses, norms, projections
+from cutekernels.testing.table import activations, epilogues, experts, heads, losses, norms, projections
 from cutekernels.testing.table.activations import GEGLU, LOG_SOFTMAX, SOFTMAX, SWIGLU
+from cutekernels.testing.table.experts import MOE_MLP
 from cutekernels.testing.table.heads import QK_NORM, ROPE
 from cutekernels.testing.table.loss_ops import LOSSES
 from cutekernels.testing.table.norms import FUSED_ADD_RMS_NORM, GROUP_NORM, LAYER_NORM, RMS_NORM
@@ -20,9 +21,9 @@ LAYER_OPS = (
     SWIGLU,
     GEGLU,
 )
-OPS = (*LAYER_OPS, *LOSSES, *PROJECTIONS)
+OPS = (*LAYER_OPS, *LOSSES, *PROJECTIONS, MOE_MLP)
 KERNEL_OPS = tuple(op for op in OPS if op.has_kernels)
-_FAMILIES = norms, heads, activations, losses, projections, epilogues
+_FAMILIES = norms, heads, activations, losses, projections, epilogues, experts
 CASES = tuple({str(case): case for family in _FAMILIES for case in family.cases()}.values())
 
 

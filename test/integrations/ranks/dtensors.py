@@ -108,6 +108,14 @@ def test_projections(draw):
     assert compare(ck.gated_mlp, (x, Shard(0)), *mlp) == [Shard(0)] * 2 + [Partial()] * 2
 
 
+def test_experts_on_each_ranks_tokens(draw):
+    x, weights = draw(4, 3, 16), draw(4, 3, 2)
+    index = torch.randint(-1, 6, weights.shape, device=x.device)
+    experts = (draw(5, 16, 16), Replicate()), (draw(5, 16, 8), Replicate())
+    placements = compare(ck.moe_mlp, (x, Shard(0)), *experts, (index, Shard(0)), (weights, Shard(0)))
+    assert placements == [Shard(0), Shard(0), Partial(), Partial(), Shard(0)]
+
+
 def test_sharded_channels_and_samples(draw):
     assert compare(ck.swiglu, (draw(3, 9), Shard(1)), (draw(3, 9), Shard(1))) == [Shard(1)] * 3
     inputs = (draw(3, 4, 6), Shard(0)), (draw(4), Replicate())

@@ -16,7 +16,7 @@ from cutekernels.engines.cute.gemm.plan import ALIGNMENT, GemmPlan, Operand, Ter
 from cutekernels.engines.cute.gemm.tile import MMA_DEPTH, STEP_DEPTH, Tile
 from cutekernels.engines.cute.kernel import Kernel, name_of
 from cutekernels.engines.cute.occupancy import on_card
-from cutekernels.engines.cute.plan import Key, Options
+from cutekernels.engines.cute.plan import Key, split_options
 
 _HOPPER = Arch(9, 0)
 
@@ -66,7 +66,7 @@ class GemmKernel(Kernel):
             terms=(self.terms[0], *thin),
             transposed=self.transposed,
             operands=tuple(self._operand(name, signature) for name in specs),
-            options=Options.of(signature.options),
+            **split_options(signature.options),
         )
 
     def build(self, plan: GemmPlan, signature: Signature) -> Launcher:

@@ -29,4 +29,4 @@ def launcher(plan: GemmPlan, signature: Signature) -> Launcher:
             values.append(pitch_of(spec, along=0 if operand.name in transposed else 1))
         else:
             values.append(spec.strides[0] * spec.dtype.itemsize if spec.shape else 0)
-    return launching.launcher([plan], signature.device, [*values, *plan.options.pack(signature.options)])
+    return launching.launcher([plan], signature.device, [*values, *plan.pack_options(signature.options)])

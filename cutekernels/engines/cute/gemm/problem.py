@@ -32,7 +32,7 @@ class Problem(NamedTuple):
         sizes, ks, steps = (list(itertools.islice(values, count)) for count in _counts(plan))
         pitches = dict(zip(names, values, strict=False))
         located = dict(zip(names, addresses, strict=True))
-        return cls._make([*sizes, ks, steps, pitches, plan.options.unpack(values), located])
+        return cls._make([*sizes, ks, steps, pitches, plan.unpack_options(values), located])
 
     def row_address(self, operand: Operand, row: Value) -> Value:
         return self.addresses[operand.name] + Int64(row) * self.pitches[operand.name]
@@ -40,7 +40,7 @@ class Problem(NamedTuple):
 
 def placeholders(plan: GemmPlan) -> tuple[tuple[Value, ...], list[Value]]:
     """Of the right types for `Problem.unpack`."""
-    addresses, scalars = [Int64(0)] * len(plan.operands), [Float32(0)] * len(plan.options.scalars)
+    addresses, scalars = [Int64(0)] * len(plan.operands), [Float32(0)] * len(plan.scalars)
     return (*[Int32(0)] * sum(_counts(plan)), *addresses, *scalars), addresses
 
 

@@ -14,7 +14,7 @@ from cutekernels.dispatch.signature import Launcher, Refusal, Signature
 from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.kernel import Kernel, name_of
 from cutekernels.engines.cute.occupancy import on_card
-from cutekernels.engines.cute.plan import Key, Options
+from cutekernels.engines.cute.plan import Key, split_options
 from cutekernels.engines.cute.row.legality import MAX_STAGES, Rules
 from cutekernels.engines.cute.row.plan import GRANULE_BYTES, LINE_BYTES, Operand, RowPlan
 from cutekernels.engines.cute.row.tile import Tile, pooled
@@ -44,7 +44,9 @@ class RowKernel(Kernel):
                 f"row of {width} elements exceeds the {limit} that a {self.tiling.holder} holds on {arch}"
             )
             return Refusal(Reason.SHAPE, detail)
-        read = [spec.dtype for name, spec in signature.tensors.items() if roles[name] is Role.READ]
+        read = [
+            spec.dtype for name, spec in signature.tensors.items() if roles[name] in (Role.READ, Role.LOOKUP)
+        ]
         widest = max(read, key=lambda dtype: dtype.itemsize)
         key = Key(signature.op, self.name, width, dtype_name(widest))
         rules, tuned = self._rules(key, arch), tuning.tile_for(self, key, signature.device, arch)
@@ -75,7 +77,7 @@ class RowKernel(Kernel):
             levels=len(layout.sizes),
             operands=tuple(self._operand(name, signature, layout) for name in signature.tensors),
             pool=pool,
-            options=Options.of(signature.options),
+            **split_options(signature.options),
             key=key,
             tuned=tuned is not None,
             batched=any(

@@ -47,7 +47,7 @@ def launcher(members: Sequence[Member]) -> Launcher:
             clusters = min(clusters, max(resident * rows // all_rows, 1))
         values += [clusters, layout.batches, rows, 4 * partials, *layout.sizes]
         values += [stride * op.itemsize for op in plan.having(*STRIDED) for stride in layout.strides[op.name]]
-        values += plan.options.pack(signature.options)
+        values += plan.pack_options(signature.options)
         partials += len(plan.having(Role.COLUMN_SUM)) * layout.batches * clusters * plan.tile.columns
     launch = launching.launcher([member.plan for member in members], device, values, scratch=partials)
     plan = members[0].plan

@@ -59,10 +59,10 @@ def load_table(thread: Thread, operand: Operand, row: Value, live: Value) -> lis
 
 
 def load_numbers(operand: Operand, address: Value, wanted: Value) -> list[Value]:
-    """A row's own numbers: one Int64, or Float32s."""
-    if operand.dtype == torch.int64:
-        return [ptx.load_int64("ld.global.nc", address, wanted)]
+    """A row's own numbers: Int64s, or Float32s."""
     count = max(operand.width, 1)
+    if operand.dtype == torch.int64:
+        return [ptx.load_int64("ld.global.nc", address + 8 * i, wanted) for i in range(count)]
     piece = 1 if count % 4 else 4
     opcode = f"ld.global.nc{ptx.vector_suffix(piece)}"
     words = [

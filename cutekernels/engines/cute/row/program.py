@@ -58,7 +58,7 @@ class RowProgram:
         fixed = []
         for plan in self.plans:
             counts = 2 + plan.levels * (1 + len(plan.having(*STRIDED)))
-            fixed += [Int32(0), Int32(0), *[Int64(0)] * counts, *[Float32(0)] * len(plan.options.scalars)]
+            fixed += [Int32(0), Int32(0), *[Int64(0)] * counts, *[Float32(0)] * len(plan.scalars)]
         addresses = [Int64(0)] * (sum(len(plan.operands) for plan in self.plans) + self.sums_columns)
         return tuple(fixed), cute.runtime.make_fake_stream(), *addresses
 
@@ -130,7 +130,7 @@ class RowProgram:
             strides = {
                 operand: list(itertools.islice(values, plan.levels)) for operand in plan.having(*STRIDED)
             }
-            options = plan.options.unpack(values)
+            options = plan.unpack_options(values)
             partials = {
                 operand: addresses[-1] + offset + Int64(batches * clusters) * (4 * index * plan.tile.columns)
                 for index, operand in enumerate(plan.having(Role.COLUMN_SUM))

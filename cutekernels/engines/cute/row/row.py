@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
+import torch
 from cutlass import Float32, Int32, Uint32
 
 from cutekernels.core.operands import Role
@@ -15,7 +16,7 @@ from cutekernels.engines.cute.fragment import LOWEST, Fragment
 from cutekernels.engines.cute.ptx import Value, Words
 from cutekernels.engines.cute.row.column_sum import Partial
 from cutekernels.engines.cute.row.label import Label
-from cutekernels.engines.cute.row.loads import load_numbers, load_parameter, load_table
+from cutekernels.engines.cute.row.loads import load_aligned, load_numbers, load_parameter, load_table
 from cutekernels.engines.cute.row.plan import Operand
 from cutekernels.engines.cute.row.reading import Place, Reader
 from cutekernels.engines.cute.row.reduce import Lanes, Merge, Reducer, add_up
@@ -62,6 +63,23 @@ class Row:
         assert self._words is not None
         return self._fragment(ptx.unpack(self._words[operand], operand.dtype))
 
+    def load_pairs(self, operand: Operand, dtype: torch.dtype) -> tuple[Fragment, Fragment]:
+        """The first and the second of the two 16-bit values in each element of an int32 operand."""
+        assert self._words is not None
+        values = ptx.unpack(self._words[operand], dtype)
+        return self._fragment(values[0::2]), self._fragment(values[1::2])
+
+    def look_up(self, table: Operand, indices: Operand) -> list[Fragment]:
+        """The rows of a LOOKUP that this row's indices name, or zeros for a negative one."""
+        thread, (addresses, present, _, _) = self._thread, self._place
+        assert self.width % thread.tile.vector == 0
+        found = []
+        for index in load_numbers(indices, addresses[indices], present):
+            row = self._addresses[table] + index * (self.width * table.itemsize)
+            words = load_aligned(thread, table, row, ptx.both(present, index >= 0))
+            found.append(self._fragment(ptx.unpack(words, table.dtype)))
+        return found
+
     def numbers(self, operand: Operand) -> list[Fragment]:
         """This row's numbers in a ROW_INPUT."""
         values = load_numbers(operand, self._place.addresses[operand], self._place.present)
@@ -88,12 +106,12 @@ class Row:
         store_numbers(operand, addresses[operand], values, ptx.both(present, self._thread.column == 0))
 
     def store(self, operand: Operand, fragment: Fragment) -> None:
-        thread, (addresses, present, live, _) = self._thread, self._place
-        count = thread.tile.steps * thread.tile.vector
-        words = ptx.pack([*fragment.values] * (count // len(fragment.values)), operand.dtype)
-        if live is not present:
-            words = [ptx.select(live, word, 0) for word in words]
-        store_row(thread, operand, addresses[operand], words, present)
+        count = self._thread.tile.steps * self._thread.tile.vector
+        self._store(operand, ptx.pack([*fragment.values] * (count // len(fragment.values)), operand.dtype))
+
+    def store_pairs(self, operand: Operand, dtype: torch.dtype, first: Fragment, second: Fragment) -> None:
+        values = [value for pair in zip(first.values, second.values, strict=True) for value in pair]
+        self._store(operand, ptx.pack(values, dtype))
 
     def accumulate(self, operand: Operand, fragment: Fragment) -> None:
         """Add this row's term to a column sum."""
@@ -246,6 +264,12 @@ class Row:
                 lambda lanes, *values: listed(merge(lanes, named(values))),
             )
         )
+
+    def _store(self, operand: Operand, words: Words) -> None:
+        addresses, present, live, _ = self._place
+        if live is not present:
+            words = [ptx.select(live, word, 0) for word in words]
+        store_row(self._thread, operand, addresses[operand], words, present)
 
     def _fragment(self, values: Sequence[Value]) -> Fragment:
         return Fragment(self._thread.arch, values)

@@ -141,6 +141,10 @@ def _scanning(
     return [make_tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts)]
 
 
+def _scanning_many(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    return [replace(tile, max_registers=128) for tile in _scanning(width, itemsize, arch, 16, 2**18)]
+
+
 def _elementwise(width: int, itemsize: int, arch: Arch, by_row: bool = False) -> list[Tile]:
     if by_row:
         elements = 48 if _needs_long_strips(width, itemsize) else 32
@@ -217,6 +221,7 @@ POOLING_PAIRS = POOLING._replace(tiles=functools.partial(_pooling, elements=32))
 # For kernels that only sum rows, of any width: a block goes through its columns of a row in parts.
 SCANNING = Tiling(_scanning)
 SCANNING_LONG_FORMULA = Tiling(functools.partial(_scanning, elements=16, block_bytes=2**18))
+SCANNING_MANY = Tiling(_scanning_many)
 # For kernels that sum nothing. Where each row has numbers of its own, more elements share their cost.
 ELEMENTWISE = Tiling(_elementwise)
 ELEMENTWISE_BY_ROW = Tiling(functools.partial(_elementwise, by_row=True))

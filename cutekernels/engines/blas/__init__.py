@@ -61,15 +61,20 @@ class _Implementation:
 
     def build(self, plan: Product, signature: Signature) -> Launcher:
         adds, scale, _ = signature.options
-        factors, out = signature.tensors["a"].dtype, signature.tensors["out"].dtype
-        # Most CPUs are far slower in 16 bits.
-        is_direct = signature.device.type == "cuda" and (
-            out == factors or (out == torch.float32 and _has_fp32_output(signature, factors))
-        )
-        return functools.partial(_direct if is_direct else _widened, adds, scale)
+        return multiplier(signature, adds, scale)
 
 
 PRODUCT = _Implementation()
+
+
+def multiplier(signature: Signature, adds: bool = False, scale: float = 1.0) -> Launcher:
+    """A function of `a`, `b`, a bias and `out`, for any matrices with the signature's dtypes."""
+    factors, out = signature.tensors["a"].dtype, signature.tensors["out"].dtype
+    # Most CPUs are far slower in 16 bits.
+    is_direct = signature.device.type == "cuda" and (
+        out == factors or (out == torch.float32 and _has_fp32_output(signature, factors))
+    )
+    return functools.partial(_direct if is_direct else _widened, adds, scale)
 
 
 def _has_fp32_output(signature: Signature, factors: torch.dtype) -> bool:

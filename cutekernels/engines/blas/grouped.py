@@ -1,0 +1,84 @@
+"""Grouped products, in which each run of rows is a product of its own."""
+
+import functools
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cutekernels.core.composite import Pass
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.choice import CUBLAS, TORCH
+from cutekernels.dispatch.records import GroupedProduct
+from cutekernels.dispatch.signature import Launcher, Signature
+from cutekernels.dispatch.task import Task
+from cutekernels.engines.blas import multiplier
+
+MAX_GROUPS = 1023
+
+
+def multiply_groups(run: Pass, a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
+    """`ends` holds the int32 end of each group. Every size but that of the groups is a multiple of ALIGNMENT.
+
+    With a matrix in `b` for each group, the groups are rows of `a` and of `out`. Rows of `out` past the last
+    group then hold anything. With a matrix in `out` for each group, they divide the sum, and the result of an
+    empty one is anything too. `out` must be new: it may be given other memory.
+    """
+    run.ready_task(_task(run.op, run.phase, run.form), (a, b, ends, out), run.why)()
+
+
+def is_transposed(matrices: Tensor) -> bool:
+    """Whether their columns are contiguous. A grouped product takes that as it does contiguous rows."""
+    return matrices.stride(-2) == 1
+
+
+def why_it_syncs(arch: Arch | None, dtype: torch.dtype, groups: int) -> str:
+    """Empty where PyTorch has a kernel. Elsewhere it would loop on the host too, without saying so."""
+    if arch is None or arch.major not in (9, 10) or dtype != torch.bfloat16:
+        return "PyTorch has a kernel only for bf16 on sm_90 and sm_10x"
+    return f"PyTorch's kernel takes at most {MAX_GROUPS} groups" if groups > MAX_GROUPS else ""
+
+
+@functools.cache
+def _task(op: str, phase: str, form: str | None) -> Task:
+    paths = dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT")
+    return Task(op, phase, ("a", "b"), ("ends", "out"), paths, form)
+
+
+class _Implementation:
+    def plan(self, signature: Signature, arch: Arch | None) -> GroupedProduct:
+        syncs = why_it_syncs(arch, signature.tensors["a"].dtype, *signature.tensors["ends"].shape)
+        return GroupedProduct(accumulates=False, why=signature.options, syncs=syncs)
+
+    def build(self, plan: GroupedProduct, signature: Signature) -> Launcher:
+        if not plan.syncs:
+            return _in_one_kernel
+        problem = (
+            f"{signature.op} cannot be captured in a CUDA graph: it syncs with the host, as {plan.syncs}"
+        )
+        return functools.partial(_in_a_loop, multiplier(signature), problem)
+
+
+PRODUCT = _Implementation()
+
+
+def _in_one_kernel(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
+    """It has no `out=`, and a copy of the experts' gradients would take a fifth of all the products' time."""
+    if out.dtype != a.dtype:
+        out.copy_(F.grouped_mm(a, b, offs=ends))
+        return
+    turns = is_transposed(out)
+    out.data = out.new_empty(0)  # The result can then take the memory that this frees.
+    out.data = F.grouped_mm(b.mT, a.mT, offs=ends).mT if turns else F.grouped_mm(a, b, offs=ends)
+
+
+def _in_a_loop(multiply: Launcher, problem: str, a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
+    if a.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(problem)
+    bounds = [0] if a.is_meta else [0, *ends.tolist()]
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        if start < end and b.ndim == 3:
+            multiply(a[start:end], b[group], None, out[start:end])
+        elif start < end:
+            multiply(a[:, start:end], b[start:end], None, out[group])

@@ -1,0 +1,53 @@
+"""Turns an element kernel's body into an implementation for the dispatcher."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+from cutekernels.core.operands import Operands
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.records import dtype_name
+from cutekernels.dispatch.signature import Launcher, Signature
+from cutekernels.engines.cute.element.plan import ElementPlan, Tile
+from cutekernels.engines.cute.kernel import Kernel, name_of
+from cutekernels.engines.cute.plan import Key, split_options
+
+
+@dataclasses.dataclass(frozen=True)
+class ElementKernel(Kernel):
+    """Its body takes an element of the first operand, the options, and the operands as attributes.
+
+    All its operands must be contiguous.
+    """
+
+    tile_type = Tile
+
+    operands: Operands
+
+    def plan(self, signature: Signature, arch: Arch) -> ElementPlan:
+        first = next(iter(signature.tensors.values()))
+        return ElementPlan(
+            kernel=f"{self.body.__module__}:{self.body.__name__}",
+            name=signature.kernel_name,
+            tile=Tile(),
+            **split_options(signature.options),
+            key=Key(signature.op, self.name, first.shape[-1], dtype_name(first.dtype)),
+            operands=tuple((name, spec.dtype) for name, spec in signature.tensors.items()),
+        )
+
+    def build(self, plan: ElementPlan, signature: Signature) -> Launcher:
+        from cutekernels.engines.cute.launching import launcher
+
+        if not (count := math.prod(next(iter(signature.tensors.values())).shape)):
+            return lambda *tensors: None
+        return launcher([plan], signature.device, [count, *plan.pack_options(signature.options)])
+
+    def fault(self, key: Key, arch: Arch, tile: Tile) -> str | None:
+        return None if tile == Tile() else "this kernel is too short to be tuned"
+
+    def candidates(self, key: Key, arch: Arch) -> list[Tile]:
+        return [Tile()]
+
+
+def element_kernel(operands: Operands) -> Callable[[Callable[..., None]], ElementKernel]:
+    return lambda body: ElementKernel(name_of(body), body, operands)

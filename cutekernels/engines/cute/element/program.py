@@ -1,0 +1,95 @@
+"""The CuTe DSL entry points of an element kernel, and what its body is given."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+import torch
+from cutlass import Float32, Int32, Int64
+
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.element.plan import ElementPlan
+from cutekernels.engines.cute.jit import name_kernel
+from cutekernels.engines.cute.ptx import Value
+
+
+class Element(NamedTuple):
+    """A warp holds 32 adjacent ones. All its threads run the body, even those past the last element."""
+
+    index: Value
+    count: Value
+
+    @property
+    def exists(self) -> Value:
+        return self.index < self.count
+
+    def choose(self, condition: Value, chosen: Value, otherwise: Value) -> Value:
+        return ptx.select(condition, chosen, otherwise)
+
+    def among_equals(self, value: Value) -> tuple[Value, Value]:
+        """Of the warp's elements that have this 32-bit value: how many come before this one, and in all."""
+        text = (
+            "{ .reg .b32 equal, before; match.any.sync.b32 equal, $2, -1; mov.b32 before, %lanemask_lt; "
+            "and.b32 before, before, equal; popc.b32 $0, before; popc.b32 $1, equal; }"
+        )
+        before, total = ptx.asm(text, Int32(value), outputs=[Int32, Int32])
+        return Int64(before), Int64(total)
+
+
+class Array(NamedTuple):
+    """An operand's elements in order. In registers, integers are Int64 and the others are Float32."""
+
+    address: Value
+    dtype: torch.dtype
+
+    def load(self, index: Value, wanted: Value) -> Value:
+        """Zero where it is not wanted."""
+        if self.dtype == torch.int64:
+            return ptx.load_int64("ld.global", self._address_of(index), wanted)
+        words = ptx.load(f"ld.global.u{8 * self.dtype.itemsize}", self._address_of(index), 1, wanted)
+        return ptx.unpack(words, self.dtype)[0] if self.dtype.is_floating_point else Int64(Int32(words[0]))
+
+    def store(self, index: Value, value: Value, wanted: Value) -> None:
+        kind = {torch.int64: Int64, torch.int32: Int32, torch.float32: Float32}[self.dtype]
+        ptx.store(f"st.global.b{8 * self.dtype.itemsize}", self._address_of(index), [kind(value)], wanted)
+
+    def _address_of(self, index: Value) -> Value:
+        return self.address + index * self.dtype.itemsize
+
+
+def build(plans: Sequence[ElementPlan], arch: Arch, compile_: Callable[..., Any]) -> Any:
+    [plan] = plans
+    name_kernel(ElementProgram.elements, plan.name)
+    fixed, addresses = (Int64(0), *[Float32(0)] * len(plan.scalars)), [Int64(0)] * len(plan.operands)
+    return compile_(ElementProgram(plan).launch, (fixed, cute.runtime.make_fake_stream(), *addresses))
+
+
+class ElementProgram:
+    """`fixed` holds the number of elements, and then the float options."""
+
+    def __init__(self, plan: ElementPlan) -> None:
+        self.plan, self.kernel = plan, pkgutil.resolve_name(plan.kernel)
+
+    @cute.jit(preprocess=False)
+    def launch(self, fixed: Any, stream: Any, *addresses: Any) -> None:
+        threads = self.plan.tile.threads
+        self.elements(fixed, addresses).launch(
+            grid=[Int32((fixed[0] - 1) // threads + 1), 1, 1],
+            block=[threads, 1, 1],
+            use_pdl=True,
+            stream=stream,
+        )
+
+    @cute.kernel(preprocess=False)
+    def elements(self, fixed: Any, addresses: Any) -> None:
+        cute.arch.griddepcontrol_wait()
+        index = Int64(cute.arch.block_idx()[0]) * self.plan.tile.threads + Int64(cute.arch.thread_idx()[0])
+        present = {
+            name: Array(address, dtype)
+            for (name, dtype), address in zip(self.plan.operands, addresses, strict=True)
+        }
+        operands = SimpleNamespace(**dict.fromkeys(self.kernel.operands.roles) | present)
+        self.kernel.body(Element(index, fixed[0]), self.plan.unpack_options(iter(fixed[1:])), operands)

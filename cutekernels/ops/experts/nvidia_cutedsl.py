@@ -1,0 +1,125 @@
+"""The steps between the experts' products, in CuTe DSL."""
+
+import functools
+import math
+import operator
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from cutekernels.engines.cute.element.kernel import element_kernel
+from cutekernels.engines.cute.row.kernel import row_kernel
+from cutekernels.engines.cute.row.plan import Operand
+from cutekernels.engines.cute.row.tilings import ELEMENTWISE, ELEMENTWISE_BY_ROW, SCANNING_MANY
+from cutekernels.ops.experts.operands import (
+    ACTIVATE,
+    BATCH,
+    COMBINE,
+    COUNT,
+    DIFFERENTIATE,
+    GATHER,
+    NONE,
+    PLACE,
+    SlotOptions,
+)
+from cutekernels.ops.glu.nvidia_cutedsl import Gated
+from cutekernels.ops.glu.operands import GluOptions
+
+if TYPE_CHECKING:
+    from cutekernels.engines.cute.element.program import Element
+    from cutekernels.engines.cute.fragment import Fragment
+    from cutekernels.engines.cute.row.row import Row
+    from cutekernels.engines.cute.row.rows import Rows
+
+
+class _Slot:
+    """Its batch's slots for the same expert number `size`, and `rank` of them come before it."""
+
+    def __init__(self, element: "Element", options: SlotOptions, t: Any) -> None:
+        index = t.index.load(element.index, element.exists)
+        self.is_filled = element.exists & (index != NONE) & (index != options.num_experts)
+        self.is_in_range = (index >= 0) & (index < options.num_experts)
+        self.expert = element.choose(self.is_in_range, index, 0)
+        self.rank, self.size = element.among_equals(element.choose(self.is_filled, self.expert, NONE))
+        columns = 1 + (element.count + BATCH - 1) // BATCH
+        # In `counts`, for the batches before its own.
+        self.cell = self.expert * columns + element.index // BATCH
+
+
+@element_kernel(COUNT)
+def count(element: "Element", options: SlotOptions, t: Any) -> None:
+    slot = _Slot(element, options, t)
+    t.counts.store(slot.cell + 1, slot.size, slot.is_filled & (slot.rank == 0))
+
+
+@element_kernel(PLACE)
+def place(element: "Element", options: SlotOptions, t: Any) -> None:
+    slot, weight = _Slot(element, options, t), t.top_k_weights.load(element.index, element.exists)
+    row = t.ends.load(slot.expert - 1, slot.expert > 0) + t.counts.load(slot.cell, slot.is_filled) + slot.rank
+    t.rows.store(element.index, element.choose(slot.is_filled, row, NONE), element.exists)
+    t.tokens.store(row, element.index // options.k, slot.is_filled)
+    t.weights.store(row, element.choose(slot.is_in_range, weight, math.nan), slot.is_filled)
+    if t.experts:
+        t.experts.store(row, slot.expert, slot.is_filled)
+
+
+@row_kernel(GATHER, ELEMENTWISE_BY_ROW)
+def gather(rows: "Rows", options: None, X: Operand, TOKENS: Operand, Y: Operand) -> None:
+    for row in rows:
+        row.store(Y, *row.look_up(X, TOKENS))
+
+
+@row_kernel(COMBINE, ELEMENTWISE)
+def combine(
+    rows: "Rows",
+    options: SlotOptions,
+    X: Operand,
+    ROWS: Operand,
+    BIAS: Operand | None,
+    EXPERTS: Operand,
+    WEIGHTS: Operand,
+    Y: Operand,
+) -> None:
+    for row in rows:
+        terms = row.look_up(X, ROWS)
+        if BIAS:
+            terms += map(operator.mul, row.look_up(BIAS, EXPERTS), row.numbers(WEIGHTS))
+        row.store(Y, functools.reduce(operator.add, terms))
+
+
+def _gated(row: "Row", options: GluOptions, t: Any, dtype: torch.dtype) -> Gated:
+    gate, up = (row.load(t.gate), row.load(t.up)) if t.up else row.load_pairs(t.gate, dtype)
+    if t.gate_bias:
+        gate = (gate + row.look_up(t.gate_bias, t.experts)[0]).rounded(dtype)
+        up = (up + row.look_up(t.up_bias, t.experts)[0]).rounded(dtype)
+    return Gated(options, gate, up)
+
+
+@row_kernel(ACTIVATE, ELEMENTWISE_BY_ROW)
+def activate(rows: "Rows", options: GluOptions, *operands: Any) -> None:
+    t = SimpleNamespace(**dict(zip(ACTIVATE.roles, operands, strict=True)))
+    for row in rows.labelled(t.tokens, NONE):
+        gated = _gated(row, options, t, t.y.dtype)
+        row.store(t.y, gated.opened * gated.up * row.number(t.weights))
+
+
+@row_kernel(DIFFERENTIATE, SCANNING_MANY, sums=1)
+def differentiate(rows: "Rows", options: GluOptions, *operands: Any) -> None:
+    t = SimpleNamespace(**dict(zip(DIFFERENTIATE.roles, operands, strict=True)))
+
+    def through(part: "Row") -> list["Fragment"]:
+        gated, dy, weight = _gated(part, options, t, t.dy.dtype), part.load(t.dy), part.number(t.weights)
+        activation, upstream = (gated.opened * gated.up).settled(), dy * weight
+        dgate, dup = upstream * gated.up * gated.gate_slope, upstream * gated.up_slope
+        if t.dup:
+            part.store(t.dgate, dgate)
+            part.store(t.dup, dup)
+        else:
+            part.store_pairs(t.dgate, t.dy.dtype, dgate, dup)
+        if t.y:
+            part.store(t.y, activation * weight)
+        return [(activation * dy).thread_sum()]
+
+    for row in rows.labelled(t.tokens, NONE):
+        row.record(t.dweights, *row.reduce(through, [0.0]))
