@@ -52,5 +52,5 @@ def _facts(model_type: str, report: ck.PatchReport) -> dict[str, Any]:
         skipped = any(each.part == part for each in report.skipped)
         return {(True, False): "yes", (True, True): "some", (False, True): "no"}.get((applied, skipped), "-")
 
-    skips = dict.fromkeys(f"{each.kind}: {each.reason}" for each in report.skipped if each.part != "experts")
+    skips = dict.fromkeys(f"{each.kind}: {each.reason}" for each in report.skipped)
     return {"type": model_type, "parts": {part: state(part) for part in PARTS}, "skipped": list(skips)}

@@ -58,12 +58,12 @@ def counter_for(call: Call) -> Counter:
     return counter
 
 
-def lose_fusion(op: str, reason: str) -> None:
+def lose_fusion(op: str, reason: str, warns: bool = True) -> None:
     """Count it, and warn once. A compiled graph can do neither."""
     if is_dynamo_compiling():
         return
     _lost[LostFusion(op, caller.get(), reason)] += 1
-    if (op, reason) not in signal.warned:
+    if warns and (op, reason) not in signal.warned:
         message = f"cutekernels does not run {op}{in_module(caller.get())}: {reason}"
         signal.warn((op, reason), message, UserWarning)
 

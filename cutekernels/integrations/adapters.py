@@ -37,8 +37,8 @@ _LORA_NAMES = frozenset(
     weight dtype to clone torch is_autocast_enabled
     """.split()  # noqa: SIM905
 )
-_PLAIN = ("Tensor", "Parameter", "FakeTensor")
-_STORED = (*_PLAIN, "DTensor")
+PLAIN = ("Tensor", "Parameter", "FakeTensor")  # The names of the classes of tensor that an op takes.
+STORED = (*PLAIN, "DTensor")
 _Active = Sequence[tuple[Adapter, Tensor | None]]  # Each with the bias that follows its `b`.
 
 
@@ -61,7 +61,7 @@ def is_plain(module: Any) -> bool:
     """A plain linear layer. Its weight may be a DTensor, which FSDP replaces for the length of a call."""
     return (
         type(module) is Linear
-        and type(module.weight).__name__ in _STORED
+        and type(module.weight).__name__ in STORED
         and module.weight.layout == torch.strided
     )
 
@@ -73,13 +73,13 @@ def problem_of(module: Any, lora: bool) -> str | None:
 
 def read(modules: Sequence[Any], x: Any, lora: bool) -> list[Reading]:
     """As the projections stand for this call. `lora` says whether adapters may be fused."""
-    if type(x).__name__ not in _PLAIN:
+    if type(x).__name__ not in PLAIN:
         return [Reading(module, problem=problem_of(module, lora) or SHARDED) for module in modules]
     readings = []
     for module in modules:
         problem, base, active = _open(module, lora)
         weight, bias = weight_and_bias(base) if type(base) is Linear else (None, None)
-        if (kind := type(weight).__name__) not in _PLAIN:
+        if (kind := type(weight).__name__) not in PLAIN:
             weight = bias = None
         if problem or kind == "DTensor":
             readings.append(Reading(module, problem=problem or SHARDED))
@@ -98,7 +98,7 @@ def _adapted(layer: Any, base: Reading, active: _Active, x: Tensor) -> Reading:
         return base
     autocast, bias, adapters = autocast_dtype(x), base.bias, []
     for adapter, extra in active:
-        if type(adapter.a).__name__ not in _PLAIN or type(adapter.b).__name__ not in _PLAIN:
+        if type(adapter.a).__name__ not in PLAIN or type(adapter.b).__name__ not in PLAIN:
             return Reading(layer, problem=SHARDED)
         if autocast is None and adapter.a.dtype != x.dtype and adapter.a.itemsize >= x.itemsize:
             return Reading(layer, problem=WIDER)

@@ -37,6 +37,9 @@ class LanguageModel(Change):
     def revived(cls, module: Module, stock: Any, name: str) -> Change:
         return _fitted(module, vars(module).get(OPTIONS, {}).get("logits") != "always")
 
+    def is_hidden(self, module: Module) -> bool:
+        return False  # `chain` puts any forward in line.
+
     def attributes(self, stock: Any) -> dict[str, Any]:
         stock_loss = stock.loss_function.fget
 

@@ -50,6 +50,10 @@ class Change:
         """The change for a module that was just unpickled. Raises UnsafeError if it no longer fits."""
         return cls(name)
 
+    def is_hidden(self, module: Module) -> bool:
+        """Whether a forward on the instance would keep calls from reaching this change."""
+        return hides_forward(module)
+
     def attributes(self, stock: Any) -> dict[str, Any]:
         """Of the subclass."""
         return {}

@@ -54,7 +54,7 @@ def gate_op(activation: Any) -> str | None:
 
 
 def gate(op: str, activation: Any, a: Tensor, b: Any) -> Tensor:
-    problem = _activation_problem(op, activation)
+    problem = activation_problem(op, activation)
     if problem is None and not (isinstance(b, Tensor) and b.is_floating_point() and a.shape == b.shape):
         problem = "the two factors differ in shape or kind"
     if problem is None:
@@ -69,7 +69,7 @@ def gate(op: str, activation: Any, a: Tensor, b: Any) -> Tensor:
 def gated_mlp(op: str, activation: Any, modules: Sequence[Any], x: Any, site: Site) -> Tensor:
     """The modules are gate, up and down. The first two may be one."""
     readings = read(modules, x, site.lora)
-    if problem := _activation_problem(op, activation) or _projections_problem(readings):
+    if problem := activation_problem(op, activation) or _projections_problem(readings):
         site.step_aside("gated_mlp", problem)
         halves = _results(readings[:-1], x)
         hidden = gate(op, activation, *(halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)))
@@ -182,7 +182,7 @@ def _heads_first(x: Tensor, heads: int) -> Tensor:
     return x if heads == 1 else x.transpose(1, 2)
 
 
-def _activation_problem(op: str, activation: Any) -> str | None:
+def activation_problem(op: str, activation: Any) -> str | None:
     if gate_op(activation) != op:
         return "the activation was replaced after cutekernels.patch"
     return "the activation has a hook" if isinstance(activation, Module) and is_hooked(activation) else None

@@ -21,7 +21,15 @@ from cutekernels.integrations.classes import (
     while_patched,
 )
 from cutekernels.integrations.forwards import layers
-from cutekernels.integrations.probes import are_close, numbers, probing, remembered, run_plainly
+from cutekernels.integrations.probes import (
+    are_close,
+    numbers,
+    probing,
+    remembered,
+    run_plainly,
+    settings_of,
+    stand_in,
+)
 from cutekernels.ops.norm import layer_norm, rms_norm
 
 _TORCH_NORMS: dict[str, tuple[Any, Any]] = {
@@ -125,11 +133,7 @@ class _Likeness(NamedTuple):
 
     @classmethod
     def of(cls, module: Module, stock: Any) -> "_Likeness":
-        settings: dict[str, Any] = {
-            name: value
-            for name, value in vars(module).items()
-            if isinstance(value, (int, float, str, type(None))) and not name.startswith("_cutekernels")
-        }
+        settings = settings_of(module)
         shape: tuple[int, ...] = ()
         if isinstance(declared := vars(module).get("normalized_shape"), (tuple, list)):
             shape = settings["normalized_shape"] = tuple(declared)
@@ -143,9 +147,8 @@ class _Likeness(NamedTuple):
         return cls(stock, tuple(settings.items()), parameters, sum(shape) or _ANY_WIDTH)
 
     def build(self, style: NormStyle, dtype: torch.dtype, training: bool = True) -> Any:
-        module = object.__new__(self.stock)
-        Module.__init__(module)
-        vars(module).update({"weight": None, "bias": None} | dict(self.settings) | {"training": training})
+        settings = {"weight": None, "bias": None} | dict(self.settings) | {"training": training}
+        module = stand_in(self.stock, settings)
         for seed, name in enumerate(self.parameters, 1):
             vars(module)[name] = numbers(self.width, seed=seed).to(dtype)
         if isinstance(style.eps, str):

@@ -33,7 +33,7 @@ def patch(
     lora: bool | None = None,
     experts: bool | None = None,
 ) -> PatchReport:
-    """Make this one model run its norms, MLPs, rotary embeddings, projections and loss on cutekernels.
+    """Make this one model run its norms, MLPs, experts, RoPE, projections and loss on cutekernels.
 
     Its parameters and state dict stay as they are. A later call replaces the earlier one's choices.
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from cutekernels.integrations.classes import UnsafeError
@@ -66,9 +67,31 @@ def probing() -> Iterator[None]:
         yield
 
 
-def run_plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The function's result, or None if it raises. Raises UnsafeError unless its code is plain arithmetic."""
-    watcher = _Watcher()
+def settings_of(module: Module) -> dict[str, Any]:
+    """Its plain attributes, which are all that a probe is given of it."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, (int, float, str, type(None))) and not name.startswith("_cutekernels")
+    }
+
+
+def stand_in(stock: Any, attributes: dict[str, Any]) -> Any:
+    """A module of this class, made without its constructor."""
+    module = object.__new__(stock)
+    Module.__init__(module)
+    vars(module).update(attributes)
+    return module
+
+
+def run_plainly(
+    function: Callable[..., Any], /, *args: Any, allowed: frozenset[str] = frozenset(), **kwargs: Any
+) -> Any:
+    """The function's result, or None if it raises.
+
+    Raises UnsafeError unless its code is plain arithmetic and the `allowed` functions of PyTorch.
+    """
+    watcher = _Watcher(_PLAIN | allowed)
     try:
         with watcher:
             result = function(*args, **kwargs)
@@ -94,12 +117,13 @@ def definition_of(code: CodeType) -> ast.FunctionDef:
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, allowed: frozenset[str]) -> None:
+        self._allowed = allowed
         self.code: set[CodeType] = set()  # Of the model's functions that led to a call.
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__.strip("_")
-        if name not in _PLAIN and name.removeprefix("r") not in _PLAIN:
+        if name not in self._allowed and name.removeprefix("r") not in self._allowed:
             raise UnsafeError(f"it calls {name}, which our op does not")
         callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         for frame in itertools.takewhile(lambda frame: frame.f_code is not run_plainly.__code__, callers):

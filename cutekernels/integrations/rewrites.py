@@ -157,7 +157,7 @@ class Rewrite(Change):
 
 
 @dataclasses.dataclass(frozen=True)
-class Activation(Change):
+class Kept(Change):
     """It keeps its forward. Being patched only keeps a Hub kernel from being bound to it."""
 
     names = ("activation",)

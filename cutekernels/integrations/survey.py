@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from cutekernels.integrations import adapters, causal_lm, norms, rewrites
+from cutekernels.integrations import adapters, causal_lm, experts, norms, rewrites
 from cutekernels.integrations.classes import (
     Change,
     Promise,
@@ -16,13 +16,13 @@ from cutekernels.integrations.classes import (
     hub_kernel_of,
     stock_class,
 )
-from cutekernels.integrations.forwards import hides_forward
 from cutekernels.integrations.fusions import gate_op
 from cutekernels.integrations.head import head_problem
 from cutekernels.integrations.probes import forget_proofs
 from cutekernels.integrations.report import Applied, PatchReport, Skipped
 
 _EFFECTS = {"qk_norm": "rope, in one pass with qk_norm", "cross_entropy": "cross_entropy on the full logits"}
+_KEPT = rewrites.Kept("activation")
 _WIDER_ADAPTERS = (
     "The adapters are fp32 and the model is not. The fast way is autocast, as in Trainer(bf16=True), or bf16 "
     "adapters. Otherwise their projections are called as modules, and PEFT computes them in fp32."
@@ -58,8 +58,8 @@ class Survey:
         reasons, plain = self._reasons[module], _plain_part(module)
         if isinstance(module, torch.jit.ScriptModule):
             self._skip(plain, module, "it is compiled by TorchScript")
-        elif _holds_experts(module):
-            self._skip("experts", module, "this release has no op for them")
+        elif experts.holds_experts(module, stock):
+            self._try("experts", module, lambda: experts.prove_experts(module, stock))
         elif causal_lm.may_be_language_model(module, stock):
             self._try("loss", module, lambda: self._language_model(module, stock))
         elif norms.may_be_norm(module, stock):
@@ -68,15 +68,18 @@ class Survey:
             self._rewrite(module, stock)
         change = self.changes.get(module)
         promised = {each.part for each in change.promises} if change else set()
-        if change and not isinstance(change, causal_lm.LanguageModel) and hides_forward(module):
+        if change and change.is_hidden(module):
             reasons |= dict.fromkeys(promised, "its forward was replaced on the instance")
             del self.changes[module]
-        elif "mlp" in promised:
-            self.changes |= {
-                child: rewrites.Activation("activation") for child in module.children() if gate_op(child)
-            }
+        elif promised & {"mlp", "experts"}:
+            self.changes |= dict.fromkeys(filter(gate_op, module.children()), _KEPT)
+        elif change is None and hasattr(stock, "kernel_layer_name") and self._has_patched_experts(module):
+            self.changes[module] = _KEPT
         if plain not in promised and not isinstance(change, norms.Norm):
             self._skip(plain, module, "its forward is not written in a way that this release knows")
+
+    def _has_patched_experts(self, module: Module) -> bool:
+        return any(isinstance(self.changes.get(child), experts.Experts) for child in module.children())
 
     def _skip(self, part: str | None, module: Module, reason: str) -> None:
         """The first reason stands."""
@@ -98,7 +101,7 @@ class Survey:
 
     def _rewrite(self, module: Module, stock: Any) -> None:
         def style(child: Module) -> Any:
-            return getattr(self.changes.get(child), "style", None)
+            return found.style if isinstance(found := self.changes.get(child), norms.Norm) else None
 
         try:
             change, omissions = rewrites.find_rewrite(module, stock, self._parts, style)
@@ -147,10 +150,6 @@ def _effects(promises: Collection[Promise]) -> Iterator[tuple[str, str]]:
 def _kind_of(module: Module) -> str:
     """The name of its class; or for TorchScript, of the class that it was compiled from."""
     return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
-
-
-def _holds_experts(module: Module) -> bool:
-    return "expert" in _kind_of(module).lower() and any(p.ndim == 3 for p in module.parameters(recurse=False))
 
 
 def _plain_part(module: Module) -> str | None:

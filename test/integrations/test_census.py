@@ -16,23 +16,23 @@ NORMS, FUSED = {"rms_norm", "fused_add_rms_norm"}, {"fused_linear_cross_entropy"
 # Among them are all the styles of norm and rotation.
 SAMPLE = {
     "cohere2": {"layer_norm", "rope", "gated_mlp"},
-    "deepseek_v2": NORMS | {"rope", "gated_mlp"},
-    "deepseek_v3": NORMS | {"rope", "gated_mlp"},
+    "deepseek_v2": NORMS | {"rope", "gated_mlp", "moe_mlp"},
+    "deepseek_v3": NORMS | {"rope", "gated_mlp", "moe_mlp"},
     "falcon_h1": NORMS | {"rope", "swiglu"},
     "gemma4_text": {"rms_norm", "fused_add_rms_norm", "rope", "gated_mlp"},
     "glm4": NORMS | {"rope", "gated_mlp"},
-    "gpt_oss": NORMS | {"rope"},
+    "gpt_oss": NORMS | {"rope", "moe_mlp"},
     "gptj": {"layer_norm", "rope"},
     "granite": NORMS | {"rope", "gated_mlp"},
     "llama4_text": NORMS | {"rope", "gated_mlp"},
-    "mixtral": NORMS | {"rope"},
+    "mixtral": NORMS | {"rope", "moe_mlp"},
     "nanochat": NORMS | {"rope"},
     "nemotron": {"layer_norm", "rope"},
     "olmo": {"layer_norm", "rope", "gated_mlp"},
     "olmo3": {"rms_norm", "rope", "gated_mlp"},
     "qwen2_5_vl": NORMS | {"rope", "gated_mlp"},
     "qwen3_5_text": NORMS | {"qk_norm", "gated_mlp"},
-    "qwen3_moe": NORMS | {"qk_norm"},
+    "qwen3_moe": NORMS | {"qk_norm", "moe_mlp"},
     "smollm3": NORMS | {"rope", "gated_mlp"},
 }
 

@@ -7,7 +7,7 @@ import torch
 @pytest.mark.parametrize(
     ("suites", "target"),
     [
-        ("dtensors models", "torch"),
+        ("dtensors models mixtures", "torch"),
         pytest.param("dtensors", "cutedsl", marks=pytest.mark.gpu),
         pytest.param("dtensors", "triton", marks=pytest.mark.gpu),
         pytest.param("models", "cutedsl", marks=pytest.mark.gpu),

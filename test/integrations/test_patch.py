@@ -300,16 +300,6 @@ def test_what_is_not_proved_safe_is_left_alone(alter, parts, reason, tiny, batch
     assert assert_alike(stock, model, batch())
 
 
-def test_experts_are_reported_and_are_an_error_only_on_demand(tiny):
-    model = tiny("mixtral")
-    with ck.use_backend("torch", strict=True):
-        with pytest.raises(ck.PatchError, match="Pass experts=False"):
-            ck.patch(model, experts=True)
-        assert not ck.patch(model, experts=False).skipped
-        report = ck.patch(model)
-    assert ["experts", "MixtralExperts", "2", "skipped", "[1]"] in map(str.split, str(report).splitlines())
-
-
 def test_a_patch_that_changes_nothing_warns():
     with pytest.warns(UserWarning, match="changed nothing in this Linear"):
         assert str(ck.patch(torch.nn.Linear(2, 2))) == "nothing to patch"
