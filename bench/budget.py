@@ -12,6 +12,7 @@ from bench.cases import RACES
 from cutekernels.core.operands import Role
 from cutekernels.core.sizes import round_up
 from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.row.plan import SCHEDULER_REGISTERS, RowPlan
 from cutekernels.engines.cute.row.tile import WARP
 from cutekernels.testing.builds import launches
@@ -43,11 +44,12 @@ def row_function(code: MachineCode) -> Function:
 def _estimate(plan: RowPlan, code: Function, arch: Arch) -> Estimate:
     tile = plan.tile
     counts = executed(code.instructions, plan)
-    moved = plan.width * sum(operand.itemsize for operand in plan.having(Role.READ, Role.WRITE))
+    read = sum(operand.itemsize for operand in plan.having(Role.READ))
+    if not read:  # It looks up a row of its first table for each of its first indices.
+        read = plan.having(Role.LOOKUP)[0].itemsize * max(plan.having(Role.ROW_INPUT)[0].width, 1)
+    moved = plan.width * (read + sum(operand.itemsize for operand in plan.having(Role.WRITE)))
     per_byte = tile.lanes * tile.cluster * plan.spread / moved
-    loads = (
-        tile.rows * min(tile.block_columns, plan.width) * sum(op.itemsize for op in plan.having(Role.READ))
-    )
+    loads = tile.rows * min(tile.block_columns, plan.width) * read
     in_flight = loads * max(tile.stages, 1) * (tile.resident or _blocks_on_an_sm(plan, code, arch))
     arithmetic = sum(counts[name] + 2 * counts[f"{name}2"] for name in ("FADD", "FMUL", "FFMA"))
     return Estimate(counts.total() * per_byte, arithmetic * per_byte, counts["MUFU"] * per_byte, in_flight)
@@ -94,6 +96,8 @@ def kernels(ops: Sequence[str], arch: str) -> Iterator[tuple[str, RowPlan]]:
     seen = set()
     for race in (race for race in RACES if race.op in ops):
         for plan, *_ in launches(race.case, arch):
+            if isinstance(plan, ElementPlan):  # It moves no rows.
+                continue
             assert isinstance(plan, RowPlan), f"no estimate is written for a {type(plan).__name__}"
             if plan.width >= 128 and repr(plan) not in seen:
                 seen.add(repr(plan))

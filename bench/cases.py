@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+import cutekernels as ck
 from cutekernels.cli.arguments import OPS_BY_NAME
 from cutekernels.testing.cases import Case, Shape
+from cutekernels.testing.table.experts import TRANSPOSED
 from cutekernels.testing.typical import typical_case
 
 FP16_LOSS_SCALE = 2.0**13  # As in training. Without one, a mean's gradient is below what fp16 can hold.
+_GPT_OSS = ck.Gate("silu", alpha=1.702, limit=7.0, up_offset=1.0)
 
 
 class Race(NamedTuple):
@@ -21,11 +24,18 @@ class Race(NamedTuple):
     passes: int
     rivals: tuple[str, ...] | None = None  # All that take part beside cutekernels, if not everyone.
     dtype: torch.dtype = torch.bfloat16
+    options: tuple[tuple[str, Any], ...] = ()
 
     @property
     def case(self) -> Case:
-        options = {"joined": True} if self.op == "gated_mlp" else {}  # The peers' best form.
+        options = dict(self.options)
+        if self.op == "gated_mlp":
+            options["joined"] = True  # The peers' best form.
         case = typical_case(OPS_BY_NAME[self.op], self.shape, self.dtype, options)
+        if (
+            options.get("activation") == _GPT_OSS
+        ):  # It has biases, and stores its weights the other way round.
+            case = dataclasses.replace(case, dtypes={}, views=TRANSPOSED)
         scaled = self.dtype == torch.float16 and case.op.unreduced != {}  # A mean by default.
         return dataclasses.replace(case, loss_scale=FP16_LOSS_SCALE) if scaled else case
 
@@ -54,6 +64,12 @@ _FUSED = (
 )
 
 _MLP_PRODUCTS = 6
+_MIXTURES: dict[str, tuple[Shape, dict[str, Any]]] = {  # The hidden and inner sizes, and the options.
+    "Qwen3-30B-A3B": ((2048, 768), {"experts": 128, "k": 8}),
+    "Mixtral-8x7B": ((4096, 14336), {"experts": 8, "k": 2}),
+    "gpt-oss-20b": ((2880, 2880), {"experts": 32, "k": 4, "activation": _GPT_OSS, "interleaved": True}),
+    "DeepSeek-V2-Lite": ((2048, 1408), {"experts": 64, "k": 6}),
+}
 
 RACES = (
     *(Race("rms_norm", shape, 5) for shape in _RMS_NORM_SHAPES),
@@ -80,6 +96,10 @@ RACES = (
         Race("gated_mlp", (8192, *sizes), _MLP_PRODUCTS)
         for sizes in ((1024, 3072), (2048, 8192), (4096, 12288))
     ),
+    *(
+        Race("moe_mlp", (8192, *sizes), _MLP_PRODUCTS, options=tuple(options.items()))
+        for sizes, options in _MIXTURES.values()
+    ),
 )
 
 _OTHER_MODELS = {  # Tokens, hidden size, inner size and vocabulary.
@@ -103,7 +123,9 @@ OTHER_RACES = tuple(
 
 # The cases of the chart and of the overall mean: those for which some peer has a kernel of its own.
 HEADLINE = {
-    (race.op, race.shape) for race in RACES if race.rivals is None and race.op not in ("qk_norm", "gated_mlp")
+    (race.op, race.shape)
+    for race in RACES
+    if race.rivals is None and race.op not in ("qk_norm", "gated_mlp", "moe_mlp")
 }
 
 HOST_RACE = Race("rms_norm", (8, 4096), 5)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cutekernels.testing.cases import Case
 from cutekernels.testing.parity import differentiate, expect, tensors_in
-from cutekernels.testing.table import LOSSES
+from cutekernels.testing.table import LOSSES, MOE_MLP
 
 # Peers round at other points than we do, so this only has to tell right results from wrong ones.
 MAX_RELATIVE_ERROR = 0.02
@@ -18,7 +18,7 @@ ROWS = 1024
 def check_results(
     case: Case, arguments: dict[str, Any], upstream: Sequence[Tensor], results: dict[str, Tensor]
 ) -> None:
-    if case.op.name in [op.name for op in LOSSES]:
+    if case.op.name in [op.name for op in (*LOSSES, MOE_MLP)]:
         pairs = _in_pieces(case, arguments, upstream[0], results)
     else:
         expected = expect(case, upstream[0].device.type)
@@ -36,14 +36,15 @@ def check_agreement(name: str, result: Tensor, truth: Tensor) -> None:
 def _in_pieces(
     case: Case, arguments: dict[str, Any], upstream: Tensor, results: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each result beside its oracle's. A loss's logits would not fit in float64, nor all at once."""
+    """Each result beside its oracle's. Logits and experts would not fit in float64."""
     op, [loss] = case.op, case.op.outputs
     dtypes = {name: tensor.dtype for name, tensor in tensors_in(arguments).items()}
     shared = {name: _widened(arguments[name]) for name in op.parameters + op.constants if name in arguments}
     sums: dict[str, Tensor] = {}
     for start in range(0, case.shape[0], ROWS):
         rows = slice(start, start + ROWS)
-        piece = {name: _widened(t[rows]) for name, t in arguments.items() if name not in shared} | shared
+        own = {name: _widened(t[rows]) for name, t in tensors_in(arguments).items() if name not in shared}
+        piece = arguments | own | shared
         with torch.backends.flags(fp32_precision="tf32"):
             value = op.oracle(dtypes, **piece)[loss].value
             if not upstream.ndim:  # A mean.

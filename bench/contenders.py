@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import cutekernels as ck
+from bench import experts
 from cutekernels._compat import tree_leaves
 from cutekernels.testing.table import OPS
 
@@ -93,6 +94,7 @@ def _eager() -> Ops:
 
     return _eager_losses() | {
         "gated_mlp": gated_mlp,
+        "moe_mlp": experts.of_transformers,
         "rms_norm": rms_norm,
         "fused_add_rms_norm": fused_add_rms_norm,
         "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
@@ -134,7 +136,7 @@ def _liger(impl: str) -> Ops:
 
     losses = ("cross_entropy", "kl_div", "jsd", "fused_linear_cross_entropy", "fused_linear_jsd")
     ops |= {name: loss(name) for name in losses} | {"logprob": logprob}
-    return ops | ({"group_norm": group_norm} if impl == "nvidia-triton" else {})
+    return ops | ({"group_norm": group_norm, "moe_mlp": experts.of_liger} if impl == "nvidia-triton" else {})
 
 
 def _quack() -> Ops:
@@ -143,10 +145,12 @@ def _quack() -> Ops:
     from quack.rmsnorm import rmsnorm
     from quack.softmax import softmax
 
+    from bench.quack_experts import moe_mlp
     from bench.quack_mlp import gated_mlp
 
     return {
         "gated_mlp": gated_mlp,
+        "moe_mlp": moe_mlp,
         "rms_norm": rmsnorm,
         "fused_add_rms_norm": functools.partial(rmsnorm, prenorm=True),
         "softmax": softmax,

@@ -23,12 +23,14 @@ HOST_ROUNDS = 9
 
 class Entry:
     def __init__(self, name: str, race: Race) -> None:
-        self.backend, self.case = CONTENDERS[name].backend, race.case
+        self.backend, self.interleaved = CONTENDERS[name].backend, CONTENDERS[name].interleaved
+        if self.interleaved and race.op == "moe_mlp":  # The op has an option for that.
+            race, self.interleaved = race._replace(options=(*race.options, ("interleaved", True))), ""
+        self.case = race.case
         self.op = ops_of(name)[race.op]
         self.arguments = {
             name: value for name, value in self.case.arguments("cuda").items() if value is not None
         }
-        self.interleaved = CONTENDERS[name].interleaved
         if (halves := self.arguments.get(self.interleaved)) is not None:
             halves.data = halves.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
         self.inputs = trainable(self.arguments)
@@ -76,7 +78,7 @@ def warm_up(name: str, race: Race) -> bool:
     if not takes_part(name, race):
         return False
     # All workers share the GPU's memory, and only torch.compile builds a kernel for each row count.
-    if name != "torch.compile" and race.op in {"gated_mlp", *(op.name for op in LOSSES)}:
+    if name != "torch.compile" and (race.case.op.is_projection or race.op in {op.name for op in LOSSES}):
         race = race._replace(shape=(WARM_UP_ROWS, *race.shape[1:]))
     entry = Entry(name, race)
     with entry.selected():
@@ -117,10 +119,12 @@ def time_products(race: Race) -> float:
 
 
 def time_mlp_products(race: Race, repeats: int) -> float:
-    """Gate and up are one product, and so is each of their gradients."""
-    tokens, hidden, inner = race.shape
+    """Gate and up are one product, and so is each of their gradients. Experts get equal shares."""
+    (tokens, hidden, inner), options, experts = race.shape, dict(race.options), []
+    if race.op == "moe_mlp":
+        tokens, experts = tokens * options["k"] // options["experts"], [options["experts"]]
     x, pre, activation, gate_up, down = (
-        torch.randn(shape, dtype=race.case.dtype, device="cuda")
+        torch.randn(*experts, *shape, dtype=race.case.dtype, device="cuda")
         for shape in (
             (tokens, hidden),
             (tokens, 2 * inner),
@@ -129,18 +133,25 @@ def time_mlp_products(race: Race, repeats: int) -> float:
             (hidden, inner),
         )
     )
-    factors = (x, gate_up.T), (activation, down.T), (x, down), (x.T, activation), (pre, gate_up), (pre.T, x)
+    factors = (
+        (x, gate_up.mT),
+        (activation, down.mT),
+        (x, down),
+        (x.mT, activation),
+        (pre, gate_up),
+        (pre.mT, x),
+    )
 
     def products() -> None:
         for a, b in factors:
-            torch.mm(a, b)
+            torch.matmul(a, b)
 
     products()
     return device_microseconds(products, repeats)
 
 
 def time_floor(race: Race, repeats: int) -> float:
-    if race.op == "gated_mlp":
+    if race.case.op.is_projection:
         return time_mlp_products(race, repeats)
     if race.case.op.is_fused_linear:
         return time_products(race)

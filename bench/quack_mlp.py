@@ -27,21 +27,21 @@ def gated_mlp(input: Tensor, gate_up_weight: Tensor, down_weight: Tensor, joined
 class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        pre, activation = _at_its_best(gemm_gated, x, gate_up.T)
+        pre, activation = at_its_best(gemm_gated, x, gate_up.T, activation="swiglu")
         ctx.save_for_backward(x, gate_up, down, pre)
         return activation @ down.T
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
         x, gate_up, down, pre = ctx.saved_tensors
-        dpre, activation = _at_its_best(gemm_dgated, dy, down, pre)[:2]
+        dpre, activation = at_its_best(gemm_dgated, dy, down, pre, activation="swiglu")[:2]
         ddown = dy.T @ activation
         del activation
         return dpre @ gate_up, dpre.T @ x, ddown
 
 
-def _at_its_best(gemm: Callable[..., Any], *tensors: Tensor) -> Any:
-    run = functools.partial(gemm, *tensors, activation="swiglu", dynamic_scheduler=False)
+def at_its_best(gemm: Callable[..., Any], *tensors: Tensor, **keywords: Any) -> Any:
+    run = functools.partial(gemm, *tensors, **keywords, dynamic_scheduler=False)
     if (key := (gemm, *(each.shape for each in tensors))) not in _fastest:
         _fastest[key] = min(_CONFIGS, key=lambda c: device_microseconds(lambda: run(config=c), _REPEATS))
     return run(config=_fastest[key])

@@ -24,6 +24,7 @@ _GROUPS = {
     "Losses": [op.name for op in LOSSES if not op.is_fused_linear],
     "Fused linear losses": [op.name for op in LOSSES if op.is_fused_linear],
     "Gated MLPs": ["gated_mlp"],
+    "Experts": ["moe_mlp"],
 }
 
 Report = dict[str, Any]

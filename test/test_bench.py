@@ -116,9 +116,13 @@ def test_a_report_shows_where_the_output_is_ascii(python):
     assert "geometric mean" in python(script, PYTHONIOENCODING="ascii")()
 
 
-@pytest.mark.parametrize("race", {race.op: race for race in RACES}.values(), ids=lambda race: race.op)
+@pytest.mark.parametrize(
+    "race", {(race.op, len(race.options)): race for race in RACES}.values(), ids=lambda race: race.op
+)
 def test_the_eager_peer_computes_the_same_op(race):
     op = race.case.op
+    if race.op == "moe_mlp":
+        pytest.importorskip("transformers")
     case = Case(op, op.shape(1, 16), NATIVE, torch.float32)
     if race.op in [loss.name for loss in LOSSES]:
         case = dataclasses.replace(race.case, shape=(1100, 16), dtype=torch.float32, hidden=8)
@@ -160,6 +164,7 @@ def test_the_patched_contender_trains_like_the_stock_one(model):
         "vocab_size": 99,
         "hidden_size": 64,
         "intermediate_size": 32,
+        "moe_intermediate_size": 16,
         "num_hidden_layers": 1,
         "head_dim": 8,
     }

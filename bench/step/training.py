@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import cutekernels as ck
+from bench.experts import retune_liger
 
 BATCH, LENGTH = 4, 2048
 SETTLING_STEPS = 3
@@ -46,6 +47,20 @@ MODELS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "tie_word_embeddings": False,
     },
+    "Qwen3-30B-A3B/4": {  # With 4 of its 48 layers.
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "tie_word_embeddings": False,
+    },
 }
 MODELS |= {
     f"{name}+lora": MODELS[name] | {"rank": rank}
@@ -79,6 +94,7 @@ def _liger(impl: str, model: Any) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     set_impl(impl)
+    retune_liger(BATCH * LENGTH)
     _apply_liger_kernel_to_instance(model)
 
 
@@ -143,7 +159,8 @@ def warm_up(name: str, model: str) -> None:
 def load_libraries() -> None:
     """What any training script has done before it builds its model."""
     import transformers.models.llama.modeling_llama
-    import transformers.models.qwen3.modeling_qwen3  # noqa: F401
+    import transformers.models.qwen3.modeling_qwen3
+    import transformers.models.qwen3_moe.modeling_qwen3_moe  # noqa: F401
 
 
 def measure(name: str, model: str, steps: int) -> dict[str, float]:
