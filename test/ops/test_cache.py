@@ -149,8 +149,7 @@ def test_the_key_holds_all_that_shapes_the_code(jit, monkeypatch):
         jit.cache_key([plan_for(4, 128)], arch),
     ]
     assert jit.cache_key([plan_for(4001)], arch) == keys[0]
-    options = plan.options._replace(constants=(("round_first", True),))
-    keys.append(jit.cache_key([dataclasses.replace(plan, options=options)], arch))
+    keys.append(jit.cache_key([dataclasses.replace(plan, constants={"round_first": True})], arch))
     for owner, name in [
         (jit.cutlass, "__version__"),
         (jit.cutlass, "CUDA_VERSION"),
