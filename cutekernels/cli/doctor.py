@@ -166,11 +166,12 @@ def _users_of(kernel: str) -> set[str]:
     family = kernel.partition(".")[0]
     heads = ["fused_linear_cross_entropy", "fused_linear_logprob"]
     gates = ["gated_mlp.swiglu", "gated_mlp.geglu"]
+    experts = "gather gate_up swiglu geglu down combine input_grad weight_grad bias_grad"
     fused = {
         "cross_entropy": [f"{head}.loss" for head in heads],
         "linear_loss": [f"{head}.{task}" for head in heads for task in ("measure", "loss")],
         "divergence": ["fused_linear_jsd.loss"],
-        "experts": [f"moe_mlp.{task}" for task in ("order", "gather", "swiglu", "geglu", "combine")],
+        "experts": [f"moe_mlp.{task}" for task in experts.split()],
         "glu": gates,
         "linear": gates,
         "scaling": [f"{name}.scale" for name, op in OPS_BY_NAME.items() if op.is_fused_linear],

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from cutekernels.dispatch.meta import autocast_dtype_on
 from cutekernels.dispatch.records import EPILOGUE, LIBRARY, Reason, dtype_name
+from cutekernels.ops.experts import epilogue_form
 from cutekernels.testing.oracles import Output
 from cutekernels.testing.views import laid_out
 
 Shape = tuple[int, ...]
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 class Path(NamedTuple):
@@ -155,9 +157,9 @@ class Case:
             return None
         dtype, weight = (self.dtypes.get(name, self.dtype) for name in ("input", "weight"))
         dtype = autocast_dtype_on("cuda") or autocast_dtype_on("cpu") or dtype
-        if self.op.name == "moe_mlp":
-            return LIBRARY
-        if arch != "sm_90" or not dtype or dtype.itemsize != 2 or not self.hidden or self.hidden % 8:
+        if self.op.name == "moe_mlp":  # It pads any size.
+            return EPILOGUE if epilogue_form.HAS_RUN and arch == "sm_90" and dtype in _HALVES else LIBRARY
+        if arch != "sm_90" or dtype not in _HALVES or not self.hidden or self.hidden % 8:
             return LIBRARY
         if self.op.name == "gated_mlp":
             given = (name for name in self.op.inputs(self.shape, self.options) if self.dtypes.get(name, True))

@@ -14,10 +14,12 @@ from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
 from cutekernels.engines.cute.element.plan import ElementPlan
+from cutekernels.engines.cute.gemm.kernel import GemmKernel
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.gemm.tile import THREADS, WARPGROUP
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.engines.cute.row.plan import RowPlan
+from cutekernels.ops.experts import epilogue_form
 from cutekernels.testing.builds import launches, representatives
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.machine_code import machine_codes, tool
@@ -34,7 +36,7 @@ from cutekernels.testing.table import (
     ROPE,
     SOFTMAX,
 )
-from cutekernels.testing.table.experts import GPT_OSS, NO_BIASES
+from cutekernels.testing.table.experts import GPT_OSS, NO_BIASES, TRANSPOSED
 from cutekernels.testing.table.loss_ops import (
     CROSS_ENTROPY,
     FUSED_LINEAR_CROSS_ENTROPY,
@@ -80,7 +82,7 @@ LARGE_PLANS = [
     ),
     MOE_MLP.case(32, 768, hidden=2048, options={"experts": 128, "k": 8}, dtypes=NO_BIASES),
     MOE_MLP.case(32, 14336, hidden=4096, dtypes=NO_BIASES),  # A block loads its one row's numbers unguarded.
-    MOE_MLP.case(32, 2880, hidden=2880, options={"k": 4} | GPT_OSS),
+    MOE_MLP.case(32, 2880, hidden=2880, options={"k": 4} | GPT_OSS, views=TRANSPOSED),
     FUSED_LINEAR_CROSS_ENTROPY.case(
         32,
         128256,
@@ -109,6 +111,11 @@ FAMILIES = [
     if importlib.util.find_spec(f"{ops.__name__}.{each.name}.nvidia_cutedsl")
 ]
 HOPPERS_OWN = ("linear", "linear_loss")  # Their kernels are the epilogue form's.
+
+
+@pytest.fixture(autouse=True)
+def _with_the_experts_gemms(monkeypatch, fresh_routes):
+    monkeypatch.setattr(epilogue_form, "HAS_RUN", True)
 
 
 def class_of(launch):
@@ -201,7 +208,10 @@ def check_gemm_build(plans, code, arch):
     assert len(products) == plan.tile.consumer_rows // 64 * sum(term.depth // 16 for term in plan.terms)
     # The assembler waits after each product if it doubts the use of the accumulators.
     assert opcodes.count("WARPGROUP.DEPBAR.LE") == len(plan.terms) + 1
-    assert ("UTMALDG.2D.MULTICAST" in opcodes) == (plan.tile.cluster > 1)
+    assert (f"UTMALDG.{3 if plan.grouping else 2}D.MULTICAST" in opcodes) == (plan.tile.cluster > 1)
+    # Gathered copies arrive on the stage's barrier, and are fenced before the tensor cores read them.
+    assert any(each.startswith("ARRIVES.LDGSTSBAR") for each in opcodes) == plan.gathers
+    assert ("fence.proxy.async" in code.ptx) == plan.gathers
     assert any(re.fullmatch(r"STG\S*\.128", each) for each in opcodes) == plan.traits.stores
 
 
@@ -230,6 +240,7 @@ def test_the_machine_code(name, family):
         [each for each in to_build(name) if each[0].key.kernel.startswith(f"{family}.")],
     )
     kernels = {each for each in KERNELS if each.startswith(f"{family}.")}
+    kernels -= {each for each in kernels if name != "sm_90" and isinstance(KERNELS[each], GemmKernel)}
     assert {launch[0].key.kernel for launch in own} == kernels != set()
     for launch, code in zip(own, machine_codes(own, arch), strict=True):
         check_any_build(launch, code, arch)

@@ -29,25 +29,6 @@ HOPPER, CUTEDSL = Arch(9, 0), "nvidia-cutedsl"
 BARE, ALL_OUTPUTS = without_adapters(GATED_MLP), ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
 
 
-@pytest.fixture
-def hopper(request):
-    if torch.cuda.get_device_capability() != (9, 0) or request.config.getoption("--plans-for"):
-        pytest.skip("only Hopper's own plans have the epilogue form")
-    with ck.use_backend(CUTEDSL, strict=True):
-        yield "cuda"
-
-
-on_hopper = [pytest.mark.gpu, pytest.mark.optional]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=on_hopper)])
-def device(request, pretend_gpu):
-    if request.param == "cuda":
-        return request.getfixturevalue("hopper")
-    pretend_gpu("sm_90")
-    return "cpu"
-
-
 def tasks(calls):
     return collections.Counter(f"{call.phase} {call.op.partition('.')[2]}" for call in calls)
 
@@ -302,7 +283,7 @@ def test_each_tile_that_tuning_may_choose_gives_the_same_bits(index, hopper):
         ({"n": 256}, "256 accumulators"),
         ({"piece": 8}, "piece must be"),
         ({"cluster": 4}, "cluster must be"),
-        ({"group": 0}, "at least 1"),
+        ({"panel": 0}, "at least 1"),
         ({"ahead": 64}, "no room for 3 stages"),
     ],
     ids=str,

@@ -27,14 +27,6 @@ def both_passes(case, arguments, function=MOE_MLP.function):
 
 
 @pytest.fixture
-def memory_of_nans():
-    """PyTorch then fills each new tensor with NaN, or with the largest integer."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-@pytest.fixture
 def careless_product(monkeypatch, pretend_gpu):
     """The grouped product of a B200, with NaN wherever it is reported to leave something other than zero."""
     product = F.grouped_mm

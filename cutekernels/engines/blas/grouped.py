@@ -23,7 +23,7 @@ def multiply_groups(run: Pass, a: Tensor, b: Tensor, ends: Tensor, out: Tensor) 
 
     With a matrix in `b` for each group, the groups are rows of `a` and of `out`. Rows of `out` past the last
     group then hold anything. With a matrix in `out` for each group, they divide the sum, and the result of an
-    empty one is anything too. `out` must be new: it may be given other memory.
+    empty one is anything too. `out` must be new and no view: it may be given other memory.
     """
     run.ready_task(_task(run.op, run.phase, run.form), (a, b, ends, out), run.why)()
 

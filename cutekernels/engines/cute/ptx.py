@@ -122,9 +122,9 @@ def copy_async(shared: Value, source: Value, size: int, valid: Value, predicate:
         asm(f"@$3 {text}", shared, source, Int32(valid), predicate)
 
 
-def copy_granule_async(shared: Value, source: Value, predicate: Value) -> None:
-    """Start copying 16 bytes, and bringing the rest of their 128-byte line into L2."""
-    asm("@$2 cp.async.cg.shared.global.L2::128B [$0], [$1], 16;", shared, source, predicate)
+def copy_granule_async(shared: Value, source: Value, exists: Value) -> None:
+    """Start copying 16 bytes or else zeros, and bringing the rest of their 128-byte line into L2."""
+    asm("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", shared, source, ~exists)
 
 
 def prefetch(address: Value, size: Value) -> None:

@@ -1,6 +1,7 @@
-"""The experts on PyTorch's grouped product, with row kernels between. docs/experts.md explains the steps."""
+"""The experts on PyTorch's grouped product, with row kernels between."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,46 +20,8 @@ GATHER, COMBINE, ACTIVATE, DIFFERENTIATE = (
 )
 
 
-def forward(run: Pass, options: Options, t: Any) -> None:
-    steps = _Steps(run, options, Order.of(t), t.pre.dtype)
-    steps.project("gate_up", steps.gather(t.x), t.gate_up.mT, t.pre)
-    steps.combine(steps.project("down", steps.activate(t.pre, t.gate_up_bias), t.down.mT), t.y, t.down_bias)
-
-
-def backward(run: Pass, options: Options, t: Any) -> None:
-    steps = _Steps(run, options, Order.of(t), t.pre.dtype)
-    if (dpre := _through_down(steps, t)) is None:
-        return
-    if t.dx is not None:
-        steps.combine(steps.project("input_grad", dpre, t.gate_up), t.dx)
-    if t.dgate_up is not None:
-        steps.sum_products("weight_grad", dpre, steps.gather(t.x), t.dgate_up)
-    if t.dgate_up_bias is not None:
-        steps.sum_rows(dpre, 1.0, t.dgate_up_bias)
-
-
-def _through_down(steps: "_Steps", t: Any) -> Tensor | None:
-    """Fill the gradients of the down projection and the routing weights. Returns that of `pre`, if needed."""
-    dy, dpre, order = steps.gather(t.dy), None, steps.order
-    if any(each is not None for each in (t.dx, t.dgate_up, t.dgate_up_bias, t.dtop_k_weights)):
-        activation = None if t.ddown is None else steps.new_rows(t.down.shape[2])
-        dpre, dweights = steps.differentiate(
-            t.pre, t.gate_up_bias, steps.project("input_grad", dy, t.down), activation
-        )
-        if t.dtop_k_weights is not None:
-            if t.down_bias is not None:
-                dweights += steps.times_biases(t.dy, t.down_bias)
-            flat(t.dtop_k_weights).copy_(dweights[order.rows])
-    else:
-        activation = None if t.ddown is None else steps.activate(t.pre, t.gate_up_bias)
-    if activation is not None:
-        steps.sum_products("weight_grad", dy, activation, t.ddown)
-    if t.ddown_bias is not None:
-        steps.sum_rows(dy, order.weights, t.ddown_bias)
-    return dpre
-
-
-class _Steps(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Steps:
     run: Pass
     options: Options
     order: Order
@@ -67,7 +30,13 @@ class _Steps(NamedTuple):
     def new_rows(self, width: int) -> Tensor:
         return self.order.tokens.new_empty((len(self.order.tokens), width), dtype=self.dtype)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def as_factors(self, matrices: Tensor) -> Tensor:
+        if is_transposed(matrices):
+            return as_factor(matrices.mT, self.dtype).mT
+        return as_factor(matrices, self.dtype)
+
+    def gather(self, x: Tensor) -> Any:
+        """Each row's token, in whatever way the products take it."""
         rows = self.new_rows(x.shape[-1])
         self.run.task("gather").run(GATHER, None, x=flat(x), tokens=self.order.tokens, y=rows)
         return rows
@@ -79,42 +48,48 @@ class _Steps(NamedTuple):
             biases = {"bias": as_factor(bias, self.dtype), **slots}
         self.run.task("combine").run(COMBINE, order.options, x=rows, rows=order.rows, **biases, y=flat(y))
 
-    def project(self, task: str, rows: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:
+    def project(self, task: str, rows: Any, matrices: Tensor, out: Tensor | None = None) -> Tensor:
         """Each row times its expert's matrix."""
         out = self.new_rows(matrices.shape[2]) if out is None else out
-        if is_transposed(matrices):
-            matrices = as_factor(matrices.mT, self.dtype).mT
-        else:
-            matrices = as_factor(matrices, self.dtype)
-        multiply_groups(self.run.task(task), rows, matrices, self.order.ends, out)
+        multiply_groups(self.run.task(task), rows, self.as_factors(matrices), self.order.ends, out)
         return out
+
+    def through_gate_up(self, x: Any, gate_up: Tensor, bias: Tensor | None, pre: Tensor) -> Tensor:
+        """Fills `pre`, and returns the activation times each row's weight."""
+        return self.activate(self.project("gate_up", x, gate_up.mT, pre), bias)
 
     def activate(self, pre: Tensor, bias: Tensor | None) -> Tensor:
         self._run_activation(ACTIVATE, pre, bias, y=(y := self.new_rows(pre.shape[1] // 2)))
         return y
 
-    def differentiate(
-        self, pre: Tensor, bias: Tensor | None, dy: Tensor, y: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    def back_through_down(
+        self, dy: Any, down: Tensor, pre: Tensor, bias: Tensor | None, y: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The gradients of `pre` and of the rows' weights. It fills `y` with the activation again."""
         dpre, dweights = torch.empty_like(pre), torch.empty_like(self.order.weights)
-        dgate, dup = self._halves(dpre)
+        (dgate, dup), dy = self._halves(dpre), self.project("input_grad", dy, down)
         self._run_activation(DIFFERENTIATE, pre, bias, dy=dy, dgate=dgate, dup=dup, y=y, dweights=dweights)
         return dpre, dweights
 
-    def sum_products(self, task: str, left: Tensor, right: Tensor, total: Tensor) -> None:
-        """For each expert, `left.T @ right` over its rows."""
-        ends = self.order.ends
-        multiply_groups(self.run.task(task), left.T, right, ends, total)
+    def sum_products(self, task: str, x: Any, rows: Tensor, total: Tensor, transposes: bool = False) -> None:
+        """For each expert, `x.T @ rows` over its rows, or the transpose of that. `x` is gathered."""
+        left, right = (rows, x) if transposes else (x, rows)
+        multiply_groups(self.run.task(task), left.T, right, self.order.ends, total)
         if not self.options.pads_idle:  # The call was traced without gradients, and its graph is now trained.
-            total.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0.0)
+            total.masked_fill_((self.order.sizes == 0)[:, None, None], 0.0)
 
-    def sum_rows(self, rows: Tensor, factors: Tensor | float, total: Tensor) -> None:
-        """For each expert, the sum of its rows times their factors: a product with the fewest columns."""
-        thin, sums = self.new_rows(ALIGNMENT), rows.new_empty((len(total), ALIGNMENT, rows.shape[1]))
-        thin.T[:] = factors
-        self.sum_products("bias_grad", thin, rows, sums)
+    def sum_rows(self, rows: Tensor, total: Tensor) -> None:
+        """For each expert. This and the next are products with the fewest columns that there can be."""
+        ones = rows.new_ones((len(self.order.rows), ALIGNMENT))
+        sums = rows.new_empty((len(total), ALIGNMENT, total.shape[1]))
+        self.sum_products("bias_grad", self.gather(ones), rows, sums)
         total.copy_(sums[:, 0])
+
+    def sum_weighted(self, x: Any, total: Tensor) -> None:
+        """For each expert, its rows of the gathered `x` times their weights."""
+        weights = self.new_rows(ALIGNMENT).copy_(self.order.weights[:, None])
+        self.sum_products("bias_grad", x, weights, sums := weights.new_empty((*total.shape, ALIGNMENT)))
+        total.copy_(sums[..., 0])
 
     def times_biases(self, dy: Tensor, biases: Tensor) -> Tensor:
         """For each row, its token's `dy` times its expert's bias."""

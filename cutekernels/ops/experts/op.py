@@ -19,9 +19,9 @@ from cutekernels.core.composite import CompositeOp, Names, Pass
 from cutekernels.core.definition import Cut
 from cutekernels.core.losses import INTEGERS
 from cutekernels.core.tensors import Tensors, empty_like, working_dtype
-from cutekernels.dispatch.records import LIBRARY
+from cutekernels.dispatch.records import EPILOGUE, LIBRARY
 from cutekernels.engines.blas.grouped import is_transposed
-from cutekernels.ops.experts import library_form
+from cutekernels.ops.experts import epilogue_form, library_form, passes
 from cutekernels.ops.experts.operands import Options
 from cutekernels.ops.experts.order import Order, fill_order
 from cutekernels.ops.glu.gate import check_activation
@@ -70,6 +70,7 @@ class _Experts(CompositeOp):
         rows, is_biased = tokens * k + experts, any(bias is not None for bias in biases)
         order = Order(
             ends=x.new_empty(experts, dtype=torch.int32),
+            sizes=x.new_empty(experts, dtype=torch.int32),
             rows=x.new_empty((tokens, k), dtype=torch.int64),
             tokens=x.new_empty(rows, dtype=torch.int64),
             experts=x.new_empty(rows, dtype=torch.int64) if is_biased else None,
@@ -97,12 +98,20 @@ class _Experts(CompositeOp):
     def cuts(self, inputs: Tensors, options: Options) -> list[Cut]:
         return [Cut((dim, None, None, dim, None, None, dim), dim) for dim in range(inputs[0].ndim - 1)]
 
+    def choose_form(self, run: Pass, options: Options, t: Any) -> Pass:
+        return run.in_form(epilogue_form.offer(run, t.down, t.pre))
+
     def forward(self, run: Pass, options: Options, t: Any) -> None:
         fill_order(run.task("order"), t.index, t.top_k_weights, Order.of(t), options.pads_idle)
-        library_form.forward(run, options, t)
+        passes.forward(_steps(run, options, t), t)
 
     def backward(self, run: Pass, options: Options, t: Any) -> None:
-        library_form.backward(run, options, t)
+        passes.backward(_steps(run, options, t), t)
+
+
+def _steps(run: Pass, options: Options, t: Any) -> library_form.Steps:
+    form = epilogue_form if run.form == EPILOGUE else library_form
+    return form.Steps(run, options, Order.of(t), t.pre.dtype)
 
 
 def _like_weight(weight: Tensor) -> Tensor:

@@ -6,7 +6,17 @@ are adjacent. A row with no slot is *blank*.
 
 from typing import NamedTuple
 
-from cutekernels.core.operands import LOOKUP, READ, ROW_INPUT, ROW_RESULT, SCATTER, WRITE, operands
+from cutekernels.core.operands import (
+    FACTOR,
+    LOOKUP,
+    PARTIAL,
+    READ,
+    ROW_INPUT,
+    ROW_RESULT,
+    SCATTER,
+    WRITE,
+    operands,
+)
 from cutekernels.ops.glu.operands import GluOptions
 
 NONE = -1  # The row of an empty slot, and the token and the expert of a blank row.
@@ -62,4 +72,36 @@ _ACTIVATION = {
 ACTIVATE = operands("activate", **_ACTIVATION, y=WRITE)
 DIFFERENTIATE = operands(
     "differentiate", **_ACTIVATION, dy=READ, dgate=WRITE, dup=WRITE, y=WRITE, dweights=ROW_RESULT
+)
+
+# The rest are the epilogue form's GEMMs. With `sources`, which are the rows' tokens, they gather `x`.
+_GROUPS = {"ends": LOOKUP, "sizes": LOOKUP, "sources": LOOKUP}
+# Each row of `y` is that of `x` times its expert's matrix, transposed.
+PROJECT = operands("project", x=FACTOR, matrices=FACTOR, **_GROUPS, y=WRITE)
+# Each expert's `y` is `x @ rows.T`. Here the columns of both stand for rows, and only the expert's count.
+SUM_PRODUCTS = operands("sum_products", x=FACTOR, rows=FACTOR, **_GROUPS, y=WRITE)
+# These are ACTIVATE and DIFFERENTIATE with the product before them.
+ACTIVATE_PRODUCT = operands(
+    "activate_product",
+    x=FACTOR,
+    gate_weight=FACTOR,
+    up_weight=FACTOR,
+    **_GROUPS,
+    weights=ROW_INPUT,
+    gate=WRITE,
+    up=WRITE,
+    y=WRITE,
+)
+DIFFERENTIATE_PRODUCT = operands(
+    "differentiate_product",
+    x=FACTOR,
+    matrices=FACTOR,
+    **_GROUPS,
+    weights=ROW_INPUT,
+    gate=READ,
+    up=READ,
+    dgate=WRITE,
+    dup=WRITE,
+    y=WRITE,
+    dweights=PARTIAL,
 )

@@ -18,6 +18,7 @@ class Order(NamedTuple):
     """
 
     ends: Tensor  # Of each expert's rows.
+    sizes: Tensor  # Of those, without any blank one.
     rows: Tensor  # Of each slot.
     tokens: Tensor  # This and the rest are of each row.
     experts: Any  # Absent unless there is a bias.
@@ -45,7 +46,7 @@ def fill_order(run: Pass, index: Tensor, weights: Tensor, order: Order, pads_idl
         )
     counts = order.ends.new_zeros((options.num_experts, 1 + ceil_div(index.numel(), BATCH)))
     run.run(Kernel(__package__, COUNT), options, index=index, counts=counts.view(-1))
-    torch.cumsum(counts.cumsum_(1)[:, -1].clamp(min=int(pads_idle)), 0, out=order.ends)
+    torch.cumsum(order.sizes.copy_(counts.cumsum_(1)[:, -1]).clamp(min=int(pads_idle)), 0, out=order.ends)
 
     order.tokens.fill_(NONE)
     order.weights.zero_()

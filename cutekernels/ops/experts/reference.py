@@ -1,11 +1,13 @@
-"""The steps between the experts' products, in PyTorch: the `torch` backend, and their specification."""
+"""The experts' kernels in PyTorch: the `torch` backend, and their specification."""
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from cutekernels.core.tensors import working_dtype
-from cutekernels.engines.reference import Formula, write_rows
+from cutekernels.engines.reference import Formula, sum_of_products, write_rows
 from cutekernels.ops.experts.operands import BATCH, NONE, SlotOptions
 from cutekernels.ops.glu.operands import GluOptions
 from cutekernels.ops.glu.reference import Gated
@@ -129,3 +131,70 @@ def differentiate(
         (y, activation * weights),
         (dweights, (activation * dy).sum(-1)),
     )
+
+
+def _groups(
+    x: Tensor, ends: Tensor, sizes: Tensor, sources: Tensor | None
+) -> Iterator[tuple[int, slice, Tensor]]:
+    """Each expert, its rows, and those rows of `x`."""
+    for expert, (start, size) in enumerate(zip([0, *ends.tolist()], sizes.tolist(), strict=False)):
+        own = slice(start, start + size)
+        yield expert, own, x[own if sources is None else sources[own]]
+
+
+@Formula
+def project(
+    options: None, x: Tensor, matrices: Tensor, ends: Tensor, sizes: Tensor, sources: Tensor | None, y: Tensor
+) -> None:
+    for expert, own, left in _groups(x, ends, sizes, sources):
+        y[own] = sum_of_products((left, matrices[expert]))
+
+
+@Formula
+def sum_products(
+    options: None, x: Tensor, rows: Tensor, ends: Tensor, sizes: Tensor, sources: Tensor, y: Tensor
+) -> None:
+    for expert, own, left in _groups(x.T, ends, sizes, sources):
+        y[expert] = sum_of_products((left.T, rows[:, own]))
+
+
+@Formula
+def activate_product(
+    options: GluOptions,
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    ends: Tensor,
+    sizes: Tensor,
+    sources: Tensor,
+    weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    y: Tensor,
+) -> None:
+    project.function(None, x, gate_weight, ends, sizes, sources, gate)
+    project.function(None, x, up_weight, ends, sizes, sources, up)
+    for _, own, _ in _groups(x, ends, sizes, sources):
+        activate.function(options, gate[own], up[own], sources[own], weights[own], None, None, None, y[own])
+
+
+@Formula
+def differentiate_product(
+    options: GluOptions,
+    x: Tensor,
+    matrices: Tensor,
+    ends: Tensor,
+    sizes: Tensor,
+    sources: Tensor,
+    weights: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    dgate: Tensor,
+    dup: Tensor,
+    y: Tensor | None,
+    dweights: Tensor,
+) -> None:
+    for expert, own, left in _groups(x, ends, sizes, sources):
+        given = gate[own], up[own], sources[own], weights[own], None, None, None
+        results = dgate[own], dup[own], None if y is None else y[own], dweights[own, 0]
+        differentiate.function(options, *given, sum_of_products((left, matrices[expert])), *results)

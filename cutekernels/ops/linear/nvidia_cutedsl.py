@@ -19,7 +19,7 @@ def _with_inputs(k: int, call: Signature | None) -> Tile:
     """A short main loop hides less of the epilogue's loads, and a long one has more use for stages."""
     # The derivatives of GELU and of a clamp have no registers to spare.
     is_wide = k >= 4096 and not (call and (call.options.gelu or call.options.has_constants))
-    return Tile(128, 192 if is_wide else 128, ahead=2 if k < 2048 else 1, group=8)
+    return Tile(128, 192 if is_wide else 128, ahead=2 if k < 2048 else 1, panel=8)
 
 
 @gemm_kernel(

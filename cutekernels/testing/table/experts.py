@@ -110,6 +110,8 @@ def _sizes() -> Iterator[Case]:
     # A group has one row under and over a batch of slots, and a product's tile.
     for tokens in (1, 31, 33, 127, 129, 257):
         yield case((tokens, 264), hidden=136, options={"k": 1, "routing": "one"})
+    for inner, hidden in ((88, 200), (104, 184), (200, 264)):  # The same for a GEMM's columns.
+        yield case((300, inner), hidden=hidden, options={"experts": 3, "routing": "skewed"}, dtypes=NO_BIASES)
     for inner, hidden in ((1, 65), (127, 1), (129, 63), (2880, 360), (14336, 24), (24, 4104)):
         yield case((37, inner), hidden=hidden, options={"experts": 3}, dtypes=NO_BIASES)
     for options in ({}, GPT_OSS):
@@ -127,7 +129,9 @@ def cases() -> Iterator[Case]:
         for activation in ("gelu_tanh", *GATES):
             yield case(dtype, {"activation": activation})
         yield case(dtype, {"interleaved": True}, NO_BIASES)
+        yield case(dtype, {"activation": GATES[0]}, {"gate_up_bias": None})
         yield case(dtype, GPT_OSS, views=TRANSPOSED)
+    yield case(options={"activation": "gelu_tanh"}, dtypes=NO_BIASES, frozen=("down_weight",))
     yield case(float16, spread=16.0, loss_scale=8.0)
     for view in VIEWS:
         yield case(views=dict.fromkeys(("input", "top_k_index", "top_k_weights", "dy"), view))

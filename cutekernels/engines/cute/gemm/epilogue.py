@@ -111,7 +111,7 @@ class Piece:
         return fragment.settled()
 
     def load(self, operand: Operand) -> Fragment:
-        """Of a READ operand. Past an edge it holds anything."""
+        """Of a READ operand. Past an edge it holds zeros."""
         return self._band.fragment(self._loaded[operand.name])
 
     def store(self, operand: Operand, fragment: Fragment) -> Fragment:

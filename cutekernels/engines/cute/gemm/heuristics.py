@@ -9,6 +9,7 @@ from cutekernels.engines.cute.gemm.plan import MAX_STAGES, Footprint
 from cutekernels.engines.cute.gemm.tile import MMA_ROWS, PIECES, STEP_DEPTH, WARPGROUP, Tile
 
 MAX_ACCUMULATORS = 208  # Of a consumer thread's 240 registers.
+MAX_GATHERED_ROWS = 128  # A producer's thread holds the source of every sixteenth in its 24 registers.
 LEAST_STAGES = 3
 _SHAPES = ((128, 192, True), (128, 128, True), (128, 256, False), (256, 192, False), (256, 128, False))
 
@@ -18,7 +19,8 @@ class Rules(NamedTuple):
 
     results: int  # That share a tile's columns.
     inputs: int  # The matrices that its epilogue loads.
-    transposed: bool
+    transposed: bool  # Whether its right factors may be.
+    is_grouped: bool
     arch: Arch
 
     def stages(self, tile: Tile) -> int:
@@ -30,6 +32,8 @@ class Rules(NamedTuple):
         rows, unit = tile.consumer_rows, STEP_DEPTH if self.transposed else tile.piece * self.results
         if tile.m not in (64, 128, 256) or rows % MMA_ROWS:
             return f"m must be 64, 128 or 256, with a multiple of {MMA_ROWS} for each consumer; got {tile.m}"
+        if self.is_grouped and tile.m > MAX_GATHERED_ROWS:
+            return f"m must be at most {MAX_GATHERED_ROWS} in a grouped product; got {tile.m}"
         if tile.piece not in PIECES:
             return f"piece must be 16, 32 or 64; got {tile.piece}"
         if not 0 < tile.n <= 256 or tile.n % unit:
@@ -38,8 +42,8 @@ class Rules(NamedTuple):
             return f"a thread would hold {held} accumulators, and has room for {MAX_ACCUMULATORS}"
         if tile.cluster not in (1, 2) or tile.cluster > self.arch.max_cluster:
             return f"cluster must be 1 or 2, within the card's limit; got {tile.cluster}"
-        if min(tile.ahead, tile.group) < 1:
-            return f"ahead and group must be at least 1; got {tile.ahead} and {tile.group}"
+        if min(tile.ahead, tile.panel) < 1:
+            return f"ahead and panel must be at least 1; got {tile.ahead} and {tile.panel}"
         if self.stages(tile) < LEAST_STAGES:
             return f"shared memory has no room for {LEAST_STAGES} stages"
         return None

@@ -12,13 +12,14 @@ from cutekernels.dispatch.records import Reason, dtype_name
 from cutekernels.dispatch.signature import Launcher, Refusal, Signature, TensorSpec
 from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.gemm.heuristics import Rules
-from cutekernels.engines.cute.gemm.plan import ALIGNMENT, GemmPlan, Operand, Term, pitch_of
-from cutekernels.engines.cute.gemm.tile import MMA_DEPTH, STEP_DEPTH, Tile
+from cutekernels.engines.cute.gemm.plan import ALIGNMENT, GemmPlan, Grouping, Operand, Term, pitch_of
+from cutekernels.engines.cute.gemm.tile import ITEMSIZE, MMA_DEPTH, STEP_DEPTH, Tile
 from cutekernels.engines.cute.kernel import Kernel, name_of
 from cutekernels.engines.cute.occupancy import on_card
 from cutekernels.engines.cute.plan import Key, split_options
 
 _HOPPER = Arch(9, 0)
+_MATRICES = (Role.FACTOR, Role.READ, Role.WRITE)
 
 Tiling = Callable[[int, Signature | None], Tile]  # The built-in tile for K; for a usual call if given None.
 
@@ -35,7 +36,8 @@ class GemmKernel(Kernel):
     operands: Operands
     terms: tuple[Term, ...]  # Any but the first may be absent in a call.
     tiling: Tiling
-    transposed: bool
+    transposed: bool | None  # Of the right factors. With None they may lie either way.
+    grouping: Grouping | None
 
     def plan(self, signature: Signature, arch: Arch) -> GemmPlan | Refusal:
         """No refusal depends on the number of rows."""
@@ -43,7 +45,8 @@ class GemmKernel(Kernel):
         first = specs[self.terms[0].left]
         if refusal := self._refusal(signature, arch):
             return refusal
-        key = Key(signature.op, self.name, first.shape[1], dtype_name(first.dtype))
+        width = first.shape[0 if self.grouping is Grouping.SUMS else 1]  # Never the number of tokens.
+        key = Key(signature.op, self.name, width, dtype_name(first.dtype))
         tuned, rules = tuning.tile_for(self, key, signature.device, arch), self._rules(arch)
         built_in = self.tiling(key.width, signature)
         tile = tuned or dataclasses.replace(built_in, cluster=min(built_in.cluster, arch.max_cluster))
@@ -64,7 +67,7 @@ class GemmKernel(Kernel):
             inputs=rules.inputs,
             stages=rules.stages(tile),
             terms=(self.terms[0], *thin),
-            transposed=self.transposed,
+            grouping=self.grouping,
             operands=tuple(self._operand(name, signature) for name in specs),
             **split_options(signature.options),
         )
@@ -81,24 +84,35 @@ class GemmKernel(Kernel):
         return self._rules(arch).candidates(self.tiling(key.width, None))
 
     def _rules(self, arch: Arch) -> Rules:
-        return Rules(len(self.terms[0].right), len(self.operands.named(Role.READ)), self.transposed, arch)
+        counts = len(self.terms[0].right), len(self.operands.named(Role.READ))
+        return Rules(*counts, self.transposed is not False, self.grouping is not None, arch)
 
     def _operand(self, name: str, signature: Signature) -> Operand:
         role, (shape, _, dtype, _) = self.operands.roles[name], signature.tensors[name]
-        return Operand(name, role, dtype, shape[1] if role is Role.ROW_INPUT and len(shape) > 1 else 1)
+        numbers = shape[1] if role is Role.ROW_INPUT and len(shape) > 1 else 1
+        return Operand(name, role, dtype, numbers, self._is_transposed(name, signature))
+
+    def _is_transposed(self, name: str, signature: Signature) -> bool:
+        """Whether the kernel takes this operand as a transposed matrix."""
+        if any(name in term.right for term in self.terms):
+            return signature.tensors[name].strides[-2] == 1 if self.transposed is None else self.transposed
+        if self.grouping is not Grouping.SUMS or self.operands.roles[name] not in _MATRICES:
+            return False
+        return name == self.terms[0].left or signature.tensors[name].strides[-2] == 1
 
     def _refusal(self, signature: Signature, arch: Arch) -> Refusal | None:
         if arch != _HOPPER:
             return Refusal(Reason.ARCHITECTURE, f"the GEMM has no main loop for {arch}")
         rights = {name for term in self.terms for name in term.right}
-        for name in self.operands.named(Role.FACTOR, Role.READ, Role.WRITE):
+        for name in self.operands.named(*_MATRICES):
             if (spec := signature.tensors.get(name)) is None:
                 continue
             if spec.dtype not in (torch.bfloat16, torch.float16):
                 return Refusal(Reason.DTYPE, f"the GEMM takes 16-bit factors, not {dtype_name(spec.dtype)}")
-            if 0 in spec.shape[name not in rights :]:
+            is_transposed = self._is_transposed(name, signature)
+            if 0 in (spec.shape if name in rights else [spec.shape[-2 if is_transposed else -1]]):
                 return Refusal(Reason.SHAPE, f"{name} is empty")
-            if not _is_aligned(spec, along=0 if self.transposed and name in rights else 1):
+            if not _is_aligned(spec, is_transposed):
                 return Refusal(
                     Reason.LAYOUT, f"the rows of {name} do not lie at multiples of {ALIGNMENT} bytes"
                 )
@@ -106,12 +120,19 @@ class GemmKernel(Kernel):
 
 
 def gemm_kernel(
-    operands: Operands, *terms: Term, tiling: Tiling, transposed: bool = False
+    operands: Operands,
+    *terms: Term,
+    tiling: Tiling,
+    transposed: bool | None = False,
+    grouping: Grouping | None = None,
 ) -> Callable[[Callable[..., None]], GemmKernel]:
     """With `transposed`, the right factors are contiguous along N."""
-    return lambda body: GemmKernel(name_of(body), body, operands, terms, tiling, transposed)
+    return lambda body: GemmKernel(name_of(body), body, operands, terms, tiling, transposed, grouping)
 
 
-def _is_aligned(matrix: TensorSpec, along: int) -> bool:
+def _is_aligned(matrix: TensorSpec, transposed: bool) -> bool:
+    along, layers = -2 if transposed else -1, (stride * ITEMSIZE for stride in matrix.strides[:-2])
     is_dense = matrix.strides[along] == 1 or matrix.shape[along] == 1
-    return is_dense and not pitch_of(matrix, along) % ALIGNMENT and not matrix.misalignment % ALIGNMENT
+    return is_dense and not any(
+        each % ALIGNMENT for each in (pitch_of(matrix, transposed), matrix.misalignment, *layers)
+    )

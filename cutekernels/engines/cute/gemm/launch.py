@@ -2,31 +2,40 @@
 
 from cutekernels.core.operands import Role
 from cutekernels.core.sizes import ceil_div
-from cutekernels.dispatch.signature import Launcher, Signature
+from cutekernels.dispatch.signature import Launcher, Signature, TensorSpec
 from cutekernels.engines.cute import launching
-from cutekernels.engines.cute.gemm.plan import GemmPlan, pitch_of
+from cutekernels.engines.cute.gemm.plan import SIZES, SOURCES, GemmPlan, Grouping, Operand, pitch_of
 from cutekernels.engines.cute.gemm.tile import ITEMSIZE, STEP_DEPTH
 from cutekernels.engines.cute.occupancy import resident_clusters
 
 
 def launcher(plan: GemmPlan, signature: Signature) -> Launcher:
+    """The values are in the order of a Problem's fields."""
     specs, tile, first = signature.tensors, plan.tile, plan.terms[0]
-    (m, k), n = specs[first.left].shape, specs[str(first.right[0])].shape[0]
+    n, groups = specs[str(first.right[0])].shape[-2], specs[SIZES].shape[0] if plan.grouping else 1
+    m, ks = specs[first.left].shape[0], [specs[term.left].shape[1] for term in plan.terms]
+    if plan.grouping is Grouping.SUMS:
+        ks = list(specs[SOURCES].shape)
+    elif plan.gathers:
+        [m] = specs[SOURCES].shape
     if not m:
         return lambda *tensors: None
     assert all(specs[each.name].shape[1] >= ceil_div(n, plan.width) for each in plan.having(Role.PARTIAL))
     cluster_rows = tile.cluster * tile.m
     down, across = ceil_div(m, cluster_rows), ceil_div(n, plan.width)
+    # Each group's last rows may take a tile more, or each group has all the tiles.
+    most = (down + groups - 1 if plan.grouping is Grouping.ROWS else down * groups) * across
     resident = resident_clusters(signature.device.index, tile.cluster, 1, plan.shared_bytes)
-    groups = ceil_div(down, max(tile.group * 2**20 // (cluster_rows * k * ITEMSIZE), 1))
-    group_down, ks = ceil_div(down, groups), [specs[term.left].shape[1] for term in plan.terms]
-    values = [m, n, min(resident, down * across), down * across, down, group_down, group_down * across]
+    k = ceil_div(ks[0], groups) if plan.grouping is Grouping.SUMS else ks[0]
+    panel_down = ceil_div(down, ceil_div(down, max(tile.panel * 2**20 // (cluster_rows * k * ITEMSIZE), 1)))
+    values = [m, n, groups, min(resident, most), down * across, down, across, panel_down, panel_down * across]
     values += [*ks, *(ceil_div(each, STEP_DEPTH) for each in ks)]
-    transposed = [name for term in plan.terms for name in term.right if plan.transposed]
-    for operand in plan.operands:
-        spec = specs[operand.name]
-        if operand.role is Role.FACTOR:
-            values.append(pitch_of(spec, along=0 if operand.name in transposed else 1))
-        else:
-            values.append(spec.strides[0] * spec.dtype.itemsize if spec.shape else 0)
+    values += [_pitch(operand, specs[operand.name]) for operand in plan.operands]
+    values += [spec.strides[0] * ITEMSIZE if len(spec.shape) == 3 else 0 for spec in specs.values()]
     return launching.launcher([plan], signature.device, [*values, *plan.pack_options(signature.options)])
+
+
+def _pitch(operand: Operand, spec: TensorSpec) -> int:
+    if operand.role is Role.FACTOR or len(spec.shape) == 3:
+        return pitch_of(spec, operand.transposed)
+    return spec.strides[0] * spec.dtype.itemsize if spec.shape else 0

@@ -1,6 +1,7 @@
 """Everything that a GEMM is compiled for, and the shared memory that follows from it."""
 
 import dataclasses
+import enum
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,15 @@ ALIGNMENT = 16  # Bytes. TMA, and the epilogue's own loads and stores, need it o
 MAX_STAGES = 8
 BARRIER_BYTES = 8 * (2 * MAX_STAGES + CONSUMERS)
 
+# A grouped product has operands of these names. A group starts at the int32 end of the one before it, and
+# has an int32 size. Any int64 sources say which row of the left factor stands at each row of the groups.
+ENDS, SIZES, SOURCES = "ends", "sizes", "sources"
+
+
+class Grouping(enum.StrEnum):
+    ROWS = enum.auto()  # The groups divide M, and each has a right factor of its own.
+    SUMS = enum.auto()  # They divide K, and each has a result of its own. Both factors are transposed.
+
 
 class Term(NamedTuple):
     """The accumulators hold the sum of a kernel's terms, each of which is `left @ right.T`."""
@@ -38,6 +48,7 @@ class Operand:
     role: Role
     dtype: torch.dtype
     numbers: int = 1  # For each row, in a ROW_INPUT.
+    transposed: bool = False  # Whether a matrix's columns are contiguous, and not its rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,12 +89,20 @@ class Footprint:
         return self.barriers_offset + BARRIER_BYTES
 
 
+class Transposed(NamedTuple):
+    left: bool
+    right: bool
+    results: bool
+
+
 class GemmTraits(NamedTuple):
     pingpong: bool
     clustered: bool
     thin_terms: bool
     stores: bool
     selective: bool
+    gathers: bool
+    transposed: Transposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +113,8 @@ class GemmPlan(Footprint, Plan):
     planners = ("cutekernels.engines.cute.gemm.kernel", "cutekernels.engines.cute.gemm.heuristics")
 
     terms: tuple[Term, ...]  # Those present.
-    transposed: bool  # Whether the right factors are contiguous along N, and not along K.
     operands: tuple[Operand, ...]  # Those present, in launch order.
+    grouping: Grouping | None = None
     slower: bool = dataclasses.field(default=False, repr=False)  # Than the library form.
 
     def having(self, *roles: Role) -> list[Operand]:
@@ -111,16 +130,29 @@ class GemmPlan(Footprint, Plan):
         return self.tile.n // len(self.terms[0].right)
 
     @property
+    def gathers(self) -> bool:
+        return any(operand.name == SOURCES for operand in self.operands)
+
+    @property
+    def transposed(self) -> Transposed:
+        names = {operand.name for operand in self.operands if operand.transposed}
+        results = any(operand.transposed for operand in self.having(Role.WRITE))
+        return Transposed(self.terms[0].left in names, self.terms[0].right[0] in names, results)
+
+    @property
     def traits(self) -> GemmTraits:
         loads = self.tile.pingpong, self.tile.cluster > 1, len(self.terms) > 1
-        return GemmTraits(*loads, bool(self.having(Role.WRITE)), bool(self.having(Role.SELECTION)))
+        roles = bool(self.having(Role.WRITE)), bool(self.having(Role.SELECTION))
+        return GemmTraits(*loads, *roles, self.gathers, self.transposed)
 
     def __str__(self) -> str:
-        return f"GEMM {self.tile} stages={self.stages}" + " tuned" * self.tuned
+        kind = "gathering " * self.gathers + "grouped " * bool(self.grouping)
+        return f"{kind}GEMM {self.tile} stages={self.stages}" + " tuned" * self.tuned
 
 
-def pitch_of(matrix: TensorSpec, along: int) -> int:
-    """The bytes between its runs of elements along this dimension. A lone run's stride means nothing."""
-    if matrix.shape[1 - along] > 1:
-        return matrix.strides[1 - along] * ITEMSIZE
+def pitch_of(matrix: TensorSpec, transposed: bool) -> int:
+    """The bytes between its rows, or its columns if it is transposed. A lone one's stride means nothing."""
+    along, between = (-2, -1) if transposed else (-1, -2)
+    if matrix.shape[between] > 1:
+        return matrix.strides[between] * ITEMSIZE
     return round_up(matrix.shape[along] * ITEMSIZE, ALIGNMENT)

@@ -31,6 +31,7 @@ class Quads:
     """
 
     sharers = 4  # The adjacent threads that hold the same rows.
+    _store_matrices = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
 
     def __init__(self, plan: GemmPlan, problem: Problem, place: Place, warp: Value, buffers: Value) -> None:
         self.plan, self.problem, self.place, self._shared = plan, problem, place, buffers
@@ -82,7 +83,7 @@ class Quads:
         words: Words = ptx.pack(_swapped(values), operand.dtype)
         cute.arch.sync_warp()
         for index, address in enumerate(self._matrices(self._shared)):
-            ptx.store("stmatrix.sync.aligned.m8n8.x4.shared.b16", address, words[4 * index : 4 * index + 4])
+            ptx.store(self._store_matrices, address, words[4 * index : 4 * index + 4])
         cute.arch.sync_warp()
         # With inputs too, so much streams through L2 that it would push out the factors.
         opcode = "st.global.cs.v4.b32" if self._inputs else "st.global.v4.b32"
@@ -105,7 +106,9 @@ class Quads:
     def _matrices(self, buffer: Value) -> list[Value]:
         """The thread's address in each move of four 8×8 matrices, which make up 16 columns."""
         row, vector = self.lane & (BAND_ROWS - 1), self.lane >> 4
-        return [buffer + self._swizzled(row, vector + first) for first in range(0, self._vectors, 2)]
+        return [
+            buffer + _swizzled(row, vector + first, self._vectors) for first in range(0, self._vectors, 2)
+        ]
 
     def _lines(self, operand: Operand, band: int, start: int, buffer: Value) -> Iterator[tuple[Value, ...]]:
         """Adjacent threads take adjacent vectors: the shared and global addresses, and a predicate."""
@@ -115,12 +118,35 @@ class Quads:
             row = self._top + own + (band * MMA_ROWS + offset)
             address = self.problem.row_address(operand, row) + Int64(column) * ITEMSIZE + start * ITEMSIZE
             is_inside = (row < self.problem.m) & (column < self.problem.n - start)
-            yield buffer + self._swizzled(own + offset, vector), address, is_inside
+            yield buffer + _swizzled(own + offset, vector, self._vectors), address, is_inside
 
-    def _swizzled(self, row: Value, vector: Value) -> Value:
-        """The same vector of eight rows then lies in all the banks."""
-        line = Int32(Uint32(row * self._vectors) // 8)
-        return (row * self._vectors + (vector ^ (line & (self._vectors - 1)))) * _VECTOR_BYTES
+
+class TransposingQuads(Quads):
+    """For results whose columns are contiguous. The buffer holds two vectors for each column of a piece."""
+
+    _store_matrices = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
+
+    def _matrices(self, buffer: Value) -> list[Value]:
+        column, vector = (self.lane & 7) + (self.lane >> 4) * _VECTOR, (self.lane >> 3) & 1
+        firsts = range(0, self.plan.tile.piece, 2 * _VECTOR)
+        return [buffer + _swizzled(column + first, vector, 2) for first in firsts]
+
+    def _lines(self, operand: Operand, band: int, start: int, buffer: Value) -> Iterator[tuple[Value, ...]]:
+        own, vector = self.lane >> 1, self.lane & 1
+        row, column = self._top + vector * _VECTOR + band * MMA_ROWS, self.place.column + own
+        # Opaque, or every column's address and predicate would be kept in registers for the next band.
+        [column] = ptx.asm("mov.b32 $0, $1;", column + start, outputs=[Int32])
+        first = self.problem.row_address(operand, column) + Int64(row) * ITEMSIZE
+        for offset in range(0, self.plan.tile.piece, WARP // 2):
+            is_inside = (row < self.problem.m) & (column < self.problem.n - offset)
+            address = first + self.problem.pitches[operand.name] * offset
+            yield buffer + _swizzled(own + offset, vector, 2), address, is_inside
+
+
+def _swizzled(row: Value, vector: Value, vectors: int) -> Value:
+    """In a buffer with rows of this many vectors. The same one of eight rows then lies in all the banks."""
+    line = Int32(Uint32(row * vectors) // 8)
+    return (row * vectors + (vector ^ (line & (vectors - 1)))) * _VECTOR_BYTES
 
 
 def _swapped(values: Sequence[Value]) -> list[Value]:

@@ -1,5 +1,7 @@
 """Hopper's main loop: one warp produces stages, and two warpgroups consume them with `wgmma`.
 
+To gather the left factor, the whole of the producer's warpgroup works.
+
 A block's steps are numbered through all its tiles, and a step's number gives its stage and phase.
 """
 
@@ -13,17 +15,18 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.gemm.gather import Gather
+from cutekernels.engines.cute.gemm.groups import scheduler_for
 from cutekernels.engines.cute.gemm.loader import ELEMENTS, SWIZZLE_BYTES, Loader, staged
 from cutekernels.engines.cute.gemm.plan import MAX_STAGES, GemmPlan, Term
 from cutekernels.engines.cute.gemm.problem import Problem
-from cutekernels.engines.cute.gemm.quads import Quads
-from cutekernels.engines.cute.gemm.scheduler import Place, Scheduler
+from cutekernels.engines.cute.gemm.quads import Quads, TransposingQuads
+from cutekernels.engines.cute.gemm.scheduler import Place
 from cutekernels.engines.cute.gemm.tile import (
     CONSUMERS,
-    ITEMSIZE,
+    LINE_BYTES,
     MMA_DEPTH,
     MMA_ROWS,
-    STEP_DEPTH,
     WARP,
     WARPGROUP,
 )
@@ -41,7 +44,6 @@ class MainLoop:
         self._shared, self._warp = (
             Int32(cute.arch.shuffle_sync(each, 0)) for each in (shared, cute.arch.warp_idx())
         )
-        self._steps = sum(problem.steps[1:], problem.steps[0])  # In each tile.
 
     def run(self, epilogue: Callable[[Quads, Any], None]) -> None:
         """`epilogue` is traced once, and is given how a warp holds its part of a tile, and the values."""
@@ -49,7 +51,7 @@ class MainLoop:
         cute.arch.griddepcontrol_wait()
         with ptx.when(self._warp < _GROUP_WARPS):
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-            with ptx.when(self._warp == 0):
+            with ptx.when(self._plan.gathers or self._warp == 0):
                 self._produce()
         with ptx.when(self._warp >= _GROUP_WARPS):
             cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
@@ -71,23 +73,32 @@ class MainLoop:
         self._pipeline = pipeline.PipelineTmaAsync.create(
             barrier_storage=first,
             num_stages=plan.stages,
-            producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread),
+            producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, 1 + WARPGROUP * plan.gathers),
             consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, readers),
-            tx_count=plan.stage_bytes,
+            tx_count=plan.stage_bytes - plan.left_bytes * plan.gathers,
             cta_layout_vmnk=cute.make_layout((1, tile.cluster, 1, 1)),
         )
 
     def _produce(self) -> None:
-        scheduler = Scheduler(self._plan, self._problem)
+        plan, scheduler = self._plan, scheduler_for(self._plan, self._problem)
         for place in scheduler:
-            for term, step, number in self._each_step(place):
+            gather = Gather(plan, self._problem, place) if plan.gathers else None
+            for term, step, number in self._each_step(place, scheduler.steps):
                 state = self._state(number, is_producer=True)
-                self._pipeline.producer_acquire(state)
                 full = self._pipeline.producer_get_barrier(state)
-                self._loader.load(term, place, step, self._stage(state), full)
+                if gather:
+                    gather.prepare(step)
+                with ptx.when(not gather or self._warp == 0):
+                    self._pipeline.producer_acquire(state)
+                    self._loader.load(term, place, step, self._stage(state), full)
+                if gather:
+                    self._pipeline.sync_object_empty.wait(state.index, state.phase)
+                    gather.copy(step, self._stage(state), Int32(full.toint()))
+        if plan.gathers:
+            ptx.asm("cp.async.wait_all;")
         # A block must outlive the other blocks' arrivals on its barriers.
-        for late in range(self._plan.stages if self._plan.tile.cluster > 1 else 0):
-            state = self._state(scheduler.turns * self._steps + late, is_producer=True)
+        for late in range(plan.stages if plan.tile.cluster > 1 else 0):
+            state = self._state(scheduler.steps + late, is_producer=True)
             self._pipeline.sync_object_empty.wait(state.index, state.phase)
 
     def _consume(self, epilogue: Callable[[Quads, Any], None]) -> None:
@@ -99,20 +110,26 @@ class MainLoop:
         accumulators = cute.make_rmem_tensor(
             self._mma().partition_shape_C((tile.consumer_rows, tile.n)), Float32
         )
-        for place in Scheduler(self._plan, self._problem):
+        layout = TransposingQuads if self._plan.transposed.results else Quads
+        for place in (scheduler := scheduler_for(self._plan, self._problem)):
             with ptx.when(not tile.pingpong or (place.turn & 1) == consumer):
                 own = place._replace(row=place.row + first_row)
-                quads = Quads(self._plan, self._problem, own, warp & (_GROUP_WARPS - 1), buffers)
-                self._multiply(place, consumer, first_row, accumulators)
+                problem = self._problem.within(self._plan, place.group)
+                quads = layout(self._plan, problem, own, warp & (_GROUP_WARPS - 1), buffers)
+                self._multiply(place, scheduler.steps, consumer, first_row, accumulators)
                 epilogue(quads, accumulators)
 
-    def _multiply(self, place: Place, consumer: Value, first_row: Value, accumulators: Any) -> None:
+    def _multiply(
+        self, place: Place, first: Value, consumer: Value, first_row: Value, accumulators: Any
+    ) -> None:
         """A stage is released one step late, so that the tensor cores always have the next step queued."""
-        tile, first = self._plan.tile, place.turn * self._steps
+        tile = self._plan.tile
         if tile.pingpong:  # A new barrier lets a wait for phase 1 pass, so consumer 0 starts.
             cute.arch.mbarrier_wait(self._turns + consumer, ((place.turn + 1) >> 1 & 1) ^ 1)
-        for term, _, number in self._each_step(place):
+        for term, _, number in self._each_step(place, first):
             self._pipeline.consumer_wait(state := self._state(number))
+            if self._plan.gathers:  # Its copies are not in the proxy that the tensor cores read by.
+                ptx.asm("fence.proxy.async.shared::cta;")
             self._issue(term, self._stage(state), first_row, accumulators, adds=number > first)
             warpgroup.wait_group(1)
             with ptx.when(number > first):
@@ -121,12 +138,12 @@ class MainLoop:
             with cute.arch.elect_one():
                 cute.arch.mbarrier_arrive(self._turns + (consumer ^ 1))
         warpgroup.wait_group(0)
-        self._pipeline.consumer_release(self._state(first + self._steps - 1))
+        self._pipeline.consumer_release(self._state(sum(place.steps, first) - 1))
 
     def _issue(self, term: Term, stage: Value, first_row: Value, accumulators: Any, adds: Value) -> None:
         plan, mma = self._plan, self._mma()
-        left = staged(plan, stage + first_row * (STEP_DEPTH * ITEMSIZE), plan.tile.consumer_rows)
-        right = staged(plan, stage + plan.left_bytes, plan.tile.n, plan.transposed)
+        left = staged(plan, stage + first_row * LINE_BYTES, plan.tile.consumer_rows, plan.transposed.left)
+        right = staged(plan, stage + plan.left_bytes, plan.tile.n, plan.transposed.right)
         left = mma.make_fragment_A(mma.get_slice(0).partition_A(left))
         right = mma.make_fragment_B(mma.get_slice(0).partition_B(right))
         warpgroup.fence()
@@ -136,16 +153,16 @@ class MainLoop:
         warpgroup.commit_group()
 
     def _mma(self) -> Any:
-        element, along_k = ELEMENTS[self._plan.dtype], OperandMajorMode.K
-        majors = along_k, OperandMajorMode.MN if self._plan.transposed else along_k
+        plan, element = self._plan, ELEMENTS[self._plan.dtype]
+        factors = plan.transposed.left, plan.transposed.right
+        majors = (OperandMajorMode.MN if each else OperandMajorMode.K for each in factors)
         return hopper_helpers.make_trivial_tiled_mma(
-            element, element, *majors, Float32, (1, 1, 1), (MMA_ROWS, self._plan.tile.n)
+            element, element, *majors, Float32, (1, 1, 1), (MMA_ROWS, plan.tile.n)
         )
 
-    def _each_step(self, place: Place) -> Iterator[tuple[Term, Value, Value]]:
-        """Each term, its step, and that step's number."""
-        first = place.turn * self._steps
-        for term, steps in zip(self._plan.terms, self._problem.steps, strict=True):
+    def _each_step(self, place: Place, first: Value) -> Iterator[tuple[Term, Value, Value]]:
+        """Each term, its step, and that step's number, which counts from `first`."""
+        for term, steps in zip(self._plan.terms, place.steps, strict=True):
             for step in ptx.loop(0, steps):
                 yield term, step, first + step
             first += steps

@@ -13,6 +13,7 @@ MMA_ROWS, MMA_DEPTH = 64, 16  # Of one instruction.
 BAND_ROWS = 16  # Those of an instruction that one warp holds.
 STEP_DEPTH = 64  # The elements along K in a stage: one 128-byte line for each row.
 ITEMSIZE = 2
+LINE_BYTES = STEP_DEPTH * ITEMSIZE
 PIECES = (64, 32, 16)
 
 
@@ -24,7 +25,7 @@ class Tile:
     cluster: int = 2  # Blocks, one below another, that share the loads of the right factor.
     piece: int = 32  # Columns that the epilogue works on at once; fewer, if it would spill.
     ahead: int = 2  # Pieces of the epilogue's own inputs that are on their way to shared memory.
-    group: int = 16  # MiB of the left factor that the scheduler takes across all the columns together.
+    panel: int = 16  # MiB of the left factor that the scheduler takes across all the columns together.
     library: bool = False  # Leave the product to the library form, which tuning found to be faster.
 
     @property

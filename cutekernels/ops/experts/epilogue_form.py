@@ -1,0 +1,93 @@
+"""The experts on our grouped GEMM, which gathers as it loads and has the gate in its epilogue."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutekernels.core.composite import Kernel, Pass
+from cutekernels.core.operands import Operands
+from cutekernels.core.script import temporary
+from cutekernels.core.sizes import ceil_div
+from cutekernels.core.tensors import flat
+from cutekernels.dispatch.records import Reason
+from cutekernels.dispatch.signature import Refusal
+from cutekernels.engines.blas import as_factor
+from cutekernels.engines.blas.grouped import is_transposed
+from cutekernels.ops.experts import library_form
+from cutekernels.ops.experts.operands import ACTIVATE_PRODUCT, DIFFERENTIATE_PRODUCT, PROJECT, SUM_PRODUCTS
+
+# A kernel that has never run on a GPU must not be able to hang anyone's training. Until these have passed
+# test/ops/test_experts_epilogue_form.py and the sanitizer on Hopper, only the tests turn the form on.
+HAS_RUN = False
+_NARROWEST_TILE = 64
+
+
+def offer(run: Pass, down: Tensor, pre: Tensor) -> Any:
+    """The down projection's GEMM stands for both passes. Nothing here depends on the tokens."""
+    factors = {"x": temporary((2, down.shape[2]), pre.dtype), "matrices": temporary(down.shape, pre.dtype)}
+    offered = run.task("down").offer(Kernel(__package__, PROJECT), None, pre.device, **factors)
+    if HAS_RUN or offered is None or isinstance(offered, Refusal):
+        return offered
+    return Refusal(Reason.ARCHITECTURE, "the experts' GEMMs have yet to run on a GPU")
+
+
+class Gathered(NamedTuple):
+    """The rows' tokens, left where they lie."""
+
+    tokens: Tensor
+
+
+class Steps(library_form.Steps):
+    """The gate joins a product only if its halves are adjacent and unbiased, and no weight is transposed.
+
+    Otherwise the library form's row kernels stand between bare GEMMs. No GEMM reads or writes a blank row.
+    """
+
+    def gather(self, x: Tensor) -> Gathered:
+        return Gathered(as_factor(flat(x), self.dtype))
+
+    def project(self, task: str, rows: Any, matrices: Tensor, out: Tensor | None = None) -> Tensor:
+        out = self.new_rows(matrices.shape[2]) if out is None else out
+        self._multiply(task, PROJECT, None, rows, matrices=self.as_factors(matrices).mT, y=out)
+        return out
+
+    def through_gate_up(self, x: Any, gate_up: Tensor, bias: Tensor | None, pre: Tensor) -> Tensor:
+        if not self._folds(gate_up, bias):
+            return super().through_gate_up(x, gate_up, bias, pre)
+        gate_weight, up_weight = self.as_factors(gate_up).chunk(2, 1)
+        y = self.new_rows(gate_weight.shape[1])
+        self._multiply_gated(ACTIVATE_PRODUCT, x, pre, gate_weight=gate_weight, up_weight=up_weight, y=y)
+        return y
+
+    def back_through_down(
+        self, dy: Any, down: Tensor, pre: Tensor, bias: Tensor | None, y: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        if not self._folds(down, bias):
+            return super().back_through_down(dy, down, pre, bias, y)
+        dgate, dup = (dpre := torch.empty_like(pre)).chunk(2, -1)
+        partials = self.order.weights.new_zeros((len(pre), ceil_div(down.shape[2], _NARROWEST_TILE)))
+        results = {"dgate": dgate, "dup": dup, "y": y, "dweights": partials}
+        self._multiply_gated(DIFFERENTIATE_PRODUCT, dy, pre, matrices=self.as_factors(down).mT, **results)
+        return dpre, partials.sum(1)
+
+    def sum_products(self, task: str, x: Any, rows: Tensor, total: Tensor, transposes: bool = False) -> None:
+        narrow = total if total.dtype == self.dtype else torch.empty_like(total, dtype=self.dtype)
+        y = narrow.mT if transposes else narrow
+        self._multiply(task, SUM_PRODUCTS, None, Gathered(x.tokens.T), rows=rows.T, y=y)
+        if narrow is not total:
+            total.copy_(narrow)
+
+    def _folds(self, weight: Tensor, bias: Tensor | None) -> bool:
+        return bias is None and not self.options.interleaved and not is_transposed(weight)
+
+    def _multiply_gated(self, operands: Operands, x: Gathered, pre: Tensor, **others: Any) -> None:
+        (gate, up), options = pre.chunk(2, -1), self.options.activation
+        self._multiply(
+            options.task, operands, options, x, gate=gate, up=up, weights=self.order.weights, **others
+        )
+
+    def _multiply(self, task: str, operands: Operands, options: Any, x: Any, **others: Any) -> None:
+        left = {"x": x.tokens, "sources": self.order.tokens} if isinstance(x, Gathered) else {"x": x}
+        groups = {"ends": self.order.ends, "sizes": self.order.sizes}
+        self.run.task(task).run(Kernel(__package__, operands), options, **left, **groups, **others)

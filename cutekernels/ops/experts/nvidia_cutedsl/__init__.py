@@ -1,0 +1,23 @@
+"""The experts' kernels in CuTe DSL."""
+
+from cutekernels.ops.experts.nvidia_cutedsl.order import count, place
+from cutekernels.ops.experts.nvidia_cutedsl.products import (
+    activate_product,
+    differentiate_product,
+    project,
+    sum_products,
+)
+from cutekernels.ops.experts.nvidia_cutedsl.rows import activate, combine, differentiate, gather
+
+__all__ = [
+    "activate",
+    "activate_product",
+    "combine",
+    "count",
+    "differentiate",
+    "differentiate_product",
+    "gather",
+    "place",
+    "project",
+    "sum_products",
+]
