@@ -58,6 +58,9 @@ class Change:
         """Of the subclass."""
         return {}
 
+    def adopt(self, module: Module) -> None:
+        """Prepare an instance that was just given the subclass."""
+
     def chain(self, module: Module, forward: Any) -> Any:
         """What to bind on a patched instance when another library binds this forward there."""
         return forward
@@ -89,6 +92,7 @@ def as_caller(module: Module, function: Callable[..., Any], /, *args: Any, **kwa
 def apply_change(module: Module, change: Change) -> None:
     stock = stock_class(type(module))
     _become(module, _patched_class(stock, stock.forward, change))
+    change.adopt(module)
 
 
 def undo_change(module: Module) -> None:

@@ -36,6 +36,7 @@ class ExpertsStyle(NamedTuple):
     gating: GateStyle
     transposed: bool
     biased: bool
+    eager: Any  # The class's own implementation.
     # What the proof rests on: the op of their `act_fn` if they have one, and the settings of their gate.
     activation: str | None
     settings: tuple[tuple[str, Any], ...]
@@ -69,11 +70,17 @@ class Experts(Change):
         return super().is_hidden(module) and not home.startswith("transformers.")
 
     def attributes(self, stock: Any) -> dict[str, Any]:
-        def set_config(module: Module, config: Any) -> None:
-            vars(module)["config"] = config.stock if isinstance(config, _Config) else config
-
         sys.modules[_INTERFACE].ALL_EXPERTS_FUNCTIONS.register(_OURS, _forward)
-        return {"config": property(lambda module: _Config(module.__dict__["config"]), set_config)}
+        return {"config": property(lambda module: _Config(module._cutekernels_config), _set_config)}
+
+    def adopt(self, module: Module) -> None:
+        _set_config(module, vars(module)["config"])
+
+
+def _set_config(module: Module, config: Any) -> None:
+    """Under a second name too, since Dynamo in PyTorch 2.11 cannot read past a property of the same name."""
+    stock = config.stock if isinstance(config, _Config) else config
+    vars(module).update(config=stock, _cutekernels_config=stock)
 
 
 class _Config:
@@ -101,7 +108,7 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _run(module: Any, style: ExpertsStyle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    interface, chosen = sys.modules[_INTERFACE], module.config.stock._experts_implementation
+    interface, chosen = sys.modules[_INTERFACE], module._cutekernels_config._experts_implementation
     named: list[Any] = [kwargs.get(name) for name in _ARGUMENTS[len(args) :]]
     tensors = *args, *named, *style.parameters_of(module)
     if len(args) + len(kwargs) != len(_ARGUMENTS):
@@ -116,8 +123,7 @@ def _run(module: Any, style: ExpertsStyle, args: tuple[Any, ...], kwargs: dict[s
         lose_fusion("moe_mlp", "transformers chose batched_mm, as it does to decode", warns=False)
     else:
         lose_fusion("moe_mlp", problem or _other_choice(chosen))
-    stock = interface.ALL_EXPERTS_FUNCTIONS.get_interface(chosen, type(module).forward.__wrapped__)
-    return stock(module, *args, **kwargs)
+    return interface.ALL_EXPERTS_FUNCTIONS.get_interface(chosen, style.eager)(module, *args, **kwargs)
 
 
 def _other_choice(name: str) -> str:
@@ -136,11 +142,8 @@ def _tensors_problem(x: Any, index: Any, weights: Any, *parameters: Any) -> str 
     if any(type(each).__name__ not in PLAIN or each.dtype not in FLOATS for each in parameters):
         return _QUANTISED
     dtypes = AUTOCAST_FLOATS if x.dtype in AUTOCAST_FLOATS and autocast_dtype(x) else (x.dtype,)
-    return (
-        None
-        if all(each.dtype in dtypes for each in parameters)
-        else "their input and weights differ in dtype"
-    )
+    is_mixed = any(each.dtype not in dtypes for each in parameters)
+    return "their input and weights differ in dtype" if is_mixed else None
 
 
 def holds_experts(module: Module, stock: Any) -> bool:
@@ -188,7 +191,8 @@ def _find_style(
     module = stand_in(stock, dict(settings) | given | {"act_fn": ACTIVATIONS.get(activation or "")})
     with probing():
         gating, named = find_gate(module), tuple(settings_of_gate(module).items())
-        style = ExpertsStyle(gating, module.is_transposed, module.has_bias, activation, named)
+        layout = module.is_transposed, module.has_bias
+        style = ExpertsStyle(gating, *layout, stock.forward.__wrapped__, activation, named)
         gate_up, down, x = numbers(3, 16, 24, seed=1), numbers(3, 24, 8, seed=2), numbers(5, 24)
         biases = numbers(3, 16, seed=3) * style.biased, numbers(3, 24, seed=4) * style.biased
         for name, weight, bias in zip(("gate_up_proj", "down_proj"), (gate_up, down), biases, strict=True):

@@ -139,6 +139,33 @@ def test_layers_share_one_graph_whatever_the_routing(family, both, batch, assert
             assert "moe_mlp" in assert_alike(stock, model, batch(index, model_target.device), tolerance=1e-4)
 
 
+@pytest.mark.optional
+def test_a_hub_kernel_for_the_whole_block_gives_way(mixture, batch, assert_alike, monkeypatch):
+    kernels, stock, model = pytest.importorskip("kernels"), mixture(), mixture()
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "kernel_layer_name", "Block", raising=False)
+    layer = type("Layer", (torch.nn.Module,), {"forward": lambda block, hidden_states: 0 * hidden_states})
+    with kernels.use_kernel_mapping(
+        {"Block": {"cpu": type("Repository", (), {"load": lambda self: layer})()}}
+    ):
+        kernels.kernelize(model, mode=kernels.Mode.TRAINING, device="cpu")
+    assert not torch.equal(model(**batch()).loss, stock(**batch()).loss)
+    assert "Qwen3MoeSparseMoeBlock" in "".join(ck.patch(model).notes)
+    assert "moe_mlp" in assert_alike(stock, model, batch(), tolerance=1e-4)
+
+
+def test_generation_gives_the_stock_tokens(both, batch):
+    prompts = batch()["input_ids"]
+    wanted, found = (each.eval().generate(prompts, max_new_tokens=8, do_sample=False) for each in both())
+    assert torch.equal(found, wanted)
+
+
+def test_the_whole_model_is_one_graph(both, batch, assert_alike):
+    torch.compiler.reset()
+    stock, model = both("mixtral")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert "moe_mlp" in assert_alike(stock, compiled, batch() | {"use_cache": False}, tolerance=1e-4)
+
+
 def test_a_pickle_stays_patched(both, batch, assert_alike):
     stock, model = both("gpt_oss")
     torch.save(model, file := io.BytesIO())

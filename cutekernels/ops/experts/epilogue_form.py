@@ -41,7 +41,7 @@ class Gathered(NamedTuple):
 class Steps(library_form.Steps):
     """The gate joins a product only if its halves are adjacent and unbiased, and no weight is transposed.
 
-    Otherwise the library form's row kernels stand between bare GEMMs. No GEMM reads or writes a blank row.
+    Otherwise the library form's row kernels stand between bare GEMMs. No blank row reaches their results.
     """
 
     def gather(self, x: Tensor) -> Gathered:

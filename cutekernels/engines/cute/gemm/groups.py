@@ -61,10 +61,8 @@ class SumGroups(Scheduler):
 
     def _place(self, index: Value) -> Place:
         group = _group(self._problem, Int32(index // self._each))
-        steps = Int32(Uint32(group.size + (STEP_DEPTH - 1)) // STEP_DEPTH)
-        return (
-            super()._place(index % self._each)._replace(steps=[ptx.select(steps > 0, steps, 1)], group=group)
-        )
+        steps = Int32(Uint32(ptx.select(group.size > 0, group.size - 1, 0)) // STEP_DEPTH) + 1
+        return super()._place(index % self._each)._replace(steps=[steps], group=group)
 
     def _leave(self, place: Place) -> None:
         super()._leave(place)
