@@ -32,9 +32,7 @@ class Race(NamedTuple):
         if self.op == "gated_mlp":
             options["joined"] = True  # The peers' best form.
         case = typical_case(OPS_BY_NAME[self.op], self.shape, self.dtype, options)
-        if (
-            options.get("activation") == _GPT_OSS
-        ):  # It has biases, and stores its weights the other way round.
+        if options.get("activation") == _GPT_OSS:  # It has biases, and stores its weights transposed.
             case = dataclasses.replace(case, dtypes={}, views=TRANSPOSED)
         scaled = self.dtype == torch.float16 and case.op.unreduced != {}  # A mean by default.
         return dataclasses.replace(case, loss_scale=FP16_LOSS_SCALE) if scaled else case

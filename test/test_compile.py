@@ -12,7 +12,7 @@ from cutekernels._compat import tree_map_only
 from cutekernels.core.library import _SOURCE
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.parity import declared_path, differentiate, named_outputs, run, tensors_in
+from cutekernels.testing.parity import both_passes, declared_path, named_outputs, run, tensors_in
 from cutekernels.testing.table import FUSED_ADD_RMS_NORM, GROUP_NORM, MOE_MLP, OPS, QK_NORM, RMS_NORM
 from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY, LOGPROB
 from cutekernels.testing.table.projections import GATED_MLP, LINEARS, without_adapters
@@ -42,12 +42,6 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-def both_passes(case, function, device):
-    arguments = case.arguments(device)
-    outputs = named_outputs(case, function(**arguments))
-    return outputs | differentiate(outputs, arguments, case.upstream(outputs, device))
-
-
 def tasks(calls):
     """Eager code scales a gradient where it lies, which takes more launches."""
     return [(call.op, call.phase) for call in calls if not call.op.endswith(".scale")]
@@ -65,7 +59,7 @@ def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
     compiled = torch.compile(case.op.function, fullgraph=True, backend=graph_backend(target))
     for _ in range(2):
         with declared_path(case, target.backend) as calls:
-            assert_same_results(both_passes(case, compiled, target.device), expected)
+            assert_same_results(both_passes(case, case.arguments(target.device), compiled), expected)
         assert tasks(calls) == tasks(eager)
         assert {call.op for call in calls} == {call.op for call in eager}
         if not case.op.has_products:
@@ -80,7 +74,7 @@ def test_one_graph_serves_every_row_count(case, target):
     for rows, stance in [(11, "default"), (4, "fail_on_recompile"), (9, "fail_on_recompile")]:
         sized = case.op.case(rows, 264)
         with torch.compiler.set_stance(stance):
-            results = both_passes(sized, compiled, target.device)
+            results = both_passes(sized, sized.arguments(target.device), compiled)
         assert_same_results(results, run(sized, *target))
 
 
@@ -117,12 +111,13 @@ class LibraryCalls(TorchDispatchMode):
 @pytest.mark.parametrize("case", [case for case in CASES if not case.masked], ids=str)
 def test_opcheck(case, target):
     with LibraryCalls() as mode:
-        both_passes(case, case.op.function, target.device)
+        both_passes(case, case.arguments(target.device))
     assert [args[-1] for _, args in mode.seen] == [_SOURCE] * (1 + case.op.differentiable)
     _, args = mode.seen[0]
     whole = getattr(torch.ops.cutekernels, f"{case.op.name}_with_autograd").default
     if case.op == MOE_MLP:  # The last check would compare the blank rows that it saves and never writes.
-        torch.library.opcheck(whole, args, test_utils=("test_schema", "test_autograd_registration"))
+        others = ("test_schema", "test_autograd_registration", "test_faketensor")
+        torch.library.opcheck(whole, args, test_utils=others)
     else:
         torch.library.opcheck(whole, args)
     for function, args in mode.seen:
@@ -177,4 +172,4 @@ def test_a_captured_graph_can_be_trained(capture):
 def test_inductor_takes_absent_outputs():
     case = RMS_NORM.case(3, 264, frozen=("weight",))
     compiled = torch.compile(case.op.function, fullgraph=True, options={"cpp.vec_isa_ok": False})
-    assert_same_results(both_passes(case, compiled, "cpu"), run(case, "torch", "cpu"))
+    assert_same_results(both_passes(case, case.arguments("cpu"), compiled), run(case, "torch", "cpu"))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cutekernels.integrations.classes import UnsafeError
 from cutekernels.integrations.probes import are_close, numbers, run_plainly
-from cutekernels.ops.glu.gate import KINDS, Gate, check_activation
+from cutekernels.ops.glu.gate import KINDS, Gate, check_activation, split_halves
 from cutekernels.ops.glu.reference import Gated
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -28,8 +28,7 @@ class GateStyle(NamedTuple):
     interleaved: bool
 
     def formula(self, both: Tensor) -> Tensor:
-        halves = (both[..., 0::2], both[..., 1::2]) if self.interleaved else both.chunk(2, -1)
-        gated = Gated(check_activation(self.gate), *halves)
+        gated = Gated(check_activation(self.gate), *split_halves(both, self.interleaved))
         return gated.opened * gated.up
 
 

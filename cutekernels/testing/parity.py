@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -69,6 +70,13 @@ def run(case: Case, backend: str, device: str) -> Results:
         _require(outputs[case.op.outputs[0]] is out, f"{backend} did not return out")
         _require(int((~storage_of(out).isnan()).sum()) <= out.numel(), f"{backend} wrote outside out")
     return {name: value.detach() for name, value in (outputs | gradients).items() if value is not None}
+
+
+def both_passes(case: Case, arguments: dict[str, Any], function: Callable[..., Any] | None = None) -> Results:
+    """Of the op, or of a function that stands for it. Unlike `run`, it asserts nothing."""
+    outputs = named_outputs(case, (function or case.op.function)(**arguments))
+    device = arguments[case.rows[0]].device.type
+    return outputs | differentiate(outputs, arguments, case.upstream(outputs, device))
 
 
 def named_outputs(case: Case, returned: Any) -> Results:

@@ -11,6 +11,7 @@ import cutekernels as ck
 from cutekernels.cli import doctor, tune
 from cutekernels.cli.reports import device
 from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.testing.accuracy import assert_same_bits
@@ -202,7 +203,8 @@ def test_built_in_tiles_are_legal_and_have_rivals(name):
                 if isinstance(plan, GemmPlan):
                     assert kernel.candidates(plan.key, arch)[1].library
                     continue
-                if plan.key.kernel.startswith(tune._TOO_SHORT):
+                if isinstance(plan, ElementPlan):
+                    assert kernel.candidates(plan.key, arch) == [plan.tile]
                     continue
                 usual = kernel._rules(plan.key, arch).built_in_tile()
                 assert kernel.fault(plan.key, arch, usual) is None, plan

@@ -242,8 +242,11 @@ def test_other_experts_are_reported_and_are_an_error_only_on_demand(change, reas
         with pytest.raises(ck.PatchError, match="Pass experts=False"):
             ck.patch(model, experts=True)
         assert not ck.patch(model, experts=False).skipped
-        [found] = skips(ck.patch(model))
+        report = ck.patch(model)
+    [found] = skips(report)
     assert reason in found
+    row = ["experts", type(experts).__name__, "2", "skipped", "[1]"]
+    assert row in map(str.split, str(report).splitlines())
 
 
 def test_an_implementation_that_another_library_replaced_fails_the_probe(mixture, monkeypatch):

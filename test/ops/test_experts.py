@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
-from cutekernels.testing.parity import compare, differentiate, expect, named_outputs, run
+from cutekernels.testing.parity import both_passes, compare, differentiate, expect, run
 from cutekernels.testing.table import MOE_MLP
 from cutekernels.testing.table.experts import GPT_OSS, NO_BIASES, ROUTINGS, TRANSPOSED
 
@@ -19,11 +19,6 @@ each_routing = pytest.mark.parametrize("routing", ROUTINGS)
 def routed(routing, **changes):
     options = {"experts": 24, "k": 3, "routing": routing} | changes.pop("options", {})
     return MOE_MLP.case(9, 72, hidden=40, options=options, **changes)
-
-
-def both_passes(case, arguments, function=MOE_MLP.function):
-    outputs = named_outputs(case, function(**arguments))
-    return outputs | differentiate(outputs, arguments, case.upstream(outputs, arguments["input"].device.type))
 
 
 @pytest.fixture

@@ -15,7 +15,15 @@ from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.ops.experts import epilogue_form
 from cutekernels.testing.accuracy import assert_same_results
 from cutekernels.testing.builds import explained, launches
-from cutekernels.testing.parity import check_accuracy, compare, differentiate, expect, run, tensors_in
+from cutekernels.testing.parity import (
+    both_passes,
+    check_accuracy,
+    compare,
+    differentiate,
+    expect,
+    run,
+    tensors_in,
+)
 from cutekernels.testing.table import MOE_MLP, cases_of
 from cutekernels.testing.table.experts import GPT_OSS, NO_BIASES, ROUTINGS, TRANSPOSED
 
@@ -33,11 +41,6 @@ def _turned_on(monkeypatch, fresh_routes):
 
 def gemms(case):
     return [plan for [plan] in launches(case, "sm_90") if isinstance(plan, GemmPlan)]
-
-
-def both_passes(case, arguments):
-    outputs = {"y": MOE_MLP.function(**arguments)}
-    return outputs | differentiate(outputs, arguments, case.upstream(outputs, outputs["y"].device.type))
 
 
 @pytest.mark.usefixtures("memory_of_nans")

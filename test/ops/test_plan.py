@@ -11,6 +11,7 @@ import torch
 import cutekernels as ck
 from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch, Limits
+from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.row import tilings
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.testing.builds import explained, launches, launches_in
@@ -101,8 +102,8 @@ def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
             op.function(**arguments | {first: moved})
         found.append(next(plan for plan, *_ in launches_in(calls) if isinstance(plan, RowPlan)))
     assert [plan.tile.vector * plan.operands[0].itemsize for plan in found] == [32, 32]
-    is_direct = [plan.aligned and not plan.copies for plan in found]
-    assert is_direct == [True, op.has_products and op != MOE_MLP]  # The others' kernels read a product.
+    assert [plan.aligned for plan in found] == [True, op.has_products]  # Its kernel reads a product.
+    assert [bool(plan.copies) for plan in found] == [False, op == MOE_MLP]  # Or it gathers from a copy.
 
 
 @pytest.mark.parametrize("width", [64, 3080, 4096, 4099, 7168, 65536])
@@ -150,7 +151,8 @@ def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, mo
     for width in (4096, 32000, 65536, 128256, 262144):
         calls = explained(op.case(3, width), "sm_90")
         found = [plan for launch in launches_in(calls) for plan in launch]
-        assert all(getattr(plan, "cluster", getattr(plan.tile, "cluster", 1)) <= cluster for plan in found)
+        clustered = [plan for plan in found if not isinstance(plan, ElementPlan)]
+        assert all(getattr(plan, "cluster", plan.tile.cluster) <= cluster for plan in clustered)
         assert {call.reason for call in calls} <= {None, "shape"}
         if width == 4096 or (cluster == 8 and not documented_limits()[op.name, "sm_90"][0]):
             assert not any(call.fallbacks for call in calls)

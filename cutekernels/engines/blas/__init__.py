@@ -32,7 +32,8 @@ def multiply(
 
     That is fast if `out` has the factors' dtype, or is fp32.
     """
-    run.ready_task(_task(run.op, run.phase, run.form), (a, b, bias, out), (adds, scale, run.why))()
+    task = product_task(run.op, run.phase, run.form, __name__, "bias")
+    run.ready_task(task, (a, b, bias, out), (adds, scale, run.why))()
 
 
 def is_factor(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -48,10 +49,10 @@ def as_factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def _task(op: str, phase: str, form: str | None) -> Task:
-    """A product's record shows its two factors alone."""
-    paths = dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT")
-    return Task(op, phase, ("a", "b"), ("bias", "out"), paths, form)
+def product_task(op: str, phase: str, form: str | None, module: str, third: str) -> Task:
+    """For the PRODUCT of `module`. Its record shows the two factors alone, and not its `third` operand."""
+    paths = dict.fromkeys((CUBLAS, TORCH), f"{module}:PRODUCT")
+    return Task(op, phase, ("a", "b"), (third, "out"), paths, form)
 
 
 class _Implementation:

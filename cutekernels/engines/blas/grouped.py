@@ -9,11 +9,9 @@ from torch import Tensor
 
 from cutekernels.core.composite import Pass
 from cutekernels.dispatch.arch import Arch
-from cutekernels.dispatch.choice import CUBLAS, TORCH
 from cutekernels.dispatch.records import GroupedProduct
 from cutekernels.dispatch.signature import Launcher, Signature
-from cutekernels.dispatch.task import Task
-from cutekernels.engines.blas import multiplier
+from cutekernels.engines.blas import multiplier, product_task
 
 MAX_GROUPS = 1023
 
@@ -25,7 +23,8 @@ def multiply_groups(run: Pass, a: Tensor, b: Tensor, ends: Tensor, out: Tensor) 
     group then hold anything. With a matrix in `out` for each group, they divide the sum, and the result of an
     empty one is anything too. `out` must be new and no view: it may be given other memory.
     """
-    run.ready_task(_task(run.op, run.phase, run.form), (a, b, ends, out), run.why)()
+    task = product_task(run.op, run.phase, run.form, __name__, "ends")
+    run.ready_task(task, (a, b, ends, out), run.why)()
 
 
 def is_transposed(matrices: Tensor) -> bool:
@@ -33,22 +32,16 @@ def is_transposed(matrices: Tensor) -> bool:
     return matrices.stride(-2) == 1
 
 
-def why_it_syncs(arch: Arch | None, dtype: torch.dtype, groups: int) -> str:
+def _why_it_syncs(arch: Arch | None, dtype: torch.dtype, groups: int) -> str:
     """Empty where PyTorch has a kernel. Elsewhere it would loop on the host too, without saying so."""
     if arch is None or arch.major not in (9, 10) or dtype != torch.bfloat16:
         return "PyTorch has a kernel only for bf16 on sm_90 and sm_10x"
     return f"PyTorch's kernel takes at most {MAX_GROUPS} groups" if groups > MAX_GROUPS else ""
 
 
-@functools.cache
-def _task(op: str, phase: str, form: str | None) -> Task:
-    paths = dict.fromkeys((CUBLAS, TORCH), f"{__name__}:PRODUCT")
-    return Task(op, phase, ("a", "b"), ("ends", "out"), paths, form)
-
-
 class _Implementation:
     def plan(self, signature: Signature, arch: Arch | None) -> GroupedProduct:
-        syncs = why_it_syncs(arch, signature.tensors["a"].dtype, *signature.tensors["ends"].shape)
+        syncs = _why_it_syncs(arch, signature.tensors["a"].dtype, *signature.tensors["ends"].shape)
         return GroupedProduct(accumulates=False, why=signature.options, syncs=syncs)
 
     def build(self, plan: GroupedProduct, signature: Signature) -> Launcher:
@@ -64,7 +57,7 @@ PRODUCT = _Implementation()
 
 
 def _in_one_kernel(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
-    """It has no `out=`, and a copy of the experts' gradients would take a fifth of all the products' time."""
+    """It has no `out=`, so `out` takes over the result's memory. A copy would move all the gradients."""
     if out.dtype != a.dtype:
         out.copy_(F.grouped_mm(a, b, offs=ends))
         return

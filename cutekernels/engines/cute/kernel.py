@@ -21,6 +21,11 @@ class Kernel(abc.ABC):
     def __post_init__(self) -> None:
         KERNELS[self.name] = self
 
+    @property
+    def path(self) -> str:
+        """Where a plan finds this kernel again, in any process."""
+        return f"{self.body.__module__}:{self.body.__name__}"
+
     @abc.abstractmethod
     def fault(self, key: Key, arch: Arch, tile: Any) -> str | None:
         """The first rule that `tile` breaks, if it breaks any."""

@@ -13,6 +13,7 @@ from cutekernels.engines.blas.grouped import is_transposed, multiply_groups
 from cutekernels.ops.experts import operands
 from cutekernels.ops.experts.operands import Options
 from cutekernels.ops.experts.order import Order
+from cutekernels.ops.glu.gate import split_halves
 
 GATHER, COMBINE, ACTIVATE, DIFFERENTIATE = (
     Kernel(__package__, each)
@@ -101,7 +102,7 @@ class Steps:
     def _run_activation(self, kernel: Kernel, pre: Tensor, bias: Tensor | None, **others: Any) -> None:
         (gate, up), order, activation = self._halves(pre), self.order, self.options.activation
         if bias is not None:
-            halves = (bias[:, 0::2], bias[:, 1::2]) if self.options.interleaved else bias.chunk(2, -1)
+            halves = split_halves(bias, self.options.interleaved)
             gate_bias, up_bias = torch.stack(halves).to(self.dtype).contiguous()
             others |= {"gate_bias": gate_bias, "up_bias": up_bias, "experts": order.experts}
         self.run.task(activation.task).run(
@@ -110,6 +111,6 @@ class Steps:
 
     def _halves(self, both: Tensor) -> tuple[Any, ...]:
         """The kernels move alternating 16-bit values as int32 pairs. Wider ones go through a copy."""
-        if not self.options.interleaved:
-            return both.chunk(2, -1)
-        return (both.view(torch.int32), None) if both.itemsize == 2 else (both[:, 0::2], both[:, 1::2])
+        if self.options.interleaved and both.itemsize == 2:
+            return both.view(torch.int32), None
+        return split_halves(both, self.options.interleaved)

@@ -102,8 +102,9 @@ class _Experts(CompositeOp):
         return run.in_form(epilogue_form.offer(run, t.down, t.pre))
 
     def forward(self, run: Pass, options: Options, t: Any) -> None:
-        fill_order(run.task("order"), t.index, t.top_k_weights, Order.of(t), options.pads_idle)
-        passes.forward(_steps(run, options, t), t)
+        steps = _steps(run, options, t)
+        fill_order(run.task("order"), t.index, t.top_k_weights, steps.order, options.pads_idle)
+        passes.forward(steps, t)
 
     def backward(self, run: Pass, options: Options, t: Any) -> None:
         passes.backward(_steps(run, options, t), t)

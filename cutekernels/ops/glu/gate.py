@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from cutekernels.core.checks import check_choice, check_number, check_positive
 from cutekernels.ops.glu.operands import GluOptions
 
@@ -33,3 +35,8 @@ def check_activation(activation: Any) -> GluOptions:
     up_offset = check_number("activation.up_offset", activation.up_offset)
     has_constants = alpha != 1 or limit != math.inf or up_offset != 0
     return GluOptions(1.0, 1.0, activation.kind == "gelu_tanh", has_constants, alpha, limit, up_offset)
+
+
+def split_halves(both: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    """Views of the gate and of up, which share the last dimension."""
+    return (both[..., 0::2], both[..., 1::2]) if interleaved else both.chunk(2, -1)

@@ -28,10 +28,15 @@ class Gated:
         bend = x * self._opening * (-self._z).sigmoid()
         if self._options.gelu:
             bend *= GELU_LINEAR + 3 * GELU_CUBIC * x * x
-        return (self._opening + bend).masked_fill(self._given_gate > self._options.limit, 0.0)
+        slope = self._opening + bend
+        if not self._options.has_constants:
+            return slope
+        return slope.masked_fill(self._given_gate > self._options.limit, 0.0)
 
     @property
     def up_slope(self) -> Tensor:
+        if not self._options.has_constants:
+            return self.opened
         return self.opened.masked_fill(self._given_up.abs() > self._options.limit, 0.0)
 
 

@@ -21,7 +21,7 @@ def gradients(model):
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 @pytest.mark.parametrize("target", ["torch"])
-def test_fsdp2(target, moment, family, batch, assert_alike):
+def test_fsdp2(target, moment, family, batch):
     stock, model, mesh = small_model(family), small_model(family), init_device_mesh("cpu", (2,))
     if moment == "before":
         ck.patch(model)
@@ -76,11 +76,8 @@ def test_expert_parallelism(target, way, divided, batch, plant):
     wanted.backward()
     with ck.trace() as calls:
         found.backward()
-    assert {call.shapes[1][0] for call in calls if call.op == "moe_mlp.input_grad"} >= {
-        4
-    }  # Of the 8 experts.
-    assert way != "all_reduce" or all(
-        (each == -1).any() for each in rows
-    )  # The other rank's slots are empty.
+    assert 4 in {call.shapes[1][0] for call in calls if call.op == "moe_mlp.input_grad"}  # Of the 8 experts.
+    if way == "all_reduce":  # The other rank's slots are empty.
+        assert {bool((each == -1).any()) for each in rows} == {True}
     for wanted, found in zip(gradients(stock), gradients(model), strict=True):
         assert (found - wanted).norm() <= 1e-4 * wanted.norm()

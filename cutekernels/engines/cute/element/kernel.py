@@ -27,7 +27,7 @@ class ElementKernel(Kernel):
     def plan(self, signature: Signature, arch: Arch) -> ElementPlan:
         first = next(iter(signature.tensors.values()))
         return ElementPlan(
-            kernel=f"{self.body.__module__}:{self.body.__name__}",
+            kernel=self.path,
             name=signature.kernel_name,
             tile=Tile(),
             **split_options(signature.options),

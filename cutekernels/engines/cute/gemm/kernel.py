@@ -58,7 +58,7 @@ class GemmKernel(Kernel):
             if term.left in specs
         ]
         return GemmPlan(
-            kernel=f"{self.body.__module__}:{self.body.__name__}",
+            kernel=self.path,
             name=signature.kernel_name,
             tile=dataclasses.replace(tile, library=False),
             slower=tile.library,

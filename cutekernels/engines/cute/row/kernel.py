@@ -64,7 +64,7 @@ class RowKernel(Kernel):
         aligned = layout.misaligned.isdisjoint(self.operands.named(Role.READ, Role.WRITE))
         looks_ahead = self._looks_ahead(tile, width * widest.itemsize, aligned)
         plan = RowPlan(
-            kernel=f"{self.body.__module__}:{self.body.__name__}",
+            kernel=self.path,
             name=signature.kernel_name,
             width=width,
             tile=tile,

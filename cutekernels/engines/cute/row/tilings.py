@@ -142,7 +142,7 @@ def _scanning(
 
 
 def _scanning_many(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    return [replace(tile, max_registers=128) for tile in _scanning(width, itemsize, arch, 16, 2**18)]
+    return [replace(tile, max_registers=128) for tile in SCANNING_LONG_FORMULA.tiles(width, itemsize, arch)]
 
 
 def _elementwise(width: int, itemsize: int, arch: Arch, by_row: bool = False) -> list[Tile]:
