@@ -21,9 +21,12 @@ def test_patching_leaves_a_pretrained_model_as_it_was(prose, model_target):
         pytest.skip(f"cannot download {finetune.DEFAULT_MODEL}")
     patched = copy.deepcopy(stock.to(model_target.device))
     assert not ck.patch(patched).skipped
-    tokens = tokenizer(prose[:1000], return_tensors="pt")["input_ids"][:, :128].to(model_target.device)
+    # On one row, rounding alone moves the stock model's bf16 loss by 0.4%.
+    tokens = torch.tensor(tokenizer(prose)["input_ids"][:512], device=model_target.device).view(4, 128)
 
-    wanted, found = (m.generate(tokens[:, :24], max_new_tokens=20, do_sample=False) for m in (stock, patched))
+    wanted, found = (
+        m.generate(tokens[:1, :24], max_new_tokens=20, do_sample=False) for m in (stock, patched)
+    )
     assert found.tolist() == wanted.tolist()
     for dtype, error in [(torch.float32, 1e-5), (torch.bfloat16, 0.005)]:
         with ck.testing.expect_native(model_target.backend) as calls:
