@@ -64,6 +64,25 @@ def test_only_the_needed_products_run_and_each_once(changes, forward, backward):
     assert products(explained(FUSED_LINEAR_CROSS_ENTROPY, **changes)) == dict.fromkeys(tasks, 1)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "changes", "chunks"),
+    [
+        (3500, 8192, {}, 1),
+        (6030, 4096, {}, 1),
+        (6032, 4096, {}, 2),
+        (3500, 896, {}, 2),  # Two even chunks hold only 2,048 tokens.
+        (3500, 8192, {"frozen": ("weight",)}, 2),
+        (3500, 8192, {"dtype": torch.float16}, 2),
+        (3500, 8192, {"options": {"chunk_size": 3072}}, 2),
+    ],
+)
+def test_the_default_takes_one_chunk_where_that_needs_less_memory(tokens, hidden, changes, chunks):
+    op = FUSED_LINEAR_CROSS_ENTROPY
+    arguments = op.case(tokens // 2, 32000, hidden=hidden, **changes).arguments("meta")
+    calls = ck.explain(op.function, arch="sm_100", **arguments)
+    assert sum(call.op.endswith(".logits") for call in calls) == chunks
+
+
 @every_op
 def test_no_grad_runs_only_the_logits(op):
     with torch.no_grad():

@@ -74,8 +74,8 @@ def fused_linear_cross_entropy(
 
     Args:
         skip_ignored: Leave ignored tokens out of the products, for one host sync.
-        chunk_size: The most tokens whose logits are held at once; 3,072 by default. Under 1,024 the weight's
-            gradient needs no fp32 copy either, for one product more.
+        chunk_size: The most tokens whose logits are held at once: by default 3,072, or all of them if that
+            takes less memory. Under 1,024 the weight's gradient needs no fp32 copy, for one product more.
         logit_scale: Multiplies the logits, before `softcap`.
     """
     settings = (ignore_index, reduction, label_smoothing, lse_square_scale, softcap, validate, return_metrics)

@@ -15,7 +15,7 @@ from cutekernels.core.sizes import round_up
 from cutekernels.core.tensors import Tensors, autocast_dtype, empty_like, working_dtype
 from cutekernels.dispatch.records import LIBRARY, dtype_name
 from cutekernels.ops.linear_loss.gradients import Gradients, finish_halves
-from cutekernels.ops.linear_loss.head import NARROWEST_SLICE
+from cutekernels.ops.linear_loss.head import NARROWEST_SLICE, even_size
 from cutekernels.ops.scaling import scale
 
 # Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
@@ -85,10 +85,10 @@ class LinearLoss(CompositeOp):
     def plan_schedule(
         self, inputs: Tensors, scalar: bool, chunk_size: Any, trains: bool, autocast: torch.dtype | None
     ) -> Schedule:
-        chunk_size = (
-            self.default_chunk_size if chunk_size is None else check_integer("chunk_size", chunk_size, 1)
-        )
         dtype = torch.float64 if working_dtype(*inputs) == torch.float64 else autocast or inputs[0].dtype
+        if chunk_size is None:
+            chunk_size = self._default_chunk_size(inputs[0], inputs[1], scalar, dtype)
+        chunk_size = check_integer("chunk_size", chunk_size, 1)
         # Slices save the fp32 sum of a 16-bit gradient, which is small for a vocabulary within one slice.
         lean = (
             chunk_size < SMALLEST_SUMMED_CHUNK
@@ -102,6 +102,16 @@ class LinearLoss(CompositeOp):
         sliced = not early or (lean and weight)
         forms = (early and trains and wanted for wanted in (x, weight and not sliced, bias))
         return Schedule(chunk_size, dtype_name(dtype), sliced, *forms)
+
+    def _default_chunk_size(self, x: Tensor, weight: Tensor, scalar: bool, dtype: torch.dtype) -> int:
+        """One chunk needs no fp32 sum of a bf16 gradient, which leaves room for more tokens."""
+        usual, tokens, (classes, hidden) = self.default_chunk_size, math.prod(x.shape[:-1]), weight.shape
+        saves = scalar and weight.requires_grad and weight.dtype == dtype == torch.bfloat16
+        if not (saves and tokens > usual):
+            return usual
+        room = int(classes * hidden // (classes + 3 * hidden))  # A token also has its input and an fp32 `dx`.
+        fits = tokens <= usual + room and tokens <= even_size(tokens, usual) + room
+        return usual + room if fits else usual
 
     def allocate_early(self, inputs: Tensors, schedule: Schedule, scalar: bool = True) -> Tensors:
         x, weight, bias = inputs[:3]
