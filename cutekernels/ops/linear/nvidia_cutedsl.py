@@ -19,7 +19,8 @@ def _with_inputs(k: int, call: Signature | None) -> Tile:
     """A short main loop hides less of the epilogue's loads, and a long one has more use for stages."""
     # The derivatives of GELU and of a clamp have no registers to spare.
     is_wide = k >= 4096 and not (call and (call.options.gelu or call.options.has_constants))
-    return Tile(128, 192 if is_wide else 128, ahead=2 if k < 2048 else 1, panel=8)
+    ahead, panel = (2, 2) if k < 2048 else (1, 8)
+    return Tile(128, 192 if is_wide else 128, ahead=ahead, panel=panel)
 
 
 @gemm_kernel(
@@ -27,7 +28,7 @@ def _with_inputs(k: int, call: Signature | None) -> Tile:
     Term("x", ("gate_weight", "up_weight")),
     Term("gate_low", ("gate_b", None)),
     Term("up_low", (None, "up_b")),
-    tiling=lambda k, call: Tile(128, 192),
+    tiling=lambda k, call: Tile(128, 192, panel=4 if k < 2048 else 16),
 )
 def activate(bands: Iterable["Band"], options: GluOptions, t: Any) -> None:
     """From the pre-activations as they are stored, so that the backward pass rebuilds the same bits."""
