@@ -9,7 +9,6 @@ from torch import Tensor
 
 from cutekernels.dispatch.meta import autocast_dtype_on
 from cutekernels.dispatch.records import EPILOGUE, LIBRARY, Reason, dtype_name
-from cutekernels.ops.experts import epilogue_form
 from cutekernels.testing.oracles import Output
 from cutekernels.testing.views import laid_out
 
@@ -158,7 +157,7 @@ class Case:
         dtype, weight = (self.dtypes.get(name, self.dtype) for name in ("input", "weight"))
         dtype = autocast_dtype_on("cuda") or autocast_dtype_on("cpu") or dtype
         if self.op.name == "moe_mlp":  # It pads any size.
-            return EPILOGUE if epilogue_form.HAS_RUN and arch == "sm_90" and dtype in _HALVES else LIBRARY
+            return EPILOGUE if arch == "sm_90" and dtype in _HALVES else LIBRARY
         if arch != "sm_90" or dtype not in _HALVES or not self.hidden or self.hidden % 8:
             return LIBRARY
         if self.op.name == "gated_mlp":

@@ -15,11 +15,10 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
 from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.gemm.kernel import GemmKernel
-from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping
 from cutekernels.engines.cute.gemm.tile import THREADS, WARPGROUP
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.engines.cute.row.plan import RowPlan
-from cutekernels.ops.experts import epilogue_form
 from cutekernels.testing.builds import launches, representatives
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.machine_code import machine_codes, tool
@@ -113,11 +112,6 @@ FAMILIES = [
 HOPPERS_OWN = ("linear", "linear_loss")  # Their kernels are the epilogue form's.
 
 
-@pytest.fixture(autouse=True)
-def _with_the_experts_gemms(monkeypatch, fresh_routes):
-    monkeypatch.setattr(epilogue_form, "HAS_RUN", True)
-
-
 def class_of(launch):
     return launch[0].key.kernel, launch[0].traits
 
@@ -205,13 +199,16 @@ def check_gemm_build(plans, code, arch):
     assert function.registers * THREADS >= WARPGROUP * (24 + 2 * 240)  # Or a consumer would wait for ever.
     products = [each for each in opcodes if each.startswith("HGMMA")]
     assert {each.split(".")[1] for each in products} == {f"64x{plan.tile.n}x16"}
-    assert len(products) == plan.tile.consumer_rows // 64 * sum(term.depth // 16 for term in plan.terms)
+    bands = plan.tile.consumer_rows // 64
+    loops = (
+        [bands, bands - 1] if plan.grouping is Grouping.ROWS else [bands]
+    )  # The second is for short tiles.
+    assert len(products) == sum(loops) * sum(term.depth // 16 for term in plan.terms)
     # The assembler waits after each product if it doubts the use of the accumulators.
-    assert opcodes.count("WARPGROUP.DEPBAR.LE") == len(plan.terms) + 1
+    assert opcodes.count("WARPGROUP.DEPBAR.LE") == len(loops) * (len(plan.terms) + 1)
     assert (f"UTMALDG.{3 if plan.grouping else 2}D.MULTICAST" in opcodes) == (plan.tile.cluster > 1)
-    # Gathered copies arrive on the stage's barrier, and are fenced before the tensor cores read them.
+    # Gathered copies arrive on the stage's barrier.
     assert any(each.startswith("ARRIVES.LDGSTSBAR") for each in opcodes) == plan.gathers
-    assert ("fence.proxy.async" in code.ptx) == plan.gathers
     assert any(re.fullmatch(r"STG\S*\.128", each) for each in opcodes) == plan.traits.stores
 
 

@@ -18,7 +18,7 @@ from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.builds import explained, launches
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
-from cutekernels.testing.table import CASES
+from cutekernels.testing.table import CASES, MOE_MLP
 from cutekernels.testing.table.loss_ops import FUSED_LINEAR_CROSS_ENTROPY as LOSS
 from cutekernels.testing.table.loss_ops import FUSED_LINEAR_LOGPROB as LOGPROB
 from cutekernels.testing.table.projections import GATED_MLP, without_adapters
@@ -34,7 +34,9 @@ def tasks(calls):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case.form("forward", "sm_90") == "epilogue"], ids=str
+    "case",
+    [case for case in CASES if case.op != MOE_MLP and case.form("forward", "sm_90") == "epilogue"],
+    ids=str,
 )
 def test_the_references(case, pretend_gpu):
     pretend_gpu("sm_90")

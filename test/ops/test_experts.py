@@ -149,9 +149,9 @@ def test_a_transposed_parameter_gets_a_contiguous_gradient(target):
 )
 def test_a_products_record_says_whether_it_syncs(arch, dtype, experts, why):
     case = MOE_MLP.case(3, 64, dtype=dtype, options={"experts": experts}, dtypes=NO_BIASES)
-    products = ck.Trace(
-        c for c in ck.explain(MOE_MLP.function, arch=arch, **case.arguments("meta")) if c.is_product
-    )
+    with ck.use_backend("nvidia-triton"):  # It has the library form on every card.
+        calls = ck.explain(MOE_MLP.function, arch=arch, **case.arguments("meta"))
+    products = ck.Trace(call for call in calls if call.is_product)
     assert [call.syncs for call in products] == [why is not None] * 6
     assert [each.get("syncs") for each in json.loads(products.to_json())["calls"]] == [why and True] * 6
     assert all((why or "grouped matrix product") in str(call.plan) for call in products)
@@ -174,7 +174,7 @@ def test_in_bf16_it_never_waits_for_the_device(routing, gpu_target):
 
 
 def test_capturing_a_call_that_syncs_is_a_clear_error(gpu_target):
-    arguments = routed("even", dtype=torch.float16).arguments("cuda")
+    arguments = routed("even", dtype=torch.float32).arguments("cuda")
     MOE_MLP.function(**arguments)
     with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph: it syncs"):  # noqa: SIM117
         with torch.cuda.graph(torch.cuda.CUDAGraph()):

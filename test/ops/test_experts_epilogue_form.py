@@ -12,7 +12,6 @@ from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.gemm.tile import Tile
 from cutekernels.engines.cute.kernel import KERNELS
-from cutekernels.ops.experts import epilogue_form
 from cutekernels.testing.accuracy import assert_same_results
 from cutekernels.testing.builds import explained, launches
 from cutekernels.testing.parity import (
@@ -31,12 +30,8 @@ pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:Determini
 
 CUTEDSL = "nvidia-cutedsl"
 PLAIN = MOE_MLP.case(35, 264, hidden=72, dtypes=NO_BIASES)
-LAYOUTS = [PLAIN, MOE_MLP.case(35, 264, hidden=72, options=GPT_OSS, views=TRANSPOSED)]
-
-
-@pytest.fixture(autouse=True)
-def _turned_on(monkeypatch, fresh_routes):
-    monkeypatch.setattr(epilogue_form, "HAS_RUN", True)
+WIDE = MOE_MLP.case(35, 2056, hidden=72, dtypes=NO_BIASES)
+LAYOUTS = [PLAIN, WIDE, MOE_MLP.case(35, 264, hidden=72, options=GPT_OSS, views=TRANSPOSED)]
 
 
 def gemms(case):
@@ -53,15 +48,13 @@ def test_each_case(case, device):
 
 
 @pytest.mark.parametrize(
-    ("has_run", "arch", "dtype", "why"),
+    ("arch", "dtype", "why"),
     [
-        (False, "sm_90", torch.bfloat16, "have yet to run on a GPU"),
-        (True, "sm_100", torch.bfloat16, "the GEMM has no main loop for sm_100"),
-        (True, "sm_90", torch.float32, "16-bit factors, not float32"),
+        ("sm_100", torch.bfloat16, "the GEMM has no main loop for sm_100"),
+        ("sm_90", torch.float32, "16-bit factors, not float32"),
     ],
 )
-def test_the_library_form_says_why_and_is_no_fallback(has_run, arch, dtype, why, monkeypatch):
-    monkeypatch.setattr(epilogue_form, "HAS_RUN", has_run)
+def test_the_library_form_says_why_and_is_no_fallback(arch, dtype, why):
     calls = explained(dataclasses.replace(PLAIN, dtype=dtype), arch)
     assert {(call.form, call.fallbacks) for call in calls} == {("library", ())}
     assert {why in str(call.plan) for call in calls if call.is_product} == {True}
@@ -82,16 +75,23 @@ def test_nothing_is_gathered_apart_and_the_gate_has_no_pass_of_its_own():
     assert [call.plan.gathers for call in calls if call.op.endswith(("swiglu", "weight_grad"))] == [True] * 4
 
 
+def test_wide_experts_gather_in_a_pass_of_its_own():
+    assert sum(call.op.endswith(".gather") for call in explained(WIDE, "sm_90")) == 3
+    assert {plan.gathers for plan in gemms(WIDE)} == {False}
+
+
 @pytest.mark.parametrize("case", LAYOUTS, ids=str)
 def test_no_plan_depends_on_the_tokens_or_on_the_number_of_experts(case):
-    other = dataclasses.replace(case, shape=(1, 264), options={**case.options, "experts": 300, "k": 7})
+    other = dataclasses.replace(
+        case, shape=(1, case.shape[-1]), options={**case.options, "experts": 300, "k": 7}
+    )
     assert [(plan, plan.key) for plan in gemms(other)] == [(plan, plan.key) for plan in gemms(case)] != []
 
 
 @pytest.mark.usefixtures("memory_of_nans")
 @pytest.mark.parametrize("case", LAYOUTS, ids=str)
 def test_a_nan_stays_with_its_expert(case, device):
-    """A tile and a step of a sum reach into the next expert's rows. Expert 0 has only a blank row."""
+    """A tile and a step of a sum reach into another expert's rows. Expert 0 has only a blank row."""
     arguments = case.arguments(device)
     arguments["top_k_index"][:] = 1 + torch.arange(35, device=device)[:, None, None] % 7
     with ck.use_backend(CUTEDSL):
@@ -137,7 +137,9 @@ def test_tuning_may_choose_the_library_form_and_either_backward_pass_can_follow(
 @pytest.mark.parametrize("case", LAYOUTS, ids=str)
 def test_each_tile_that_tuning_may_choose(case, index, hopper):
     """With several tiles for each block."""
-    case = dataclasses.replace(case, shape=(4099, 1000), options={**case.options, "routing": "skewed"})
+    case = dataclasses.replace(
+        case, shape=(4099, max(case.shape[-1], 1000)), options={**case.options, "routing": "skewed"}
+    )
     keys = [plan.key for plan in gemms(case)]
     with tuning.trying({key: KERNELS[key.kernel].candidates(key, Arch(9, 0))[index] for key in keys}):
         check_accuracy(case, CUTEDSL, hopper)

@@ -61,6 +61,20 @@ def loop(start: Value, stop: Value, step: Value = 1) -> Iterator[Value]:
         cutlass.yield_out()
 
 
+def add_product(address: Value, index: Value, stride: Value) -> Value:
+    """Of two Uint32s, in one instruction. The assembler would make three of a `mad.wide`."""
+    text = (
+        "{ .reg .b32 a, b; mov.b64 {a, b}, $1; mad.lo.cc.u32 a, $2, $3, a; madc.hi.u32 b, $2, $3, b; "
+        "mov.b64 $0, {a, b}; }"
+    )
+    return asm(text, address, index, stride, outputs=[Int64], pure=True)[0]
+
+
+def held(value: Value) -> Value:
+    """The same value, after a shuffle. The assembler cannot then derive it anew in each turn of a loop."""
+    return type(value)(cute.arch.shuffle_sync(value, cute.arch.lane_idx()))
+
+
 def both(first: Value, second: Value) -> Value:
     """`and`, which stays a Python bool where it can."""
     if first is False or second is False:

@@ -1,4 +1,4 @@
-"""The experts on our grouped GEMM, which gathers as it loads and has the gate in its epilogue."""
+"""The experts on our grouped GEMM, which can gather as it loads and has the gate in its epilogue."""
 
 from typing import Any, NamedTuple
 
@@ -10,26 +10,25 @@ from cutekernels.core.operands import Operands
 from cutekernels.core.script import temporary
 from cutekernels.core.sizes import ceil_div
 from cutekernels.core.tensors import flat
-from cutekernels.dispatch.records import Reason
-from cutekernels.dispatch.signature import Refusal
 from cutekernels.engines.blas import as_factor
 from cutekernels.engines.blas.grouped import is_transposed
 from cutekernels.ops.experts import library_form
 from cutekernels.ops.experts.operands import ACTIVATE_PRODUCT, DIFFERENTIATE_PRODUCT, PROJECT, SUM_PRODUCTS
 
-# A kernel that has never run on a GPU must not be able to hang anyone's training. Until these have passed
-# test/ops/test_experts_epilogue_form.py and the sanitizer on Hopper, only the tests turn the form on.
-HAS_RUN = False
+# A product that gathers is slower by a share of its time, and a pass that gathers costs the same for any
+# inner size. From this one on, the pass costs less.
+_WIDE = 2048
 _NARROWEST_TILE = 64
 
 
 def offer(run: Pass, down: Tensor, pre: Tensor) -> Any:
     """The down projection's GEMM stands for both passes. Nothing here depends on the tokens."""
     factors = {"x": temporary((2, down.shape[2]), pre.dtype), "matrices": temporary(down.shape, pre.dtype)}
-    offered = run.task("down").offer(Kernel(__package__, PROJECT), None, pre.device, **factors)
-    if HAS_RUN or offered is None or isinstance(offered, Refusal):
-        return offered
-    return Refusal(Reason.ARCHITECTURE, "the experts' GEMMs have yet to run on a GPU")
+    return run.task("down").offer(Kernel(__package__, PROJECT), None, pre.device, **factors)
+
+
+def steps_for(down: Tensor) -> type["Steps"]:
+    return GatheringSteps if down.shape[2] < _WIDE else Steps
 
 
 class Gathered(NamedTuple):
@@ -37,15 +36,15 @@ class Gathered(NamedTuple):
 
     tokens: Tensor
 
+    def t(self) -> "Gathered":
+        return Gathered(self.tokens.t())
+
 
 class Steps(library_form.Steps):
     """The gate joins a product only if its halves are adjacent and unbiased, and no weight is transposed.
 
     Otherwise the library form's row kernels stand between bare GEMMs. No blank row reaches their results.
     """
-
-    def gather(self, x: Tensor) -> Gathered:
-        return Gathered(as_factor(flat(x), self.dtype))
 
     def project(self, task: str, rows: Any, matrices: Tensor, out: Tensor | None = None) -> Tensor:
         out = self.new_rows(matrices.shape[2]) if out is None else out
@@ -74,14 +73,14 @@ class Steps(library_form.Steps):
     def sum_products(self, task: str, x: Any, rows: Tensor, total: Tensor, transposes: bool = False) -> None:
         narrow = total if total.dtype == self.dtype else torch.empty_like(total, dtype=self.dtype)
         y = narrow.mT if transposes else narrow
-        self._multiply(task, SUM_PRODUCTS, None, Gathered(x.tokens.T), rows=rows.T, y=y)
+        self._multiply(task, SUM_PRODUCTS, None, x.t(), rows=rows.t(), y=y)
         if narrow is not total:
             total.copy_(narrow)
 
     def _folds(self, weight: Tensor, bias: Tensor | None) -> bool:
         return bias is None and not self.options.interleaved and not is_transposed(weight)
 
-    def _multiply_gated(self, operands: Operands, x: Gathered, pre: Tensor, **others: Any) -> None:
+    def _multiply_gated(self, operands: Operands, x: Any, pre: Tensor, **others: Any) -> None:
         (gate, up), options = pre.chunk(2, -1), self.options.activation
         self._multiply(
             options.task, operands, options, x, gate=gate, up=up, weights=self.order.weights, **others
@@ -91,3 +90,8 @@ class Steps(library_form.Steps):
         left = {"x": x.tokens, "sources": self.order.tokens} if isinstance(x, Gathered) else {"x": x}
         groups = {"ends": self.order.ends, "sizes": self.order.sizes}
         self.run.task(task).run(Kernel(__package__, operands), options, **left, **groups, **others)
+
+
+class GatheringSteps(Steps):
+    def gather(self, x: Tensor) -> Gathered:
+        return Gathered(as_factor(flat(x), self.dtype))

@@ -111,8 +111,8 @@ class _Experts(CompositeOp):
 
 
 def _steps(run: Pass, options: Options, t: Any) -> library_form.Steps:
-    form = epilogue_form if run.form == EPILOGUE else library_form
-    return form.Steps(run, options, Order.of(t), t.pre.dtype)
+    steps = epilogue_form.steps_for(t.down) if run.form == EPILOGUE else library_form.Steps
+    return steps(run, options, Order.of(t), t.pre.dtype)
 
 
 def _like_weight(weight: Tensor) -> Tensor:

@@ -137,9 +137,16 @@ def _groups(
     x: Tensor, ends: Tensor, sizes: Tensor, sources: Tensor | None
 ) -> Iterator[tuple[int, slice, Tensor]]:
     """Each expert, its rows, and those rows of `x`."""
+    if x.is_meta:
+        return
     for expert, (start, size) in enumerate(zip([0, *ends.tolist()], sizes.tolist(), strict=False)):
         own = slice(start, start + size)
         yield expert, own, x[own if sources is None else sources[own]]
+
+
+def _given(own: slice, gate: Tensor, up: Tensor, weights: Tensor) -> tuple[Tensor | None, ...]:
+    """The activation's inputs for one group, which has no blank row and no bias."""
+    return gate[own], up[own], torch.zeros_like(weights[own]), weights[own], None, None, None
 
 
 @Formula
@@ -152,7 +159,7 @@ def project(
 
 @Formula
 def sum_products(
-    options: None, x: Tensor, rows: Tensor, ends: Tensor, sizes: Tensor, sources: Tensor, y: Tensor
+    options: None, x: Tensor, rows: Tensor, ends: Tensor, sizes: Tensor, sources: Tensor | None, y: Tensor
 ) -> None:
     for expert, own, left in _groups(x.T, ends, sizes, sources):
         y[expert] = sum_of_products((left.T, rows[:, own]))
@@ -166,7 +173,7 @@ def activate_product(
     up_weight: Tensor,
     ends: Tensor,
     sizes: Tensor,
-    sources: Tensor,
+    sources: Tensor | None,
     weights: Tensor,
     gate: Tensor,
     up: Tensor,
@@ -175,7 +182,7 @@ def activate_product(
     project.function(None, x, gate_weight, ends, sizes, sources, gate)
     project.function(None, x, up_weight, ends, sizes, sources, up)
     for _, own, _ in _groups(x, ends, sizes, sources):
-        activate.function(options, gate[own], up[own], sources[own], weights[own], None, None, None, y[own])
+        activate.function(options, *_given(own, gate, up, weights), y[own])
 
 
 @Formula
@@ -185,7 +192,7 @@ def differentiate_product(
     matrices: Tensor,
     ends: Tensor,
     sizes: Tensor,
-    sources: Tensor,
+    sources: Tensor | None,
     weights: Tensor,
     gate: Tensor,
     up: Tensor,
@@ -195,6 +202,6 @@ def differentiate_product(
     dweights: Tensor,
 ) -> None:
     for expert, own, left in _groups(x, ends, sizes, sources):
-        given = gate[own], up[own], sources[own], weights[own], None, None, None
+        given = _given(own, gate, up, weights)
         results = dgate[own], dup[own], None if y is None else y[own], dweights[own, 0]
         differentiate.function(options, *given, sum_of_products((left, matrices[expert])), *results)

@@ -98,6 +98,7 @@ def _routings() -> Iterator[Case]:
             yield case((3, 23, 136), dtype=dtype, hidden=72, options=options)
         yield case((67, 256), hidden=64, options=options, dtypes=NO_BIASES)
         yield case((67, 136), hidden=72, options=options | GPT_OSS, views=TRANSPOSED)
+        yield case((67, 2056), hidden=24, options=options, dtypes=NO_BIASES)  # It is gathered apart.
         yield case((4099, 768), hidden=1024, options=options | {"experts": 64, "k": 8}, dtypes=NO_BIASES)
     for experts, k in ((1, 1), (2, 5), (33, 1), (257, 10), (1024, 4)):  # The last is too many for one kernel.
         yield case((65, 40), options={"experts": experts, "k": k})

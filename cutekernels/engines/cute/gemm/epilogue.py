@@ -68,6 +68,14 @@ class Band:
     def max(self, numbers: Fragment) -> Fragment:
         return self._across(maximum, numbers)
 
+    def after(self, earlier: Fragment, numbers: Fragment) -> Fragment:
+        """The same numbers, but not before `earlier` is known. The assembler would put off a running sum."""
+        zero = self.layout.problem.n >> 31  # It cannot tell that.
+        pairs = zip(numbers.values, earlier.values, strict=True)
+        return self.fragment(
+            [(a.bitcast(Int32) | (b.bitcast(Int32) & zero)).bitcast(Float32) for a, b in pairs]
+        )
+
     def first_column(self, ranks: Fragment) -> Fragment:
         """From the largest that `Piece.ranks` gave in each thread."""
         return -self.max(ranks - Float32(self.layout.column))

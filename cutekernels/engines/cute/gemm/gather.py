@@ -1,8 +1,10 @@
 """Brings a left factor whose rows lie anywhere, which Hopper's TMA cannot do.
 
-All the producer's threads copy 16 bytes at a time, eight of them to a line, and swizzle as TMA would.
+All the producer's threads copy 16 bytes at a time, eight of them to a line, and swizzle as TMA would. Each of
+their instructions must wait for a gap in the tensor cores' use of the registers, so a step has very few.
 """
 
+import abc
 from collections.abc import Sequence
 
 import cutlass.cute as cute
@@ -17,52 +19,85 @@ from cutekernels.engines.cute.ptx import Value
 
 _SHARERS = LINE_BYTES // ALIGNMENT
 _LINES = WARPGROUP // _SHARERS  # That are copied side by side.
+_SOURCE_BYTES = 8
 
 
-class Gather:
-    """For one tile. The gathered rows are the tile's own, or where groups divide the sum, each step's."""
+def gather_for(plan: GemmPlan, problem: Problem, place: Place) -> "Gather":
+    return (RowGather if plan.grouping is Grouping.ROWS else SumGather)(plan, problem, place)
+
+
+class Gather(abc.ABC):
+    """For one tile."""
 
     def __init__(self, plan: GemmPlan, problem: Problem, place: Place) -> None:
         assert place.group is not None
         self._plan, self._problem, self._place, self._group = plan, problem, place, place.group
-        thread = Uint32(cute.arch.thread_idx()[0])
+        thread, name = Uint32(cute.arch.thread_idx()[0]), plan.terms[0].left
         self._line, granule = Int32(thread // _SHARERS), Int32(thread % _SHARERS)
-        self._column = granule * (ALIGNMENT // ITEMSIZE)
-        self._offset = self._line * LINE_BYTES + (granule ^ (self._line & (_SHARERS - 1))) * ALIGNMENT
-        if plan.grouping is Grouping.ROWS:
-            self._sources = self._look_up(place.row, plan.tile.m)
+        self._column = ptx.held(granule * (ALIGNMENT // ITEMSIZE))
+        self._offset = ptx.held(
+            self._line * LINE_BYTES + (granule ^ (self._line & (_SHARERS - 1))) * ALIGNMENT
+        )
+        self._matrix, self._pitch = problem.addresses[name], Uint32(problem.pitches[name])
+        self._start()
 
-    def prepare(self, step: Value) -> None:
-        """Start to load what the step's copies need, before the wait for its stage."""
-        if self._plan.grouping is Grouping.SUMS:
-            self._sources = self._look_up(self._group.start + step * STEP_DEPTH, STEP_DEPTH)
+    @abc.abstractmethod
+    def _start(self) -> None:
+        """Load the sources that the first step needs."""
 
-    def copy(self, step: Value, stage: Value, barrier: Value) -> None:
-        """Each thread arrives on the barrier once its copies have landed."""
-        if self._plan.grouping is Grouping.ROWS:
-            # A row past the group's end repeats row 0, and gives a result that is not stored.
-            self._copy_box(step * STEP_DEPTH, self._problem.ks[0], stage, lines=None)
-        else:
-            for first in range(0, self._plan.tile.m, STEP_DEPTH):
-                remaining = self._group.size - step * STEP_DEPTH
-                self._copy_box(
-                    self._place.row + first, self._problem.m, stage + first * LINE_BYTES, remaining
-                )
-        ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", barrier)
+    @abc.abstractmethod
+    def copy(self, step: Value, stage: Value) -> None: ...
 
-    def _look_up(self, first: Value, count: int) -> Sequence[Value]:
-        """The low words of the sources of this thread's lines, or 0 past the group's end."""
-        rows = (first + self._line + offset for offset in range(0, count, _LINES))
-        table = self._problem.addresses[SOURCES]
-        return [
-            ptx.load("ld.global.b32", table + Int64(row) * 8, 1, row < self._group.end)[0] for row in rows
+    def _entry(self, row: Value) -> Value:
+        """The address of a row's source. Only its low word is read."""
+        return self._problem.addresses[SOURCES] + Int64(row) * _SOURCE_BYTES
+
+    def _addresses(self, sources: Sequence[Value], column: Value) -> list[Value]:
+        first = self._matrix + Int64(column) * ITEMSIZE
+        return [ptx.add_product(first, source, self._pitch) for source in sources]
+
+    def _copy_box(self, addresses: Sequence[Value], box: Value, exists: Value) -> None:
+        for index, address in enumerate(addresses):
+            ptx.copy_granule_async(box + self._offset + index * _LINES * LINE_BYTES, address, exists)
+
+
+class RowGather(Gather):
+    """The lines are the tile's rows. One past the group's end repeats token 0, and its result is dropped."""
+
+    def _start(self) -> None:
+        rows = (self._place.row + self._line + each for each in range(0, self._plan.tile.m, _LINES))
+        self._sources = [
+            ptx.load("ld.global.b32", self._entry(row), 1, row < self._group.end)[0] for row in rows
         ]
 
-    def _copy_box(self, first: Value, width: Value, box: Value, lines: Value | None) -> None:
-        """From column `first` on. Zeros stand in past `width`, and past any limit on the lines."""
-        name, column = self._plan.terms[0].left, first + self._column
-        start, pitch = self._problem.addresses[name] + Int64(column) * ITEMSIZE, self._problem.pitches[name]
-        for index, source in enumerate(self._sources):
-            exists = ptx.both(column < width, lines is None or self._line + index * _LINES < lines)
-            address = start + Int64(source) * Int64(Uint32(pitch))
-            ptx.copy_granule_async(box + self._offset + index * _LINES * LINE_BYTES, address, exists)
+    def copy(self, step: Value, stage: Value) -> None:
+        column = self._column + step * STEP_DEPTH
+        self._copy_box(self._addresses(self._sources, column), stage, column < self._problem.ks[0])
+
+
+class SumGather(Gather):
+    """The lines are a step's rows, whose sources are loaded a step early.
+
+    One before the group's start meets zeros in the right factor. It repeats the group's first, so that no
+    other group's NaN can enter.
+    """
+
+    def _start(self) -> None:
+        group, first = self._group, self._group.start - self._place.lead + self._line
+        rows = (first + each for each in range(0, STEP_DEPTH, _LINES))
+        entries = (self._entry(ptx.select(row < group.start, group.start, row)) for row in rows)
+        self._sources = ptx.Variable([ptx.load("ld.global.b32", each)[0] for each in entries])
+        self._second = ptx.held(first + STEP_DEPTH)
+
+    def copy(self, step: Value, stage: Value) -> None:
+        column = self._place.row + self._column
+        addresses = self._addresses(self._sources.get(), column)
+        with ptx.when(step + 1 < self._place.steps[0]):
+            first = self._entry(self._second + step * STEP_DEPTH)
+            entries = (first + each * _SOURCE_BYTES for each in range(0, STEP_DEPTH, _LINES))
+            self._sources.set([ptx.load("ld.global.b32", each)[0] for each in entries])
+        for offset in range(0, self._plan.tile.m, STEP_DEPTH):
+            exists = (column + offset < self._problem.m) & (self._group.size > 0)
+            self._copy_box(
+                [each + offset * ITEMSIZE for each in addresses], stage + offset * LINE_BYTES, exists
+            )

@@ -9,7 +9,7 @@ from cutekernels.engines.cute.gemm.plan import MAX_STAGES, Footprint
 from cutekernels.engines.cute.gemm.tile import MMA_ROWS, PIECES, STEP_DEPTH, WARPGROUP, Tile
 
 MAX_ACCUMULATORS = 208  # Of a consumer thread's 240 registers.
-MAX_GATHERED_ROWS = 128  # A producer's thread holds the source of every sixteenth in its 24 registers.
+MAX_GATHERED_ROWS = 128  # A producer's thread holds the source of every sixteenth in its registers.
 LEAST_STAGES = 3
 _SHAPES = ((128, 192, True), (128, 128, True), (128, 256, False), (256, 192, False), (256, 128, False))
 

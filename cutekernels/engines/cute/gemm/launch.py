@@ -14,7 +14,7 @@ def launcher(plan: GemmPlan, signature: Signature) -> Launcher:
     specs, tile, first = signature.tensors, plan.tile, plan.terms[0]
     n, groups = specs[str(first.right[0])].shape[-2], specs[SIZES].shape[0] if plan.grouping else 1
     m, ks = specs[first.left].shape[0], [specs[term.left].shape[1] for term in plan.terms]
-    if plan.grouping is Grouping.SUMS:
+    if plan.gathers and plan.grouping is Grouping.SUMS:
         ks = list(specs[SOURCES].shape)
     elif plan.gathers:
         [m] = specs[SOURCES].shape

@@ -4,8 +4,9 @@ A stage holds a step of the left factor and then one of the right, in boxes whos
 swizzled as the tensor cores read them. Each block of a cluster loads some rows of each right box, for all.
 
 A grouped product's right factor has a third dimension, which picks a group's own matrix. Where the groups
-divide the sum, it instead slides a window along the one matrix. The window ends where the group does, so the
-rows after the group lie past an edge.
+divide the sum, it instead slides a window along the one matrix. The window starts where the group does and
+the last step ends with the group, so any other rows of the first step lie before an edge. (To put the edge
+after the group, the window's base would have to lie before the matrix, and TMA faults if that is unmapped.)
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import cutlass
 import cutlass.cute as cute
 import torch
-from cutlass import Int16, Int32, Int64
+from cutlass import Int16, Int32
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping, Term
@@ -51,14 +52,13 @@ def tensor_maps(plan: GemmPlan, problem: Problem) -> list[Any]:
     """On the host: what TMA must know of each factor."""
     maps = []
     for name, k, is_right in _factors(plan, problem):
-        shape: tuple[Value, ...] = (problem.m, k)
         address, pitches = problem.addresses[name], [problem.pitches[name]]
-        if is_right:
-            shape = (k, problem.n) if plan.transposed.right else (problem.n, k)
-        if is_right and plan.grouping is Grouping.ROWS:
+        size = problem.n if is_right else problem.m
+        shape: tuple[Value, ...] = (k, size) if plan.transposed[is_right] else (size, k)
+        if plan.grouping is Grouping.SUMS:  # Window `i` starts at row `i`.
+            shape, pitches = (*shape, k + 1), 2 * pitches
+        elif is_right and plan.grouping is Grouping.ROWS:
             shape, pitches = (*shape, problem.groups), [*pitches, problem.layers[name]]
-        elif is_right and plan.grouping is Grouping.SUMS:  # Window `i` is the `k` rows before row `i`.
-            shape, pitches, address = (*shape, k + 1), 2 * pitches, address - Int64(k) * pitches[0]
         pointer = cute.make_ptr(ELEMENTS[plan.dtype], address, cutlass.AddressSpace.gmem, assumed_align=16)
         pitch, *layer = (cute.assume(each // ITEMSIZE, divby=8) for each in pitches)
         matrix = cute.make_tensor(pointer, cute.make_layout(shape, stride=(pitch, 1, *layer)))
@@ -82,23 +82,31 @@ class Loader:
 
     def load(self, term: Term, place: Place, step: Value, stage: Value, barrier: Any) -> None:
         """Start the copies of one step. With the cluster's others and any gather, they fill the stage."""
-        plan, k, rows = self._plan, step * STEP_DEPTH, _box_rows(self._plan, True)
+        plan, k, windows, layers = self._plan, step * STEP_DEPTH - place.lead, [], []
+        if place.group:
+            windows = [place.group.start] if plan.grouping is Grouping.SUMS else []
+            layers = windows or [place.group.index]
         if not plan.gathers:
-            self._copy(term.left, False, (place.row, k), stage, barrier)
-        layer = [place.group.index] if place.group else []
-        if place.group and plan.grouping is Grouping.SUMS:
-            k, layer = k + self._problem.ks[0] - place.group.size, [place.group.end]
-        own = Int32(cute.arch.block_idx_in_cluster()) * rows if plan.tile.cluster > 1 else 0
+            self._load_factor(term.left, False, (place.row, k, *windows), stage, barrier)
         for index, name in enumerate(term.right):
             # A result that the term leaves out gets zeros, from past the end of another's factor.
             source, column = name or next(filter(None, term.right)), place.column if name else self._problem.n
-            target = stage + plan.left_bytes + (index * plan.width + own) * LINE_BYTES
-            if plan.transposed.right:
-                for offset in range(0, plan.width, STEP_DEPTH):
-                    corner = k + own, column + offset, *layer
-                    self._copy(source, True, corner, target + offset * LINE_BYTES, barrier)
-            else:
-                self._copy(source, True, (column + own, k, *layer), target, barrier)
+            target = stage + plan.left_bytes + index * plan.width * LINE_BYTES
+            self._load_factor(source, True, (column, k, *layers), target, barrier)
+
+    def _load_factor(
+        self, name: str, is_right: bool, corner: tuple[Value, ...], target: Value, barrier: Any
+    ) -> None:
+        """`corner` is the first row of the factor, the first index along K, and any third coordinate."""
+        plan, (first, k, *layer) = self._plan, corner
+        is_shared = is_right and plan.tile.cluster > 1
+        own = Int32(cute.arch.block_idx_in_cluster()) * _box_rows(plan, is_right) if is_shared else 0
+        if plan.transposed[is_right]:
+            for offset in range(0, plan.width if is_right else plan.tile.m, STEP_DEPTH):
+                box = target + (offset + own) * LINE_BYTES
+                self._copy(name, is_right, (k + own, first + offset, *layer), box, barrier)
+        else:
+            self._copy(name, is_right, (first + own, k, *layer), target + own * LINE_BYTES, barrier)
 
     def _copy(
         self, name: str, is_right: bool, corner: tuple[Value, ...], target: Value, barrier: Any
@@ -121,5 +129,5 @@ def _factors(plan: GemmPlan, problem: Problem) -> Iterator[_Factor]:
 
 def _box_rows(plan: GemmPlan, is_right: bool) -> int:
     if not is_right:
-        return plan.tile.m
+        return STEP_DEPTH if plan.transposed.left else plan.tile.m
     return (STEP_DEPTH if plan.transposed.right else plan.width) // plan.tile.cluster

@@ -12,7 +12,7 @@ from cutlass import Int32, Uint32
 
 from cutekernels.core.operands import Role
 from cutekernels.engines.cute import ptx
-from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping
 from cutekernels.engines.cute.gemm.problem import Group, Problem
 from cutekernels.engines.cute.gemm.tile import WARP
 from cutekernels.engines.cute.ptx import Value
@@ -25,6 +25,7 @@ class Place(NamedTuple):
     turn: Value  # The tiles that this block has had before it.
     steps: Sequence[Value]  # Of each term.
     group: Group | None = None
+    lead: Value = 0  # The zeros that come before a group's own part of the sum, and fill its first step.
 
 
 class Scheduler:
@@ -32,32 +33,36 @@ class Scheduler:
 
     def __init__(self, plan: GemmPlan, problem: Problem) -> None:
         self._plan, self._problem = plan, problem
-        self._turns = ptx.Variable([Int32(0)])
+        block, cluster = Uint32(cute.arch.block_idx()[0]), plan.tile.cluster
+        self._first_tile, self._rank = Int32(block // cluster), Int32(block % cluster)
+        self._done = ptx.Variable([Int32(0), Int32(0)])  # The block's tiles, and their steps.
 
     @property
     def steps(self) -> Value:
         """Of the tiles before the current one."""
-        return self._turns.get()[0] * sum(self._problem.steps[1:], self._problem.steps[0])
+        turns, steps = self._done.get()
+        if self._plan.grouping is Grouping.SUMS:
+            return steps
+        return turns * sum(self._problem.steps[1:], self._problem.steps[0])  # That spares a register.
 
     def __iter__(self) -> Iterator[Place]:
-        tile, problem, block = self._plan.tile, self._problem, Uint32(cute.arch.block_idx()[0])
-        for index in map(Uint32, ptx.loop(block // tile.cluster, problem.tiles, problem.clusters)):
-            place = self._place(index)
+        for place in self._places():
             with ptx.when(self._is_selected(place.row)):
-                yield place._replace(row=place.row + Int32(block % tile.cluster) * tile.m)
-                self._leave(place)
+                yield place._replace(row=place.row + self._rank * self._plan.tile.m)
+                self._done.set([place.turn + 1, sum(place.steps, self.steps)])
 
-    def _place(self, index: Value) -> Place:
+    def _places(self) -> Iterator[Place]:
         """Of the cluster's first block."""
-        tile, problem = self._plan.tile, self._problem
+        for index in ptx.loop(self._first_tile, self._problem.tiles, self._problem.clusters):
+            yield self._place(index, self._problem)
+
+    def _place(self, index: Value, problem: Problem) -> Place:
+        tile, index = self._plan.tile, Uint32(index)
         down, panel_down, panel_tiles = map(Uint32, (problem.down, problem.panel_down, problem.panel_tiles))
         top, within = index // panel_tiles * panel_down, index % panel_tiles
         height = ptx.select(top + panel_down < down, panel_down, down - top)
         row, left = Int32(top + within % height) * (tile.cluster * tile.m), Int32(within // height)
-        return Place(row, left * self._plan.width, left, self._turns.get()[0], problem.steps)
-
-    def _leave(self, place: Place) -> None:
-        self._turns.set([place.turn + 1])
+        return Place(row, left * self._plan.width, left, self._done.get()[0], problem.steps)
 
     def _is_selected(self, first: Value) -> Value:
         """Whether any of the cluster's rows is."""

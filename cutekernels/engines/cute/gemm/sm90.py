@@ -15,10 +15,10 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
 from cutekernels.engines.cute import ptx
-from cutekernels.engines.cute.gemm.gather import Gather
+from cutekernels.engines.cute.gemm.gather import gather_for
 from cutekernels.engines.cute.gemm.groups import scheduler_for
 from cutekernels.engines.cute.gemm.loader import ELEMENTS, SWIZZLE_BYTES, Loader, staged
-from cutekernels.engines.cute.gemm.plan import MAX_STAGES, GemmPlan, Term
+from cutekernels.engines.cute.gemm.plan import MAX_STAGES, GemmPlan, Grouping, Term
 from cutekernels.engines.cute.gemm.problem import Problem
 from cutekernels.engines.cute.gemm.quads import Quads, TransposingQuads
 from cutekernels.engines.cute.gemm.scheduler import Place
@@ -32,7 +32,6 @@ from cutekernels.engines.cute.gemm.tile import (
 )
 from cutekernels.engines.cute.ptx import Value
 
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 _GROUP_WARPS = WARPGROUP // WARP
 
 
@@ -49,12 +48,13 @@ class MainLoop:
         """`epilogue` is traced once, and is given how a warp holds its part of a tile, and the values."""
         self._make_barriers()
         cute.arch.griddepcontrol_wait()
+        producer_registers, consumer_registers = (40, 232) if self._plan.gathers else (24, 240)
         with ptx.when(self._warp < _GROUP_WARPS):
-            cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+            cute.arch.setmaxregister_decrease(producer_registers)
             with ptx.when(self._plan.gathers or self._warp == 0):
                 self._produce()
         with ptx.when(self._warp >= _GROUP_WARPS):
-            cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+            cute.arch.setmaxregister_increase(consumer_registers)
             self._consume(epilogue)
 
     def _make_barriers(self) -> None:
@@ -82,18 +82,17 @@ class MainLoop:
     def _produce(self) -> None:
         plan, scheduler = self._plan, scheduler_for(self._plan, self._problem)
         for place in scheduler:
-            gather = Gather(plan, self._problem, place) if plan.gathers else None
+            gather = gather_for(plan, self._problem, place) if plan.gathers else None
             for term, step, number in self._each_step(place, scheduler.steps):
                 state = self._state(number, is_producer=True)
                 full = self._pipeline.producer_get_barrier(state)
-                if gather:
-                    gather.prepare(step)
-                with ptx.when(not gather or self._warp == 0):
+                if gather:  # Each thread arrives on the barrier once its copies have landed.
+                    self._pipeline.sync_object_empty.wait(state.index, state.phase)
+                    gather.copy(step, self._stage(state))
+                    ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", Int32(full.toint()))
+                with ptx.when(not gather or self._warp == number & (_GROUP_WARPS - 1)):  # They take turns.
                     self._pipeline.producer_acquire(state)
                     self._loader.load(term, place, step, self._stage(state), full)
-                if gather:
-                    self._pipeline.sync_object_empty.wait(state.index, state.phase)
-                    gather.copy(step, self._stage(state), Int32(full.toint()))
         if plan.gathers:
             ptx.asm("cp.async.wait_all;")
         # A block must outlive the other blocks' arrivals on its barriers.
@@ -116,11 +115,23 @@ class MainLoop:
                 own = place._replace(row=place.row + first_row)
                 problem = self._problem.within(self._plan, place.group)
                 quads = layout(self._plan, problem, own, warp & (_GROUP_WARPS - 1), buffers)
-                self._multiply(place, scheduler.steps, consumer, first_row, accumulators)
+                for rows in self._heights(problem.m - own.row):
+                    self._multiply(place, scheduler.steps, consumer, first_row, rows, accumulators)
                 epilogue(quads, accumulators)
 
+    def _heights(self, remaining: Value) -> Iterator[int]:
+        """The rows that a consumer multiplies, each in its own branch. A group may end in a short tile."""
+        whole = self._plan.tile.consumer_rows
+        if self._plan.grouping is not Grouping.ROWS:
+            yield whole
+            return
+        with ptx.when(remaining > whole - MMA_ROWS):
+            yield whole
+        with ptx.when(remaining <= whole - MMA_ROWS):
+            yield whole - MMA_ROWS
+
     def _multiply(
-        self, place: Place, first: Value, consumer: Value, first_row: Value, accumulators: Any
+        self, place: Place, first: Value, consumer: Value, first_row: Value, rows: int, accumulators: Any
     ) -> None:
         """A stage is released one step late, so that the tensor cores always have the next step queued."""
         tile = self._plan.tile
@@ -128,9 +139,8 @@ class MainLoop:
             cute.arch.mbarrier_wait(self._turns + consumer, ((place.turn + 1) >> 1 & 1) ^ 1)
         for term, _, number in self._each_step(place, first):
             self._pipeline.consumer_wait(state := self._state(number))
-            if self._plan.gathers:  # Its copies are not in the proxy that the tensor cores read by.
-                ptx.asm("fence.proxy.async.shared::cta;")
-            self._issue(term, self._stage(state), first_row, accumulators, adds=number > first)
+            if rows:
+                self._issue(term, self._stage(state), first_row, rows, accumulators, adds=number > first)
             warpgroup.wait_group(1)
             with ptx.when(number > first):
                 self._pipeline.consumer_release(self._state(number - 1))
@@ -140,9 +150,12 @@ class MainLoop:
         warpgroup.wait_group(0)
         self._pipeline.consumer_release(self._state(sum(place.steps, first) - 1))
 
-    def _issue(self, term: Term, stage: Value, first_row: Value, accumulators: Any, adds: Value) -> None:
+    def _issue(
+        self, term: Term, stage: Value, first_row: Value, rows: int, accumulators: Any, adds: Value
+    ) -> None:
         plan, mma = self._plan, self._mma()
-        left = staged(plan, stage + first_row * LINE_BYTES, plan.tile.consumer_rows, plan.transposed.left)
+        accumulators = cute.make_tensor(accumulators.iterator, mma.partition_shape_C((rows, plan.tile.n)))
+        left = staged(plan, stage + first_row * LINE_BYTES, rows, plan.transposed.left)
         right = staged(plan, stage + plan.left_bytes, plan.tile.n, plan.transposed.right)
         left = mma.make_fragment_A(mma.get_slice(0).partition_A(left))
         right = mma.make_fragment_B(mma.get_slice(0).partition_B(right))

@@ -1,10 +1,12 @@
 """The grouped GEMMs of the epilogue form."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from cutekernels.dispatch.signature import Signature
 from cutekernels.engines.cute.gemm.kernel import gemm_kernel
-from cutekernels.engines.cute.gemm.plan import Grouping, Term
+from cutekernels.engines.cute.gemm.plan import SOURCES, Grouping, Term
 from cutekernels.engines.cute.gemm.tile import Tile
 from cutekernels.ops.experts.operands import ACTIVATE_PRODUCT, DIFFERENTIATE_PRODUCT, PROJECT, SUM_PRODUCTS
 from cutekernels.ops.glu.nvidia_cutedsl import Gated
@@ -15,6 +17,35 @@ if TYPE_CHECKING:
     from cutekernels.engines.cute.gemm.epilogue import Band
 
 _BARE = Term("x", ("matrices",))
+_WIDE = Tile(128, 256, pingpong=False, cluster=1, piece=64)
+
+
+def _gathers(call: Signature | None) -> bool:
+    """A gather limits the steps in a given time, so each should then be wide."""
+    return call is None or SOURCES in call.tensors
+
+
+def _projecting(k: int, call: Signature | None) -> Tile:
+    """Ping-pong wins where a main loop is short beside its epilogue, or where its tiles fill the width."""
+    if call is None or _gathers(call):
+        return _WIDE
+    if k <= 1024:
+        return Tile(cluster=1, piece=64)
+    return _WIDE if call.tensors["matrices"].shape[1] % Tile.n else Tile(piece=64)
+
+
+def _summing(m: int, call: Signature | None) -> Tile:
+    return _WIDE if _gathers(call) else Tile(piece=64)
+
+
+def _activating(k: int, call: Signature | None) -> Tile:
+    return _WIDE if _gathers(call) else Tile()
+
+
+def _differentiating(k: int, call: Signature | None) -> Tile:
+    if _gathers(call):
+        return dataclasses.replace(_WIDE, piece=32, panel=8)
+    return Tile(128, 128, ahead=2 if k < 2048 else 1, panel=8)
 
 
 def _store(bands: Iterable["Band"], t: Any) -> None:
@@ -28,14 +59,12 @@ def _with_weights(bands: Iterable["Band"], t: Any) -> list[tuple["Band", "Fragme
     return [(band, band.number(t.weights)) for band in bands]
 
 
-@gemm_kernel(PROJECT, _BARE, tiling=lambda k, call: Tile(), transposed=None, grouping=Grouping.ROWS)
+@gemm_kernel(PROJECT, _BARE, tiling=_projecting, transposed=None, grouping=Grouping.ROWS)
 def project(bands: Iterable["Band"], options: None, t: Any) -> None:
     _store(bands, t)
 
 
-@gemm_kernel(
-    SUM_PRODUCTS, Term("x", ("rows",)), tiling=lambda m, call: Tile(), transposed=True, grouping=Grouping.SUMS
-)
+@gemm_kernel(SUM_PRODUCTS, Term("x", ("rows",)), tiling=_summing, transposed=True, grouping=Grouping.SUMS)
 def sum_products(bands: Iterable["Band"], options: None, t: Any) -> None:
     _store(bands, t)
 
@@ -43,7 +72,7 @@ def sum_products(bands: Iterable["Band"], options: None, t: Any) -> None:
 @gemm_kernel(
     ACTIVATE_PRODUCT,
     Term("x", ("gate_weight", "up_weight")),
-    tiling=lambda k, call: Tile(),
+    tiling=_activating,
     grouping=Grouping.ROWS,
 )
 def activate_product(bands: Iterable["Band"], options: GluOptions, t: Any) -> None:
@@ -57,7 +86,7 @@ def activate_product(bands: Iterable["Band"], options: GluOptions, t: Any) -> No
 @gemm_kernel(
     DIFFERENTIATE_PRODUCT,
     _BARE,
-    tiling=lambda k, call: Tile(128, 128, ahead=2 if k < 2048 else 1, panel=8),
+    tiling=_differentiating,
     transposed=True,
     grouping=Grouping.ROWS,
 )
@@ -67,7 +96,7 @@ def differentiate_product(bands: Iterable["Band"], options: GluOptions, t: Any) 
         for piece in band:
             [dy], gated = piece.results, Gated(options, piece.load(t.gate), piece.load(t.up))
             activation = (gated.opened * gated.up).settled()
-            total = piece.thread_sum(activation * dy, total)
+            weight, total = band.after(total, weight), piece.thread_sum(activation * dy, total)
             # The weight comes last, or the assembler would weigh all the accumulators at the start.
             piece.store(t.dup, dy * gated.up_slope * weight)
             if t.y:
