@@ -16,7 +16,7 @@ from cutekernels.testing.parity import named_outputs, trainable
 from cutekernels.testing.table import LOSSES
 from cutekernels.testing.timing import device_microseconds, extra_mebibytes, host_microseconds
 
-FUSED_REPEATS = 7
+FUSED_REPEATS = 9
 WARM_UP_ROWS = 512
 HOST_ROUNDS = 9
 
@@ -86,20 +86,23 @@ def warm_up(name: str, race: Race) -> bool:
     return True
 
 
-def time_entry(name: str, race: Race, repeats: int) -> tuple[float, float] | None:
-    """Microseconds, and the extra peak memory in MiB."""
-    if not takes_part(name, race):
-        return None
+def check_entry(name: str, race: Race) -> float:
+    """Raises if its results are wrong. Returns its extra peak memory in MiB."""
     entry = Entry(name, race)
     with entry.selected():
         entry.check()
         torch.cuda.empty_cache()
-        mebibytes = extra_mebibytes(entry.step)
-        repeats = FUSED_REPEATS if race.case.op.is_fused_linear else repeats
-        return device_microseconds(entry.step, repeats, entry.restore), mebibytes
+        return extra_mebibytes(entry.step)
 
 
-def time_products(race: Race) -> float:
+def time_entry(name: str, race: Race, repeats: int) -> float:
+    entry = Entry(name, race)
+    with entry.selected():
+        entry.step()
+        return device_microseconds(entry.step, repeats, entry.restore)
+
+
+def time_products(race: Race, repeats: int) -> float:
     """The logits and the input's gradient. A third product is the weight's, and a fourth more logits."""
     tokens, hidden, classes = race.shape
     x, weight = (
@@ -115,7 +118,7 @@ def time_products(race: Race) -> float:
             torch.mm(logits.T, x)
 
     products()
-    return device_microseconds(products, FUSED_REPEATS)
+    return device_microseconds(products, repeats)
 
 
 def time_mlp_products(race: Race, repeats: int) -> float:
@@ -154,7 +157,7 @@ def time_floor(race: Race, repeats: int) -> float:
     if race.case.op.is_projection:
         return time_mlp_products(race, repeats)
     if race.case.op.is_fused_linear:
-        return time_products(race)
+        return time_products(race, repeats)
     source = torch.randn(race.passes * race.elements // 2, dtype=race.case.dtype, device="cuda")
     target = source.clone()
     return device_microseconds(lambda: target.copy_(source), repeats)

@@ -82,7 +82,7 @@ def _race(name: str, shape: tuple[int, int, int]) -> dict[str, Any]:
         "use": name,
         "shape": shape,
         "passes": race.passes,
-        "floor": time_products(race),
+        "floor": time_products(race, FUSED_REPEATS),
         "times": {each: device_microseconds(step, FUSED_REPEATS) for each, step in contenders.items()},
         "memory": {each: extra_mebibytes(step) for each, step in contenders.items()},
     }

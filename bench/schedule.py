@@ -1,9 +1,11 @@
 """Compiles all entries in parallel processes, then times each alone in the process that compiled it."""
 
+import collections
 import contextlib
 import gc
 import multiprocessing
 import os
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from typing import Any
@@ -17,6 +19,9 @@ from bench.cases import HOST_RACE, Race
 from bench.contenders import CONTENDERS
 from cutekernels.cli.reports import first_line
 from cutekernels.cli.workers import end_with_parent
+from cutekernels.core.sizes import ceil_div
+
+ROUNDS = 3
 
 
 def run_races(
@@ -50,22 +55,43 @@ def run_races(
 
         results = []
         for race in track(races, "timing", console=console, transient=True):
-            floor = referee.submit(_tidily, entries.time_floor, race, repeats).result()
-            found = dict.fromkeys(names) | {
-                name: _outcome(places[name, race], entries.time_entry, name, race, repeats)
+            entrants = {
+                name: places[name, race]
                 for name in names
                 if attempt(warm_ups[name, race].result) is not False
             }
-            times = {name: each[0] if isinstance(each, tuple) else each for name, each in found.items()}
-            memory = {name: each[1] for name, each in found.items() if isinstance(each, tuple)}
+            found = _run_race(race, entrants, referee, repeats)
             facts = {"op": race.op, "shape": race.shape, "passes": race.passes}
-            results.append(facts | {"floor": floor, "times": times, "memory": memory})
+            results.append(facts | found | {"times": dict.fromkeys(names) | found["times"]})
             yield {"races": results, "host": {}}
         # Idle workers still wake the host's cores.
         with ThreadPoolExecutor(len(places)) as closers:
             closers.map(ProcessPoolExecutor.shutdown, set(places.values()))
         working = [name for name, warm_up in host_warm_ups.items() if warm_up.result() is True]
         yield {"races": results, "host": referee.submit(entries.time_host, working).result()}
+
+
+def _run_race(
+    race: Race, entrants: dict[str, ProcessPoolExecutor], referee: ProcessPoolExecutor, repeats: int
+) -> dict[str, Any]:
+    """Products heat the card until it slows, so with them the floor and the entrants take turns."""
+    op = race.case.op
+    rounds = ROUNDS if op.is_projection or op.is_fused_linear else 1
+    repeats = ceil_div(entries.FUSED_REPEATS if op.is_fused_linear else repeats, rounds)
+    checked = {name: _outcome(place, entries.check_entry, name, race) for name, place in entrants.items()}
+    errors = {name: each for name, each in checked.items() if isinstance(each, str)}
+    floors, times = [], collections.defaultdict(list)
+    for _ in range(rounds):
+        floors.append(referee.submit(_tidily, entries.time_floor, race, repeats).result())
+        for name in [name for name in entrants if name not in errors]:
+            times[name].append(time := _outcome(entrants[name], entries.time_entry, name, race, repeats))
+            if isinstance(time, str):
+                errors[name] = time
+    return {
+        "floor": statistics.median(floors),
+        "times": {name: errors.get(name) or statistics.median(times[name]) for name in entrants},
+        "memory": {name: each for name, each in checked.items() if name not in errors},
+    }
 
 
 def _workers_for(name: str, names: Sequence[str], workers: int) -> int:

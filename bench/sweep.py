@@ -78,8 +78,8 @@ def small_races() -> list[Race]:
 
 
 def _time_drawn(race: Race, grows: bool) -> dict[str, Any]:
-    timed = entries.time_entry(OURS, race, REPEATS)
-    found = {"floor": entries.time_floor(race, REPEATS), "time": timed and timed[0]}
+    entries.check_entry(OURS, race)
+    found = {"floor": entries.time_floor(race, REPEATS), "time": entries.time_entry(OURS, race, REPEATS)}
     if grows:  # Too large for the check in float64, which the smaller case has had.
         entry = entries.Entry(OURS, race._replace(shape=(10 * race.shape[0], race.shape[1])))
         with entry.selected():

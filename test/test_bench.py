@@ -31,6 +31,7 @@ def test_the_documented_figures_are_those_of_the_stored_report(capsys):
     assert main(["--show", str(DOCS / "h200-fused.json")]) == 0
     assert heads.main(["--show", str(DOCS / "h200-heads.json")]) == 0
     assert main(["--show", str(DOCS / "h100-products.json")]) == 0
+    assert main(["--show", str(DOCS / "h100-experts.json")]) == 0
     assert step_command.main(["--show", str(DOCS / "h100-step.json")]) == 0
     figures = (DOCS / "speed.md").read_text().partition("## Method")[0]
     assert cells(capsys.readouterr().out) == cells(figures)
