@@ -18,7 +18,15 @@ from cutekernels._source import SOURCE_HASH
 from cutekernels.cli import reports
 from cutekernels.testing.table import LAYER_OPS, LOSSES
 
-_PACKAGES = ("torch", "triton", "nvidia-cutlass-dsl", "liger-kernel", "quack-kernels", "cut-cross-entropy")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "nvidia-cutlass-dsl",
+    "liger-kernel",
+    "quack-kernels",
+    "cut-cross-entropy",
+    "torchao",
+)
 _GROUPS = {
     "Layer ops": [op.name for op in LAYER_OPS],
     "Losses": [op.name for op in LOSSES if not op.is_fused_linear],

@@ -31,6 +31,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "host?": {"*": {"*": _NUMBER}},
     },
     "steps": {"steps": [_STEP | {f"{name}?": _NUMBER for name in _FIGURES}]},
+    "curves": {"curves": [{"precision": str, "dequantised": bool, "losses": {"*": "time"}}]},
     "census": {
         "census": [{"type": str, "outcome": str, "parts?": {"*": str}, "skipped?": [str], "problem?": str}]
     },
@@ -42,7 +43,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def open_or_exit(parser: argparse.ArgumentParser, path: Path, section: str) -> dict[str, Any]:
-    """A report that has the section "races", "steps", "census" or "sweep"."""
+    """A report that has the section "races", "steps", "curves", "census" or "sweep"."""
     try:
         report = read_json(path)
     except (OSError, ValueError) as error:

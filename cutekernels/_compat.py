@@ -24,6 +24,7 @@ PRIVATE_NAMES = {
     "run_backward": "torch.autograd.graph:_engine_run_backward",
     "process_group_named": "torch.distributed.distributed_c10d:_resolve_process_group",
     "copy_each": "torch:_foreach_copy_",  # In one launch.
+    "scaled_mm": "torch:_scaled_mm",  # The public one has no `out=`.
     "sleep_on_gpu": "torch.cuda:_sleep",
     # Each of these three has a public counterpart that takes at least twice the host time.
     "current_device": "torch._C:_cuda_getDevice",

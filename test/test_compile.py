@@ -34,6 +34,8 @@ CASES = [
     LINEARS.case(3, 264, frozen=("input", "k_weight")),
     GATED_MLP.case(3, 264, options={"joined": True}, frozen=GATED_MLP.parameters),
     GATED_MLP.case(3, 264, dtypes=without_adapters(GATED_MLP)),
+    GATED_MLP.case(3, 272, dtypes=without_adapters(GATED_MLP), options={"precision": "fp8"}),
+    LINEARS.case(3, 256, options={"precision": "fp8"}),
 ]
 
 

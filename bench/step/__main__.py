@@ -75,7 +75,12 @@ def _run(models: Sequence[str], names: Sequence[str], steps: int) -> Iterator[di
             return stack.enter_context(ProcessPoolExecutor(1, spawn, end_with_parent))
 
         warming = {name: process() for name in names}
-        timing = {(model, name): process() for model in models for name in names}
+        timing = {
+            (model, name): process()
+            for model in models
+            for name in names
+            if CONTENDERS[name].takes_lora or "rank" not in MODELS[model]
+        }
         started = [each.submit(training.load_libraries) for each in timing.values()]
         started += [warming[name].submit(attempt, training.warm_up, name, model) for model, name in timing]
         wait(started)

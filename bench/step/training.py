@@ -79,14 +79,22 @@ def _compiled(model: Any) -> None:
     model.loss_function = torch.compile(model.loss_function, fullgraph=True, dynamic=False)
 
 
-def _patched(model: Any) -> None:
+def _patched(model: Any, precision: str | None = None) -> None:
     ck.set_backend("nvidia-cutedsl" if model.device.type == "cuda" else "torch", strict=True)
-    ck.patch(model)
+    ck.patch(model, precision=precision)
 
 
 def _patched_and_compiled(model: Any) -> None:
     _patched(model)
     _compile_layers(model)
+
+
+def _torchao(recipe: str, model: Any) -> None:
+    """On the projections that `patch` scales."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(model.model.layers, config=Float8LinearConfig.from_recipe_name(recipe))
+    _compiled(model)
 
 
 def _liger(impl: str, model: Any) -> None:
@@ -101,15 +109,21 @@ def _liger(impl: str, model: Any) -> None:
 class Contender(NamedTuple):
     module: str  # It races only where this is installed.
     prepare: Callable[[Any], None]
+    takes_lora: bool = True
 
 
 CONTENDERS = {
     "cutekernels": Contender("cutekernels", _patched),
     "cutekernels-compiled": Contender("triton", _patched_and_compiled),
+    "cutekernels-fp8": Contender("cutekernels", functools.partial(_patched, precision="fp8")),
     "eager": Contender("torch", lambda model: None),
     "torch.compile": Contender("triton", _compiled),
     "liger-triton": Contender("liger_kernel", functools.partial(_liger, "nvidia-triton")),
     "liger-cutedsl": Contender("liger_kernel", functools.partial(_liger, "nvidia-cutedsl")),
+    **{
+        f"torchao-{recipe}": Contender("torchao", functools.partial(_torchao, recipe), takes_lora=False)
+        for recipe in ("tensorwise", "rowwise")
+    },
 }
 
 

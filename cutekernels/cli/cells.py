@@ -14,7 +14,7 @@ from cutekernels.dispatch.choice import CUTEDSL, TRITON
 from cutekernels.testing import parity
 from cutekernels.testing.borrowed_plans import plans_for
 from cutekernels.testing.cases import Case
-from cutekernels.testing.table import CASES
+from cutekernels.testing.table import ALL_CASES
 
 Source = int | Recipe  # An index into the table's cases, or a call of the user's.
 
@@ -27,7 +27,7 @@ class Setting(NamedTuple):
 
 
 def _case_of(source: Source, gradients: bool) -> Case:
-    case = CASES[source] if isinstance(source, int) else source.case
+    case = ALL_CASES[source] if isinstance(source, int) else source.case
     return case if gradients else dataclasses.replace(case, frozen=(*case.rows, *case.op.parameters))
 
 
@@ -38,9 +38,10 @@ def examine(setting: Setting, source: Source) -> dict[str, Any]:
     errors: dict[str, dict[str, Any]] = {}
     problem = None
     try:
-        with plans_for(setting.planned), ck.trace() as calls:
-            results = parity.run(case, backend, device)
-        triton = parity.run(case, TRITON, device) if backend == CUTEDSL else None
+        with plans_for(setting.planned):
+            with ck.trace() as calls:
+                results = parity.run(case, backend, device)
+            triton = parity.run(case, TRITON, device) if backend == CUTEDSL else None
         for name, (truth, _, _) in expected.items():
             if name in results and results[name].shape == truth.shape:
                 errors[name] = {"float64": _errors(results[name], truth)}

@@ -22,7 +22,7 @@ from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH
 from cutekernels.dispatch.tables import table
 from cutekernels.testing import borrowed_plans
 from cutekernels.testing.builds import representatives
-from cutekernels.testing.table import CASES
+from cutekernels.testing.table import ALL_CASES, cases_on
 
 _WORKER_BYTES = 3 * 2**30  # Of GPU memory: a context, and the table's largest cell in float64.
 _KINDS = ("native", "fallback", "failed")
@@ -71,14 +71,14 @@ def run(args: argparse.Namespace) -> Outcome:
     if torch.cuda.is_available():
         workers = min(workers, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
 
-    sources = sources or _from_table(args, planned or max(arch or Arch(10, 0), backends.OLDEST[CUTEDSL]))
+    sources = sources or _from_table(args, planned or arch or Arch(10, 0))
     setting = Setting(args.backend, device(), args.check_grad, planned)
 
     def cell_of(source: Source, result: Any) -> dict[str, Any]:
         found = (
             {"paths": [], "errors": {}, "problem": result.problem} if isinstance(result, Failure) else result
         )
-        return {"case": str(CASES[source] if isinstance(source, int) else source)} | found
+        return {"case": str(ALL_CASES[source] if isinstance(source, int) else source)} | found
 
     def notify(source: Source, result: Any) -> None:
         if (cell := cell_of(source, result))["problem"]:  # At once, for a run that is stopped early.
@@ -123,13 +123,17 @@ def _require_backend(backend: str, arch: Arch | None, planned: Arch | None) -> N
 
 
 def _from_table(args: argparse.Namespace, arch: Arch) -> list[Source]:
-    indices = {
-        id(case): index
-        for index, case in enumerate(CASES)
+    indices = {id(case): index for index, case in enumerate(ALL_CASES)}
+    cases = [
+        case
+        for case in cases_on(arch)
         if case.op.name in (args.op or [case.op.name]) and case.dtype in (args.dtype or [case.dtype])
-    }
-    cases = [CASES[index] for index in indices.values()]
-    chosen = cases if args.all else [case for case, _ in representatives(cases, str(arch))]
+    ]
+    chosen = (
+        cases
+        if args.all
+        else [case for case, _ in representatives(cases, str(max(arch, backends.OLDEST[CUTEDSL])))]
+    )
     return [*sorted(indices[id(case)] for case in chosen)]
 
 

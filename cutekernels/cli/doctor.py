@@ -172,6 +172,9 @@ def _users_of(kernel: str) -> set[str]:
         "linear_loss": [f"{head}.{task}" for head in heads for task in ("measure", "loss")],
         "divergence": ["fused_linear_jsd.loss"],
         "experts": [f"moe_mlp.{task}" for task in experts.split()],
+        "casting": [
+            f"{op}.{task}" for op in ("linear", "linears", "gated_mlp") for task in ("measure", "cast")
+        ],
         "glu": gates,
         "linear": gates,
         "scaling": [f"{name}.scale" for name, op in OPS_BY_NAME.items() if op.is_fused_linear],

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,7 @@ Ending = Callable[[], None]  # The rest of a pass.
 
 
 class VariadicOp(Op):
-    """Its passes are scripts. They take the Pass, the options, and one tuple of their inputs and outputs.
-
-    The forward pass's outputs all have the dtype of its first input.
-    """
+    """Its passes are scripts. They take the Pass, the options, and one tuple of their inputs and outputs."""
 
     is_variadic, fills_gradients, public_outputs = True, False, None
     forward_operands = backward_operands = Names(("input",), ())
@@ -51,7 +49,7 @@ class VariadicOp(Op):
 
         def forward(ctx: Any, given: tuple[_Route, list[Any]], *inputs: Any) -> Tensors:
             route, slots = given
-            outputs = tuple(map(inputs[0].new_empty, route.shapes[len(inputs) :]))
+            outputs = tuple([make(inputs[0]) for make in route.makers[len(inputs) :]])
             slots += *inputs, *outputs, *route.blanks
             replay(route.start, slots)
             ctx.state, ctx.module = (route, False), caller.get()
@@ -73,7 +71,7 @@ class VariadicOp(Op):
 class _Route(NamedTuple):
     request: Request
     options: Any
-    shapes: list[Any]  # Of the pass's tensors.
+    makers: list[Any]  # Each makes an empty tensor like one of the pass's, from the first.
     blanks: tuple[None, ...]
     start: Sequence[Step]
     ending: Sequence[Step]
@@ -97,7 +95,12 @@ class _WholePass:
         started = len(script.steps)
         if end:
             end()
-        shapes = [None if each is None else each.shape for each in tensors]
+        makers = [None if each is None else _maker(each, tensors[0]) for each in tensors]
         return _Route(
-            request, options, shapes, script.finish(), script.steps[:started], script.steps[started:]
+            request, options, makers, script.finish(), script.steps[:started], script.steps[started:]
         )
+
+
+def _maker(tensor: torch.Tensor, first: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    keywords = {} if tensor.dtype == first.dtype else {"dtype": tensor.dtype}  # They take long to parse.
+    return methodcaller("new_empty", tensor.shape, **keywords)

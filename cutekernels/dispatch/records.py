@@ -71,6 +71,15 @@ class GroupedProduct(Product):
 
 
 @dataclasses.dataclass(frozen=True)
+class ScaledProduct(Product):
+    precision: str = ""  # Of its 8-bit factors.
+    dequantised: bool = False  # Whether they are widened again to be multiplied.
+
+    def __str__(self) -> str:
+        return f"{self.precision} {super().__str__()}" + " of the dequantised factors" * self.dequantised
+
+
+@dataclasses.dataclass(frozen=True)
 class Call:
     """One forward or backward pass of one op, or one task of a fused op's pass."""
 
@@ -105,6 +114,11 @@ class Call:
     def syncs(self) -> bool:
         """Whether it is a grouped product that waits for the device, and so cannot be in a CUDA graph."""
         return bool(getattr(self.plan, "syncs", False))
+
+    @property
+    def precision(self) -> str | None:
+        """That of a product with 8-bit factors."""
+        return getattr(self.plan, "precision", None)
 
     @property
     def caveat(self) -> str:
@@ -158,7 +172,12 @@ class Trace(Tabular, Sequence[Call]):
 
 def _cells(call: Call, notes: Footnotes) -> tuple[str, str]:
     """Its first input, and its path."""
-    dtype = dtype_name(call.dtypes[0]).replace("bfloat", "bf").replace("float", "fp")
+    dtype = (
+        dtype_name(call.dtypes[0])
+        .replace("bfloat", "bf")
+        .replace("float8_e4m3fn", "e4m3")
+        .replace("float", "fp")
+    )
     kind = "product" if call.is_product else "fallback" if call.fallbacks else "native"
     native = f"native{call.caveat}: {call.plan}" if call.plan else "native"
     path = str(call.plan) if call.is_product else "; ".join(map(str, call.fallbacks)) or native
@@ -167,7 +186,12 @@ def _cells(call: Call, notes: Footnotes) -> tuple[str, str]:
 
 def _fields(call: Call) -> dict[str, Any]:
     fields = dataclasses.asdict(call) | {"fallbacks": [fallback._asdict() for fallback in call.fallbacks]}
-    rare = {"planned_for": fields.pop("planned_for"), "tuned": call.tuned, "syncs": call.syncs}
+    rare = {
+        "planned_for": fields.pop("planned_for"),
+        "tuned": call.tuned,
+        "syncs": call.syncs,
+        "precision": call.precision,
+    }
     return fields | {name: value for name, value in rare.items() if value}
 
 

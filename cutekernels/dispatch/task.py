@@ -54,7 +54,7 @@ class Task:
         self, tensors: Sequence[Any], request: Request, options: Any, device: torch.device | None = None
     ) -> Route:
         """With a `device`, the tensors are meta ones that stand for tensors there."""
-        device, arch, dry = _place(device or tensors[0].device)
+        device, arch, dry = place(device or tensors[0].device)
         signature = self._signature(tensors, options, device)
         call = self._resolve(request, signature, arch)
         if dry:
@@ -69,7 +69,7 @@ class Task:
 
         Nothing is signalled: an op asks in order to choose its form, and then calls only what was offered.
         """
-        device, arch, _ = _place(device)
+        device, arch, _ = place(device)
         signature = self._signature(tensors, options, device)
         if request.chain[0] != CUTEDSL or backends.refusal(CUTEDSL, signature, arch):
             return None
@@ -115,7 +115,7 @@ class Task:
         )
 
 
-def _place(device: torch.device) -> tuple[torch.device, Arch | None, Rehearsal | None]:
+def place(device: torch.device) -> tuple[torch.device, Arch | None, Rehearsal | None]:
     """Where a call is planned to run. In a rehearsal, the meta device stands for the rehearsal's."""
     if device.type == "meta" and (dry := rehearsal.get()):
         return dry.device, dry.arch, dry

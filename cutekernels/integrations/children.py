@@ -1,14 +1,26 @@
 """What the rules that rewrite a forward pass know of the module's children."""
 
 import ast
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from torch.nn import Linear, Module
 
+from cutekernels.core.precision import PRECISIONS, fits
 from cutekernels.integrations import adapters
 from cutekernels.integrations.fusions import gate_op
 from cutekernels.integrations.norms import NormStyle
+
+# The projections that a precision applies to, by their owner's class and their name.
+_SCALED = re.compile(
+    r"""
+    .*(Attention|Attn).*\.(w?(q|k|v|o|kv|qkv|query|key|value|out)(_.*)?|dense|c_attn|c_proj|proj)
+    | .*\.((gate|up|down|gate_up)_proj|fc[12]|dense_h_to_4h|dense_4h_to_h)
+    | .*(MLP|Mlp|FeedForward).*\.(w[123]|c_fc|c_proj|(input|output)_linear)
+    """,
+    re.VERBOSE,
+)
 
 
 class Child(NamedTuple):
@@ -21,6 +33,8 @@ class Child(NamedTuple):
     is_plain: bool = False  # Whether its main product is that of a plain torch.nn.Linear.
     is_adapted: bool = False
     problem: str | None = None  # Why it has to be called as a module.
+    precision: str | None = None  # That was asked for, if it is one of attention's or of a dense MLP's.
+    fits: bool = False  # Whether a scaled product takes its weight's sizes.
 
 
 class Children(NamedTuple):
@@ -42,7 +56,12 @@ class Omission(NamedTuple):
     reason: str
 
 
-def children_of(module: Module, norm_style: Callable[[Module], NormStyle | None], lora: bool) -> Children:
+def children_of(
+    module: Module, norm_style: Callable[[Module], NormStyle | None], asked: Collection[str]
+) -> Children:
+    """`asked` holds "lora" if adapters may be fused, and any precision."""
+    lora, precision = "lora" in asked, next((each for each in PRECISIONS if each in asked), None)
+
     def described(name: str, child: Module) -> Child:
         style, base = norm_style(child), getattr(child, "base_layer", child)
         rms = style if style is not None and style.op == "rms_norm" else None
@@ -54,6 +73,8 @@ def children_of(module: Module, norm_style: Callable[[Module], NormStyle | None]
             is_plain=adapters.is_plain(base),
             is_adapted=adapters.is_lora(child),
             problem=adapters.problem_of(child, lora),
+            precision=precision if _SCALED.fullmatch(f"{type(module).__name__}.{name}") else None,
+            fits=bool(precision) and adapters.is_plain(base) and fits(base.weight),
         )
 
     return Children(tuple(described(*each) for each in module.named_children()), lora)

@@ -37,6 +37,7 @@ class Site(NamedTuple):
 
     lora: bool  # Whether their adapters may be fused.
     reported: frozenset[str]  # Their problems, which need no warning and may go away.
+    precision: str | None = None
 
     def step_aside(self, op: str, problem: str | None) -> None:
         if problem is not None and problem not in self.reported:
@@ -71,29 +72,30 @@ def gated_mlp(op: str, activation: Any, modules: Sequence[Any], x: Any, site: Si
     readings = read(modules, x, site.lora)
     if problem := activation_problem(op, activation) or _projections_problem(readings):
         site.step_aside("gated_mlp", problem)
-        halves = _results(readings[:-1], x)
+        halves = _results(readings[:-1], x, site)
         hidden = gate(op, activation, *(halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)))
-        return _results(read(modules[-1:], hidden, site.lora), hidden)[0]
-    return ops.GATED_MLP.run(x, _projections(readings), "silu" if op == "swiglu" else "gelu_tanh")[0]
+        return _results(read(modules[-1:], hidden, site.lora), hidden, site)[0]
+    kind = "silu" if op == "swiglu" else "gelu_tanh"
+    return ops.GATED_MLP.run(x, _projections(readings), kind, precision=site.precision)[0]
 
 
 def project(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
     """The results of projections that share an input."""
     readings = read(modules, x, site.lora)
     if problem := _projections_problem(readings):
-        site.step_aside("linears", problem)
-        return _results(readings, x)
-    return _products(readings, x)
+        site.step_aside("linears" if len(modules) > 1 else "linear", problem)
+        return _results(readings, x, site)
+    return _products(readings, x, site)
 
 
 def adapt(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
     """As `project`, for the projections that have adapters. The others are called."""
     readings = [read((module,), x, True)[0] if is_lora(module) else Reading(module) for module in modules]
     if not _projections_problem(readings):
-        return _products(readings, x)
+        return _products(readings, x, site)
     for reading in readings:
         site.step_aside("linears" if len(modules) > 1 else "linear", reading.problem)
-    return _results(readings, x)
+    return _results(readings, x, site)
 
 
 def adapt_one(module: Any, x: Any, site: Site) -> Tensor:
@@ -149,11 +151,11 @@ def norm_rotate(
     return rotate(rotation, stock, _heads_first(q_norm(q), heads), _heads_first(k_norm(k), heads), cos, sin)
 
 
-def _results(readings: Sequence[Reading], x: Any) -> list[Tensor]:
+def _results(readings: Sequence[Reading], x: Any, site: Site) -> list[Tensor]:
     """One op for those with a weight, and one for the adapters of those that make their own product."""
     whole = [each for each in readings if each.weight is not None]
     partial = [each for each in readings if each.weight is None and each.adapters]
-    products = _products(whole, x) if whole else []
+    products = _products(whole, x, site) if whole else []
     terms = list(ops.LINEARS.run(x, _projections(partial), has_weights=False)) if partial else []
     results = [each.module(x) if each.weight is None else products.pop(0) for each in readings]
     return [
@@ -162,9 +164,9 @@ def _results(readings: Sequence[Reading], x: Any) -> list[Tensor]:
     ]
 
 
-def _products(readings: Sequence[Reading], x: Any) -> list[Tensor]:
+def _products(readings: Sequence[Reading], x: Any, site: Site) -> list[Tensor]:
     op = ops.LINEARS if len(readings) > 1 else ops.LINEAR
-    return list(op.run(x, _projections(readings))[: len(readings)])
+    return list(op.run(x, _projections(readings), precision=site.precision)[: len(readings)])
 
 
 def _projections(readings: Sequence[Reading]) -> list[Any]:

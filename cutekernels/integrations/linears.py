@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from cutekernels.core.precision import UNFIT
 from cutekernels.integrations import adapters
 from cutekernels.integrations.children import Child, Children, Omission
 from cutekernels.integrations.classes import Promise
@@ -61,6 +62,29 @@ def attention_inputs(draft: Draft, children: Children) -> Iterator[Promise | Omi
         yield from _lora_promise(group.members, "linears")
 
 
+def other_scaled(draft: Draft, children: Children) -> Iterator[Promise | Omission]:
+    """Each projection that has a precision, and that no earlier rule took."""
+    for match in draft.find("PROJECTION(X)"):
+        child = children.of(match["PROJECTION"])
+        if child.precision and child.is_plain and not isinstance(match["X"], ast.Starred):
+            match.replace(f"fusions.project((PROJECTION,), X, {_site(draft, children, [child])})[0]")
+            yield from _lora_promise([child], "linear")
+    fused = fused_children(draft, children)
+    for child in (each for each in children.all if each.precision):
+        if child.name in fused:  # It may be called as a module for now, and be scaled later.
+            yield Promise("precision", str(child.precision), always=False)
+        if reason := _why_unscaled(child, fused):
+            yield Omission("precision", child.name, reason)
+
+
+def _why_unscaled(child: Child, fused: tuple[str, ...]) -> str | None:
+    if child.problem or not child.is_plain:
+        return child.problem or adapters.OWN_PRODUCT
+    if child.name not in fused:
+        return "it is not called in a way that this release knows"
+    return None if child.fits else UNFIT
+
+
 def other_adapters(draft: Draft, children: Children) -> Iterator[Promise]:
     """Projections with no adapter are rewritten too, since PEFT may wrap them later."""
     for group in _groups(draft, children, lambda child: child.projects):
@@ -82,7 +106,8 @@ def fused_children(draft: Draft, children: Children) -> tuple[str, ...]:
 
 def _site(draft: Draft, children: Children, members: list[Child]) -> str:
     reported = frozenset(each.problem for each in members if each.problem)
-    return ast.unparse(draft.constant(Site(children.lora, reported)))
+    precision = members[0].precision if all(each.precision for each in members) else None
+    return ast.unparse(draft.constant(Site(children.lora, reported, precision)))
 
 
 def _lora_promise(members: list[Child], op: str) -> list[Promise]:

@@ -35,8 +35,9 @@ class Results(NamedTuple):
 class Dither:
     """Moves tensors by about one rounding, as another kernel would."""
 
-    def __init__(self, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
+    def __init__(self, seed: int, is_scaled: bool = False) -> None:
+        """With `is_scaled`, the rounding is to 8 bits."""
+        self._generator, self._is_scaled = torch.Generator().manual_seed(seed), is_scaled
         self.eps = 0.0  # Of the coarsest dtype that it has met.
         self.called: set[Module] = set()
 
@@ -44,7 +45,8 @@ class Dither:
         eps = torch.finfo(autocast_dtype(tensor) or tensor.dtype).eps
         self.eps = max(self.eps, eps)
         offsets = torch.rand(tensor.shape, generator=self._generator, device="cpu").to(tensor.device) - 0.5
-        return (tensor + tensor * (eps * offsets)).to(tensor.dtype)
+        size = torch.finfo(torch.float8_e4m3fn).eps if self._is_scaled else eps
+        return (tensor + tensor * (size * offsets)).to(tensor.dtype)
 
     def hook(self, module: Module, inputs: Any, outputs: Any) -> Any:
         self.called.add(module)

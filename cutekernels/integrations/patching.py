@@ -7,8 +7,10 @@ from typing import Any
 from torch.nn import Module
 
 from cutekernels.core.checks import check_choice, check_flag, check_integer
+from cutekernels.core.precision import PRECISIONS
 from cutekernels.dispatch.choice import current
 from cutekernels.dispatch.signal import FallbackError
+from cutekernels.engines.blas.scaled import must_dequantise
 from cutekernels.integrations import causal_lm, trainers
 from cutekernels.integrations.classes import apply_change, set_name, undo_change
 from cutekernels.integrations.report import PatchReport
@@ -32,6 +34,7 @@ def patch(
     projections: bool | None = None,
     lora: bool | None = None,
     experts: bool | None = None,
+    precision: str | None = None,
 ) -> PatchReport:
     """Make this one model run its norms, MLPs, experts, RoPE, projections and loss on cutekernels.
 
@@ -44,6 +47,7 @@ def patch(
         chunk_size, skip_ignored: Those of `fused_linear_cross_entropy`.
         projections, lora, experts: None patches them where that applies. With True, a skip is an error under
             `strict`. `projections` is for attention's q, k and v. Under `rope=False`, its None is False.
+        precision: "fp8" or "mxfp8", for the projections of attention and of dense MLPs.
     """
     models = _models_in(model)
     flags = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss}
@@ -55,6 +59,11 @@ def patch(
     }
     demanded = {part for part, wanted in optional.items() if wanted is not None and check_flag(part, wanted)}
     parts |= demanded | {part for part, wanted in optional.items() if wanted is None}
+    check_choice("precision", precision, (None, *PRECISIONS))
+    if precision:
+        parts |= {"precision", precision}
+        for device in {each.device for one in models.values() for each in one.parameters()}:
+            must_dequantise(precision, current.request, device)  # It raises if the card lacks it.
     check_choice("logits", logits, ("lazy", "always", "never"))
     options = {
         "logits": logits,

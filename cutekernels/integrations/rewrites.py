@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
+from cutekernels.core.precision import PRECISIONS
 from cutekernels.integrations import drafts, linears, rotations
 from cutekernels.integrations.children import Children, Omission, children_of
 from cutekernels.integrations.classes import Change, Promise, UnsafeError, while_patched
@@ -130,6 +131,7 @@ _RULES = {
     "attention": _Rule("rope", _rotations),
     "layer": _Rule("norm", _residual_norms),
     "projections": _Rule("projections", linears.attention_inputs),
+    **dict.fromkeys(PRECISIONS, _Rule("precision", linears.other_scaled)),
     "lora": _Rule("lora", linears.other_adapters),
 }
 
@@ -147,7 +149,7 @@ class Rewrite(Change):
         rules = set(name.split("+"))
         if "gated_mlp" in name:
             rules.add("mlp")  # For a layer that was quantised since.
-        change, _ = _rewrite(stock.forward, frozenset(rules), children_of(module, style_of, "lora" in rules))
+        change, _ = _rewrite(stock.forward, frozenset(rules), children_of(module, style_of, rules))
         if change is None:
             raise UnsafeError("no rule fits")
         return change
@@ -170,8 +172,10 @@ def find_rewrite(
 
     Raises UnsafeError if the forward pass cannot be rewritten at all.
     """
-    rules = frozenset(name for name, rule in _RULES.items() if rule.part in parts)
-    return _rewrite(stock.forward, rules, children_of(module, norm_style, "lora" in parts))
+    rules = frozenset(
+        name for name, rule in _RULES.items() if (name if name in PRECISIONS else rule.part) in parts
+    )
+    return _rewrite(stock.forward, rules, children_of(module, norm_style, parts))
 
 
 @remembered

@@ -111,7 +111,7 @@ class Survey:
         if change is not None:
             self.changes[module] = change
         for part, child, reason in omissions:
-            if reason != adapters.UNASKED:
+            if reason != adapters.UNASKED or part == "precision":
                 self._skip(part, module.get_submodule(child), reason)
 
     def _account_for_adapters(self, module: Module) -> None:

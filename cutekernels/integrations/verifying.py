@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cutekernels.core.precision import UNFIT
 from cutekernels.dispatch.counts import summary
 from cutekernels.dispatch.records import Fallback, Trace, trace
 from cutekernels.dispatch.tables import Footnotes, Tabular
@@ -57,6 +58,7 @@ class Verification(Tabular):
     fallbacks: Mapping[str, tuple[Fallback, ...]]  # By module.
     calls: Trace  # Of the patched pass.
     is_patched: bool
+    precision: str | None = None  # Of any 8-bit products, for which the bounds were widened.
 
     columns = ("", "difference", "bound", "outcome")
 
@@ -81,7 +83,7 @@ class Verification(Tabular):
             f"{'Passed' if self.passed else 'FAILED'}: the loss {loss}. "
             f"{tally(self.gradients)} gradients and {tally(self.activations)} activations agree, "
             f"and {len(self.missing) or 'none'} of the promised ops failed to run."
-        )
+        ) + (f" The bounds are the wider ones for {self.precision}." if self.precision else "")
 
     def _rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
         wrong = [each for each in self.activations if not each.agrees]
@@ -119,13 +121,14 @@ def verify(
     changes = {name: change_of(module) for name, module in modules.items()}
     held = {name or "model": modules[name] for name in changes if _may_hold(name, changes)}
     runner = Runner(model, batch, loss or (lambda outputs: getattr(outputs, "loss", None)), held)
-    dithers = [Dither(seed) for seed in range(_DITHERED_PASSES)]
     with state_kept(model), torch.compiler.set_stance("force_eager"):  # Compiled graphs name no module.
         for name, module in modules.items():
             set_name(module, name)
         lost_before = summary().lost
         with lazy_in_any_mode(model), trace() as calls:
             found = runner.run()
+        precision = next((call.precision for call in calls if call.precision), None)
+        dithers = [Dither(seed, is_scaled=bool(precision)) for seed in range(_DITHERED_PASSES)]
         lost = {
             each[:2]: each.reason for each, count in summary().lost.items() if count != lost_before.get(each)
         }
@@ -145,6 +148,7 @@ def verify(
         fallbacks=_fallbacks(calls),
         calls=calls,
         is_patched=any(change and change.promises for change in changes.values()),
+        precision=precision,
     )
 
 
@@ -244,7 +248,7 @@ def _missing(
                 absorbed = [("fused_add_rms_norm", parent), ("qk_norm", parent)] if op == "rms_norm" else []
                 places = [(op, name), *absorbed]
             reason = next((lost[place] for place in places if place in lost and place[0] == op), None)
-            if reason not in adapters.BY_CHOICE and (reason or (always and ran.isdisjoint(places))):
+            if reason not in (*adapters.BY_CHOICE, UNFIT) and (reason or (always and ran.isdisjoint(places))):
                 yield Missing(
                     name, op, reason or "the module's patched forward was not reached, or went round it"
                 )

@@ -158,6 +158,8 @@ class Case:
         dtype = autocast_dtype_on("cuda") or autocast_dtype_on("cpu") or dtype
         if self.op.name == "moe_mlp":  # It pads any size.
             return EPILOGUE if arch == "sm_90" and dtype in _HALVES else LIBRARY
+        if self.options.get("precision"):
+            return LIBRARY
         if arch != "sm_90" or dtype not in _HALVES or not self.hidden or self.hidden % 8:
             return LIBRARY
         if self.op.name == "gated_mlp":

@@ -1,6 +1,7 @@
 """The projections and the experts in plain PyTorch. See `oracles` for how they are used.
 
-The formula rounds each product and each sum to the input's dtype, in both passes.
+The formula rounds each product and each sum to the input's dtype, in both passes. With a precision it also
+quantises the main products' factors.
 """
 
 from collections.abc import Mapping
@@ -10,7 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cutekernels.core.precision import fits
+from cutekernels.core.tensors import flat
 from cutekernels.testing.oracles import Dtypes, Output, rounded
+from cutekernels.testing.scaled_oracle import ScaledProjection
 
 SCALES = {"": 0.7, "2": -1.5}  # Of a projection's adapters, by the ending of their tensors' names.
 
@@ -29,7 +33,18 @@ def _projected(dtype: torch.dtype, x: Tensor, tensors: Mapping[str, Any], prefix
     def product(*factors: Any) -> Tensor:
         return _stored(F.linear(*(_stored(each, dtype) for each in factors)), dtype)
 
-    y = product(x, tensors[f"{prefix}weight"], tensors.get(f"{prefix}bias"))
+    weight, bias, precision = (
+        tensors[f"{prefix}weight"],
+        tensors.get(f"{prefix}bias"),
+        tensors.get("precision"),
+    )
+    if precision and fits(weight) and x.dtype != torch.float64:
+        y = ScaledProjection.apply(flat(_stored(x, dtype)), weight, precision).view(
+            *x.shape[:-1], len(weight)
+        )
+        y = _stored(y if bias is None else y + bias, dtype)
+    else:
+        y = product(x, weight, bias)
     for ending, scale in SCALES.items():
         if (a := tensors.get(f"{prefix}a{ending}")) is not None:
             y = _stored(

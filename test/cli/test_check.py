@@ -6,7 +6,7 @@ import pytest
 
 from cutekernels._source import SOURCE_HASH
 from cutekernels.cli import workers
-from cutekernels.testing.table import CASES
+from cutekernels.testing.table import ALL_CASES
 
 ONE_CELL = "check --op fused_add_rms_norm --shape 33x1024 --check-grad"
 
@@ -54,7 +54,7 @@ def test_a_wrong_kernel_or_a_forced_fallback_exits_1(command, card, plant, backe
 
 def test_it_shares_the_suites_cells_and_their_declared_fallbacks(command, card):
     report = command("check --op rope --dtype bf16 --workers 1 --json")
-    assert {cell["case"] for cell in report["cells"]} < set(map(str, CASES))
+    assert {cell["case"] for cell in report["cells"]} < set(map(str, ALL_CASES))
     assert (report["counts"]["fallback"], report["counts"]["failed"]) == (1, 0)
 
 

@@ -13,6 +13,7 @@ from cutekernels import ops
 from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
+from cutekernels.engines.cute.cast.plan import CastPlan
 from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.gemm.kernel import GemmKernel
 from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping
@@ -23,7 +24,6 @@ from cutekernels.testing.builds import launches, representatives
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.machine_code import machine_codes, tool
 from cutekernels.testing.table import (
-    CASES,
     FUSED_ADD_RMS_NORM,
     GROUP_NORM,
     LAYER_NORM,
@@ -34,6 +34,7 @@ from cutekernels.testing.table import (
     RMS_NORM,
     ROPE,
     SOFTMAX,
+    cases_on,
 )
 from cutekernels.testing.table.experts import GPT_OSS, NO_BIASES, TRANSPOSED
 from cutekernels.testing.table.loss_ops import (
@@ -140,7 +141,7 @@ def classes(name):
     """A launch of each class of plan. sm_103 has the plans of sm_100, as ops/test_plan.py asserts."""
     if name == "sm_103":
         return classes("sm_100")
-    return [launch for _, new in representatives(CASES, name) for launch in new]
+    return [launch for _, new in representatives(cases_on(Arch.parse(name)), name) for launch in new]
 
 
 def check_any_build(plans, code, arch):
@@ -221,8 +222,22 @@ def check_element_build(plans, code, arch):
     assert not any(each.startswith(("ATOM", "RED")) for each in opcodes)  # Their order would vary.
 
 
+def check_cast_build(plans, code, arch):
+    [plan], [function] = plans, code.functions
+    opcodes = " ".join(each.opcode for each in function.instructions)
+    assert function.registers * plan.tile.threads <= 2**16
+    assert re.search(r"\bLDG\S*\.128\b", opcodes)
+    assert not re.search(r"\b(BAR|LDS|STS)\b", opcodes)
+    assert ("E4M3" in opcodes) == (plan.key.kernel == "casting.cast")
+
+
 # A new kind of plan fails without an entry.
-CHECKS = {RowPlan: check_row_build, GemmPlan: check_gemm_build, ElementPlan: check_element_build}
+CHECKS = {
+    RowPlan: check_row_build,
+    GemmPlan: check_gemm_build,
+    ElementPlan: check_element_build,
+    CastPlan: check_cast_build,
+}
 
 
 @pytest.mark.parametrize(

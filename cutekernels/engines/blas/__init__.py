@@ -49,10 +49,10 @@ def as_factor(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def product_task(op: str, phase: str, form: str | None, module: str, third: str) -> Task:
-    """For the PRODUCT of `module`. Its record shows the two factors alone, and not its `third` operand."""
+def product_task(op: str, phase: str, form: str | None, module: str, *others: str) -> Task:
+    """For the PRODUCT of `module`. Its record shows the two factors alone, and not its `others`."""
     paths = dict.fromkeys((CUBLAS, TORCH), f"{module}:PRODUCT")
-    return Task(op, phase, ("a", "b"), (third, "out"), paths, form)
+    return Task(op, phase, ("a", "b"), (*others, "out"), paths, form)
 
 
 class _Implementation:
@@ -75,7 +75,7 @@ def multiplier(signature: Signature, adds: bool = False, scale: float = 1.0) -> 
     is_direct = signature.device.type == "cuda" and (
         out == factors or (out == torch.float32 and _has_fp32_output(signature, factors))
     )
-    return functools.partial(_direct if is_direct else _widened, adds, scale)
+    return functools.partial(_direct if is_direct else multiply_widened, adds, scale)
 
 
 def _has_fp32_output(signature: Signature, factors: torch.dtype) -> bool:
@@ -101,7 +101,9 @@ def _direct(adds: bool, scale: float, a: Tensor, b: Tensor, bias: Tensor | None,
         out.copy_(torch.addmm(bias, a, b, alpha=scale))
 
 
-def _widened(adds: bool, scale: float, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def multiply_widened(
+    adds: bool, scale: float, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
     wide, addend = working_dtype(a, out), out if adds else bias
     result = torch.mm(a.to(wide), b.to(wide), out=out.new_empty(out.shape, dtype=wide))
     if scale != 1:

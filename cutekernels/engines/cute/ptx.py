@@ -189,10 +189,15 @@ def function(opcode: str, *values: Value) -> Value:
     return asm(f"{opcode}.f32 {operands};", *values, outputs=[Float32], pure=True)[0]
 
 
-def butterfly(merge: Callable[[Value, Value], Value], values: Sequence[Value], lanes: int) -> Sequence[Value]:
-    """Each Float32, merged over every aligned group of this many lanes. They all get the same bits."""
+def butterfly(
+    merge: Callable[[Value, Value], Value], values: Sequence[Value], lanes: int, step: int = 1
+) -> Sequence[Value]:
+    """Each Float32, merged over every aligned group of this many lanes, which lie `step` apart.
+
+    They all get the same bits.
+    """
     for bit in range(lanes.bit_length() - 1):
-        values = [merge(each, Float32(cute.arch.shuffle_sync_bfly(each, 1 << bit))) for each in values]
+        values = [merge(each, Float32(cute.arch.shuffle_sync_bfly(each, step << bit))) for each in values]
     return values
 
 
@@ -227,3 +232,12 @@ def pack(values: Sequence[Value], dtype: torch.dtype) -> Words:
         return [value.bitcast(Uint32) for value in values]
     text = f"cvt.rn.{_HALVES[dtype]}x2.f32 $0, $2, $1;"
     return [asm(text, *values[i : i + 2], outputs=[Uint32], pure=True)[0] for i in range(0, len(values), 2)]
+
+
+def pack_e4m3(values: Sequence[Value]) -> Words:
+    """Float32s, rounded to the nearest even. One that is too large gives the largest value."""
+    text = (
+        "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; "
+        "mov.b32 $0, {a, b}; }"
+    )
+    return [asm(text, *values[i : i + 4], outputs=[Uint32], pure=True)[0] for i in range(0, len(values), 4)]

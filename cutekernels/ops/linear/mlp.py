@@ -15,6 +15,7 @@ from cutekernels.core.variadic import Ending
 from cutekernels.dispatch.records import EPILOGUE, Reason
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.ops import glu
+from cutekernels.ops.casting import Source
 from cutekernels.ops.glu.gate import Gate
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GluOptions
 from cutekernels.ops.linear.arguments import (
@@ -28,7 +29,8 @@ from cutekernels.ops.linear.arguments import (
 )
 from cutekernels.ops.linear.op import Projecting, parts_of_backward
 from cutekernels.ops.linear.operands import ACTIVATE, DIFFERENTIATE
-from cutekernels.ops.linear.products import Products, allocate_kept, as_matrix, factor
+from cutekernels.ops.linear.products import Products, as_matrix, factor
+from cutekernels.ops.linear.scaled import allocate_kept, products_for
 
 
 def gated_mlp(
@@ -41,6 +43,7 @@ def gated_mlp(
     activation: str | Gate = "silu",
     gate_up_adapter: Adapters | Sequence[Adapters] = None,
     down_adapter: Adapters = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`down(activation(gate(input)) * up(input))`, where each projection is a `linear`.
 
@@ -48,6 +51,7 @@ def gated_mlp(
         gate_up_weight: One tensor with the gate's rows first, or a pair. Then its bias and its adapter are
             pairs too.
         activation: "silu", "gelu_tanh" or a Gate.
+        precision: As for `linear`.
     """
     gate_up: list[Any] = [(gate_up_weight, gate_up_bias, gate_up_adapter)]
     if isinstance(gate_up_weight, (tuple, list)):
@@ -58,7 +62,8 @@ def gated_mlp(
         biases = check_each("gate_up_bias", gate_up_bias, 2, "gate_up_weight")
         adapters = check_each("gate_up_adapter", gate_up_adapter, 2, "gate_up_weight")
         gate_up = list(zip(gate_up_weight, biases, adapters, strict=True))
-    return GATED_MLP.run(input, [*gate_up, (down_weight, down_bias, down_adapter)], activation)[0]
+    projections = [*gate_up, (down_weight, down_bias, down_adapter)]
+    return GATED_MLP.run(input, projections, activation, precision=precision)[0]
 
 
 class _GatedMlp(Projecting):
@@ -91,8 +96,8 @@ class _GatedMlp(Projecting):
         pre = (x.new_empty((math.prod(x.shape[:-1]), each.width)) for each in gate_up)
         return (
             x.new_empty((*x.shape[:-1], down.width)),
-            *allocate_kept(x, gate_up),
-            *allocate_kept(x, [down]),
+            *allocate_kept(x, gate_up, *options.scaling),
+            *allocate_kept(x, [down], options.precision, False),
             *pre,
         )
 
@@ -101,15 +106,16 @@ class _GatedMlp(Projecting):
         x, inner = as_matrix(run, tensors[0]), projections[-1].weight.shape[1]
         shapes = {"x": (2, x.shape[1]), "gate_weight": (inner, x.shape[1]), "gate": (2, inner)}
         run = run.in_form(_offer(run, ACTIVATE, options, x.dtype, **shapes))
-        gate_up, down, pre = _parts(run, projections, x.dtype, iter(kept))
-        (gate, up), activation = _halves(pre), temporary((len(x), inner), x.dtype)
+        gate_up, down, pre = _parts(run, options, projections, x.dtype, iter(kept))
+        gate, up = _halves(pre)
+        activation = _room_for_activation(down, gate, up, options)
         gate_up.reduce(x)
         if run.form == EPILOGUE:
             factors = _gate_up_factors(gate_up, is_joined=len(pre) == 1)
             _activate(run, ACTIVATE, options, x=x, **factors, gate=gate, up=up, y=activation)
         else:
             gate_up.project("gate_up", x, pre)
-            _activate(run, FORWARD, options, a=gate, b=up, y=activation)
+            _fill_activation(run, options, gate, up, activation)
         down.reduce(activation)
         return lambda: down.project("down", activation, (as_matrix(run, y),))
 
@@ -120,33 +126,49 @@ class _GatedMlp(Projecting):
         goes_on = gradients[0] is not None or any(each.tensors for each in dgate_up)
         if goes_on:
             run = run.in_form(_backward_offer(run, options, projections[-1], dtype))
-        gate_up, down, (*pre, dy) = _parts(run, projections, dtype, handed)
+        gate_up, down, (*pre, dy) = _parts(run, options, projections, dtype, handed)
         gate, up = _halves([factor(run, each, dtype) for each in pre])
-        dgate, dup = _halves(dpre := tuple(temporary(each.shape, dtype) for each in pre))
-        activation = temporary(gate.shape, dtype) if ddown.readers else None
-        down.receive((as_matrix(run, dy),))
+        dpre: Any = tuple(temporary(each.shape, dtype) for each in pre)
+        activation = _room_for_activation(down, gate, up, options) if ddown.readers else None
+        (dgate, dup), y = _halves(dpre), activation if isinstance(activation, Tensor) else None
+        down.receive((as_matrix(run, dy),), [ddown], goes_on)
         if run.form == EPILOGUE:
-            results = {"dgate": dgate, "dup": dup, "y": activation}
+            results = {"dgate": dgate, "dup": dup, "y": y}
             _activate(run, DIFFERENTIATE, options, **down.gradient_factors(), gate=gate, up=up, **results)
         elif goes_on:
-            down.input_gradient(dactivation := temporary(gate.shape, dtype))
-            _activate(run, BACKWARD, options, a=gate, b=up, dy=dactivation, da=dgate, db=dup, y=activation)
-        elif activation is not None:
-            _activate(run, FORWARD, options, a=gate, b=up, y=activation)
-        down.parameter_gradients(activation, [ddown])
+            down.input_gradient(dy := temporary(gate.shape, dtype))
+            if gate_up.takes_sources and down.takes_sources and all(each.bias is None for each in dgate_up):
+                dpre = Source(gate, up, dy, options.activation)
+            else:
+                _activate(run, BACKWARD, options, a=gate, b=up, dy=dy, da=dgate, db=dup, y=y)
+        else:
+            _fill_activation(run, options, gate, up, activation)
+        down.parameter_gradients(activation)
         if goes_on:
-            gate_up.receive(dpre)
+            gate_up.receive(dpre, dgate_up, gradients[0] is not None)
             if gradients[0] is not None:
                 gate_up.input_gradient(as_matrix(run, gradients[0]))
-            gate_up.parameter_gradients(as_matrix(run, inputs[0]), dgate_up)
+            gate_up.parameter_gradients(as_matrix(run, inputs[0]))
 
 
 def _parts(
-    run: Pass, projections: list[Projection], dtype: torch.dtype, kept: Iterator[Tensor]
+    run: Pass, structure: Structure, projections: list[Projection], dtype: torch.dtype, kept: Iterator[Tensor]
 ) -> tuple[Products, Products, Tensors]:
     """Gate and up, down, and the rest of `kept`."""
-    gate_up, down = (Products(run, each, dtype, kept) for each in (projections[:-1], projections[-1:]))
-    return gate_up, down, tuple(kept)
+    gate_up = products_for(run, projections[:-1], dtype, kept, *structure.scaling)
+    return gate_up, products_for(run, projections[-1:], dtype, kept, structure.precision, False), tuple(kept)
+
+
+def _room_for_activation(down: Products, gate: Tensor, up: Tensor, structure: Structure) -> Any:
+    """It needs none where the casts can form it as they read gate and up."""
+    if down.takes_sources:
+        return Source(gate, up, activation=structure.activation)
+    return temporary(gate.shape, gate.dtype)
+
+
+def _fill_activation(run: Pass, structure: Structure, gate: Tensor, up: Tensor, room: Any) -> None:
+    if isinstance(room, Tensor):
+        _activate(run, FORWARD, structure, a=gate, b=up, y=room)
 
 
 def _halves(pre: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -178,6 +200,8 @@ def _backward_offer(run: Pass, structure: Structure, down: Projection, dtype: to
 def _offer(run: Pass, operands: Operands, structure: Structure, dtype: torch.dtype, **like: Any) -> Any:
     """For these tensors or shapes. They have two rows, since the form must not depend on the batch."""
     assert run.script is not None
+    if structure.precision:
+        return None
     tensors = {name: t if isinstance(t, Tensor) else temporary(t, dtype) for name, t in like.items()}
     return run.task(structure.activation.task).offer(
         *_kernel(operands, structure), run.script.device, **tensors

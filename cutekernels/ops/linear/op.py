@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.core.checks import AUTOCAST_FLOATS, check_number, check_rows
+from cutekernels.core.checks import AUTOCAST_FLOATS, check_choice, check_number, check_rows, check_tensor
 from cutekernels.core.definition import Cut
+from cutekernels.core.precision import PRECISIONS, fits
 from cutekernels.core.sharded import on_shards
 from cutekernels.core.tensors import Tensors, as_autocast, empty_gradients, realised
 from cutekernels.core.variadic import VariadicOp
@@ -24,6 +25,8 @@ class Settings(NamedTuple):
     autocasts: bool
     activation: Any
     has_weights: bool
+    precision: Any
+    trains: bool  # With a precision, whether gradients are enabled.
 
 
 class Projecting(VariadicOp):
@@ -45,7 +48,12 @@ class Projecting(VariadicOp):
         """Those that project the op's own input."""
 
     def run(
-        self, x: Any, projections: Sequence[Sequence[Any]], activation: Any = "silu", has_weights: bool = True
+        self,
+        x: Any,
+        projections: Sequence[Sequence[Any]],
+        activation: Any = "silu",
+        has_weights: bool = True,
+        precision: Any = None,
     ) -> Tensors:
         """The results come first. Each projection is a weight, a bias and adapters, as the caller gave them.
 
@@ -64,7 +72,14 @@ class Projecting(VariadicOp):
                 scales.append(each.scale)
                 dropouts.append(each.dropout)
             counts.append(len(active))
-        settings = Settings(tuple(counts), tuple(scales), tuple(dropouts), autocasts, activation, has_weights)
+        choices = (
+            autocasts,
+            activation,
+            has_weights,
+            precision,
+            precision is not None and torch.is_grad_enabled(),
+        )
+        settings = Settings(tuple(counts), tuple(scales), tuple(dropouts), *choices)
         if dropouts and any(dropout != 0 for dropout in dropouts):
             _draw_masks(inputs, self.check(tuple(inputs), settings), dropouts)
         return self(tuple(inputs), settings)
@@ -85,7 +100,16 @@ class Projecting(VariadicOp):
             scale = check_number(f"{name}.scale", branch.scale)
             kept = 1 - check_number(f"{name}.dropout", dropout, 0, 1)
             scales.append(scale / kept if kept else 0.0)
-        return Structure(settings.counts, tuple(scales), structure.activation)
+        structure = Structure(settings.counts, tuple(scales), structure.activation)
+        return structure if settings.precision is None else self._scaled(structure, inputs, settings)
+
+    def _scaled(self, structure: Structure, inputs: Tensors, settings: Settings) -> Structure:
+        check_choice("precision", settings.precision, (None, *PRECISIONS))
+        check_tensor("input", inputs[0], AUTOCAST_FLOATS)
+        first = self.first(projections_in(inputs, structure))
+        trained = [t is each.weight and fits(t) for each in first for t in each.readers if t.requires_grad]
+        keeps_input = settings.trains and bool(trained) and all(trained)
+        return Structure(*structure[:3], settings.precision, keeps_input)
 
     def names_of(self, options: Structure) -> list[str]:
         names = ["input"]
@@ -100,7 +124,8 @@ class Projecting(VariadicOp):
     def save(self, inputs: Tensors, outputs: Tensors, options: Structure) -> Tensors:
         """Where no gradient needs `x`, a tensor with its rows and no columns takes its place."""
         x = inputs[0]
-        if not any(inputs[at] is not None and inputs[at].requires_grad for at in _readers(self, options)):
+        readers = () if options.keeps_input else _readers(self, options)
+        if not any(inputs[at] is not None and inputs[at].requires_grad for at in readers):
             x = x.new_empty((*x.shape[:-1], 0))
         return x, *inputs[1:], *outputs[self.count_results(options) :]
 

@@ -62,6 +62,8 @@ def as_matrix(run: Pass, tensor: Tensor) -> Tensor:
 class Products:
     """For one pass's script. All its tensors have one leading dimension."""
 
+    takes_sources = False  # Only scaled products do.
+
     def __init__(
         self, run: Pass, projections: Sequence[Projection], dtype: torch.dtype, kept: Iterator[Tensor]
     ) -> None:
@@ -81,7 +83,7 @@ class Products:
             ranks = slice(start, start := start + branch.a.shape[0])
             self._adapters.append(_Adapter(owner, branch, memory.view(branch.b.shape), ranks))
 
-    def reduce(self, x: Tensor) -> None:
+    def reduce(self, x: Any) -> None:
         """Fill what `allocate_kept` gave."""
         if adapters := self._adapters:
             targets = [t for each in adapters for t in (self._stack[each.ranks], each.b)]
@@ -93,7 +95,7 @@ class Products:
             for each in (each for each in adapters if each.given.scale != common):
                 self._run.do(methodcaller("mul_", each.given.scale), self._low[:, each.ranks])
 
-    def project(self, name: str, x: Tensor, outputs: Tensors) -> None:
+    def project(self, name: str, x: Any, outputs: Tensors) -> None:
         """After `reduce`. The main products are recorded under `name`."""
         for index, ((weight, bias, _), output) in enumerate(zip(self._projections, outputs, strict=True)):
             terms = [_Term(self._thin, self._low[:, each.ranks], each.b.t()) for each in self._owned(index)]
@@ -101,7 +103,7 @@ class Products:
                 # cuBLAS adds a bias in another way than a sum, and a new adapter must change no bit.
                 place = len(terms) if bias is None else 0
                 terms.insert(place, _Term(self._run.task(name), x, self._factor(weight).t()))
-            self._add_up(terms, output, None if bias is None else self._factor(bias))
+            self._add_up(terms, output, self._is_filled(index), None if bias is None else self._factor(bias))
 
     def factors(self, index: int) -> tuple[Any, ...]:
         """For a GEMM of ours, after `reduce`: a projection's weight and bias, and its adapters' one term."""
@@ -118,11 +120,11 @@ class Products:
         stack = None if dlow is None else self._factor(self._stack).t()
         return {"doutput": doutput, "weight": self._factor(weight).t(), "dlow": dlow, "stack": stack}
 
-    def receive(self, doutputs: Tensors) -> None:
-        """The outputs' gradients, with None for an unused output."""
-        self._doutputs = doutputs
+    def receive(self, doutputs: Any, wanted: Sequence[Projection], has_input_gradient: bool) -> None:
+        """The outputs' gradients, with None for an unused output; and the gradients that are to be filled."""
+        self._doutputs, self._wanted = doutputs, wanted
 
-    def input_gradient(self, dx: Tensor) -> None:
+    def input_gradient(self, dx: Tensor, is_filled: bool = False) -> None:
         reads, run = list(self._reads(self._dlow)) if self._adapters else [], self._run.task("input_grad")
         thin = [_Term(self._thin, dlow, stack) for stack, dlow, mask in reads if mask is None]
         main = [
@@ -130,21 +132,21 @@ class Products:
             for (weight, _, _), doutput in zip(self._projections, self._doutputs, strict=True)
             if weight is not None and doutput is not None
         ]
-        self._add_up(thin + main, dx)
+        self._add_up(thin + main, dx, is_filled)
         for stack, dlow, mask in reads:
             if mask is not None:
                 multiply(self._thin, dlow, stack, term := temporary(dx.shape, dx.dtype))
                 run.do(Tensor.addcmul_, dx, term, mask.view(dx.shape))
 
-    def parameter_gradients(self, x: Any, wanted: Sequence[Projection]) -> None:
+    def parameter_gradients(self, x: Any) -> None:
         """`x` is read only if one of its readers wants a gradient."""
-        for (dweight, dbias, _), doutput in zip(wanted, self._doutputs, strict=True):
+        for (dweight, dbias, _), doutput in zip(self._wanted, self._doutputs, strict=True):
             if dweight is not None:
                 multiply(self._run.task("weight_grad"), doutput.t(), x, dweight)
             if dbias is not None:
                 self._run.do(_sum_rows, doutput, dbias)
         if self._adapters:
-            self._adapter_gradients(x, [branch for each in wanted for branch in each.branches])
+            self._adapter_gradients(x, [branch for each in self._wanted for branch in each.branches])
 
     def _adapter_gradients(self, x: Tensor, wanted: Sequence[Branch]) -> None:
         run, das = self._run.task("adapter_grad"), [each.a for each in wanted]
@@ -198,10 +200,16 @@ class Products:
         self._run.do(_copy, *joined.split(widths, 1), *matrices)
         return joined
 
-    def _add_up(self, terms: Sequence[_Term], total: Tensor, bias: Tensor | None = None) -> None:
+    def _is_filled(self, index: int) -> bool:
+        """Whether a projection's output already holds its main product."""
+        return False
+
+    def _add_up(
+        self, terms: Sequence[_Term], total: Tensor, is_filled: bool, bias: Tensor | None = None
+    ) -> None:
         for index, (run, left, right) in enumerate(terms):
-            multiply(run, left, right, total, bias=None if index else bias, adds=index > 0)
-        if not terms:
+            multiply(run, left, right, total, bias=None if index else bias, adds=is_filled or index > 0)
+        if not (terms or is_filled):
             self._run.do(Tensor.zero_, total)
 
     def _dropped(self, x: Tensor, mask: Tensor | None) -> Tensor:

@@ -20,12 +20,23 @@ from cutekernels.ops.linear.arguments import (
     projections_in,
 )
 from cutekernels.ops.linear.op import Projecting, cut, parts_of_backward
-from cutekernels.ops.linear.products import Products, allocate_kept, as_matrix
+from cutekernels.ops.linear.products import as_matrix
+from cutekernels.ops.linear.scaled import allocate_kept, products_for
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, adapter: Adapters = None) -> Tensor:
-    """`torch.nn.functional.linear`, plus the term of an `Adapter`, or of each in a list."""
-    return LINEAR.run(input, [(weight, bias, adapter)])[0]
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    adapter: Adapters = None,
+    precision: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.linear`, plus the term of an `Adapter`, or of each in a list.
+
+    With a `precision` of "fp8" or "mxfp8", all three products with the weight have 8-bit factors.
+    """
+    return LINEAR.run(input, [(weight, bias, adapter)], precision=precision)[0]
 
 
 def linears(
@@ -34,6 +45,7 @@ def linears(
     biases: Sequence[Tensor | None] | None = None,
     *,
     adapters: Sequence[Adapters] | None = None,
+    precision: str | None = None,
 ) -> tuple[Tensor, ...]:
     """`linear` for each of several weights. The input's one gradient needs no separate additions."""
     if not isinstance(weights, (tuple, list)):
@@ -44,7 +56,7 @@ def linears(
         check_each("biases", biases, count, "weights"),
         check_each("adapters", adapters, count, "weights"),
     )
-    return LINEARS.run(input, list(zip(weights, *others, strict=True)))[:count]
+    return LINEARS.run(input, list(zip(weights, *others, strict=True)), precision=precision)[:count]
 
 
 class _Linears(Projecting):
@@ -69,22 +81,25 @@ class _Linears(Projecting):
     def allocate(self, inputs: Tensors, options: Structure) -> Tensors:
         x, projections = inputs[0], projections_in(inputs, options)
         results = (x.new_empty((*x.shape[:-1], each.width)) for each in projections)
-        return *results, *allocate_kept(x, projections)
+        return *results, *allocate_kept(x, projections, *options.scaling)
 
     def forward(self, run: Pass, options: Structure, tensors: Tensors) -> Ending:
         x, outputs = as_matrix(run, tensors[0]), iter(tensors[count_inputs(options) :])
         results = tuple(as_matrix(run, next(outputs)) for _ in options.counts)
-        products = Products(run, projections_in(tensors, options), x.dtype, outputs)
+        products = products_for(run, projections_in(tensors, options), x.dtype, outputs, *options.scaling)
         products.reduce(x)
         return lambda: products.project("output", x, results)
 
     def backward(self, run: Pass, options: Any, tensors: Tensors) -> None:
         inputs, handed, gradients = parts_of_backward(tensors, options)
-        products = Products(run, projections_in(inputs, options), inputs[0].dtype, handed)
-        products.receive(tuple(None if each is None else as_matrix(run, each) for each in handed))
+        products = products_for(
+            run, projections_in(inputs, options), inputs[0].dtype, handed, *options.scaling
+        )
+        doutputs = tuple(None if each is None else as_matrix(run, each) for each in handed)
+        products.receive(doutputs, projections_in(gradients, options), gradients[0] is not None)
         if gradients[0] is not None:
             products.input_gradient(as_matrix(run, gradients[0]))
-        products.parameter_gradients(as_matrix(run, inputs[0]), projections_in(gradients, options))
+        products.parameter_gradients(as_matrix(run, inputs[0]))
 
 
 LINEAR = _Linears("linear")

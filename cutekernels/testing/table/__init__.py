@@ -1,7 +1,18 @@
 """The table of ops and cases. An op that is listed here inherits every suite."""
 
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.blas.scaled import precisions_of
 from cutekernels.testing.cases import Case, OpSpec
-from cutekernels.testing.table import activations, epilogues, experts, heads, losses, norms, projections
+from cutekernels.testing.table import (
+    activations,
+    epilogues,
+    experts,
+    heads,
+    losses,
+    norms,
+    projections,
+    scaled,
+)
 from cutekernels.testing.table.activations import GEGLU, LOG_SOFTMAX, SOFTMAX, SWIGLU
 from cutekernels.testing.table.experts import MOE_MLP
 from cutekernels.testing.table.heads import QK_NORM, ROPE
@@ -25,7 +36,13 @@ OPS = (*LAYER_OPS, *LOSSES, *PROJECTIONS, MOE_MLP)
 KERNEL_OPS = tuple(op for op in OPS if op.has_kernels)
 _FAMILIES = norms, heads, activations, losses, projections, epilogues, experts
 CASES = tuple({str(case): case for family in _FAMILIES for case in family.cases()}.values())
+ALL_CASES = (*CASES, *scaled.cases())
 
 
 def cases_of(*ops: OpSpec) -> list[Case]:
     return [case for case in CASES if case.op.name in [op.name for op in ops]]
+
+
+def cases_on(arch: Arch) -> list[Case]:
+    """Those whose precision the architecture has."""
+    return [case for case in ALL_CASES if case.options.get("precision") in precisions_of(arch)]

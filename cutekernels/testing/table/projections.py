@@ -35,6 +35,10 @@ BAD_ACTIVATIONS = (
         "activation", ValueError, lambda good: ck.Gate("silu", up_offset=math.nan), "activation.up_offset"
     ),
 )
+_BAD_PRECISIONS = (
+    BadCall("precision", ValueError, lambda good: "fp4"),
+    BadCall("precision", ValueError, lambda good: ["fp8"]),
+)
 
 
 def _gathered(tensors: Mapping[str, Any], *prefixes: str) -> Iterator[Any]:
@@ -54,23 +58,31 @@ def _gathered(tensors: Mapping[str, Any], *prefixes: str) -> Iterator[Any]:
     return iter(each[0]) if len(each) == 1 else zip(*each, strict=True)
 
 
-def linear(input: Tensor, **tensors: Any) -> Tensor:
+def linear(input: Tensor, precision: Any = None, **tensors: Any) -> Tensor:
     weight, bias, adapter = _gathered(tensors, "")
-    return ck.linear(input, weight, bias, adapter=adapter)
+    return ck.linear(input, weight, bias, adapter=adapter, precision=precision)
 
 
-def linears(input: Tensor, **tensors: Any) -> tuple[Tensor, ...]:
+def linears(input: Tensor, precision: Any = None, **tensors: Any) -> tuple[Tensor, ...]:
     weights, biases, adapters = _gathered(tensors, "q_", "k_", "v_")
-    return ck.linears(input, weights, biases, adapters=adapters)
+    return ck.linears(input, weights, biases, adapters=adapters, precision=precision)
 
 
-def gated_mlp(input: Tensor, activation: Any = "silu", joined: bool = False, **tensors: Any) -> Tensor:
+def gated_mlp(
+    input: Tensor, activation: Any = "silu", joined: bool = False, precision: Any = None, **tensors: Any
+) -> Tensor:
     """With `joined`, gate and up are one tensor."""
     weight, bias, adapter = _gathered(tensors, *(("gate_up_",) if joined else ("gate_", "up_")))
     down_weight, down_bias, down_adapter = _gathered(tensors, "down_")
     keywords = {"gate_up_bias": bias, "down_bias": down_bias, "gate_up_adapter": adapter}
     return ck.gated_mlp(
-        input, weight, down_weight, activation=activation, down_adapter=down_adapter, **keywords
+        input,
+        weight,
+        down_weight,
+        activation=activation,
+        down_adapter=down_adapter,
+        precision=precision,
+        **keywords,
     )
 
 
@@ -129,7 +141,7 @@ def _spec(function: Any, outputs: tuple[str, ...], *bad_calls: BadCall) -> OpSpe
         getattr(projection_oracles, function.__name__),
         inputs,
         outputs,
-        (*bad_first("input"), *bad_calls),
+        (*bad_first("input"), *_BAD_PRECISIONS, *bad_calls),
         parameters=tuple(inputs((1, 1), {}) | inputs((1, 1), {"joined": True}))[1:],
         prepare=_prepare,
     )

@@ -74,6 +74,19 @@ def test_fsdp2(moment, head, shard, tiny, batch):
     assert not assert_trains_alike(stock, model, batch)
 
 
+def test_fp8_under_fsdp2(shard, tiny, batch):
+    """Each rank scales its own tokens, and so does the whole model that sees one batch at a time."""
+    whole, model = tiny(), tiny()
+    shard(model, "apart")
+    for each in whole, model:
+        assert not ck.patch(each, precision="fp8").skipped
+    with ck.trace() as calls:
+        assert_trains_alike(whole, model, batch)
+    assert {call.precision for call in calls if call.op.startswith("gated_mlp") and call.is_product} == {
+        "fp8"
+    }
+
+
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_lora_under_fsdp2(moment, shard, tiny, batch):
     peft = pytest.importorskip("peft")

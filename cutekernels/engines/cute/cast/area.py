@@ -1,0 +1,149 @@
+"""The rectangle of a matrix that one thread holds, seen as lines along its rows or along its columns.
+
+A thread holds several rows, so it transposes in its own registers. Its warp holds whole runs both ways, so no
+kernel needs shared memory or a barrier.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import cutlass.cute as cute
+import torch
+from cutlass import Float32, Int32, Int64, Uint32
+
+from cutekernels.core.precision import (
+    EXPONENT_OFFSET,
+    INFINITY_BITS,
+    NAN_EXPONENT,
+    RUN,
+    SQUARE,
+    SQUARE_BYTES,
+    UNIT,
+)
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.cast.plan import VECTOR, WARP, Tile
+from cutekernels.engines.cute.fragment import Fragment
+from cutekernels.engines.cute.ptx import Value
+
+_NAN_BITS = 0x7FFFFFFF
+
+
+class Matrix(NamedTuple):
+    address: Value
+    pitch: Value  # In bytes. A vector's is that of its elements.
+    dtype: torch.dtype
+
+    def at(self, row: Value, column: Value = 0) -> Value:
+        return self.address + Int64(row) * self.pitch + Int64(column) * self.dtype.itemsize
+
+
+class Axis(NamedTuple):
+    """The thread's place in one dimension of the matrix."""
+
+    first: Value
+    size: Value  # Of the matrix.
+    held: int  # The adjacent indices that the thread has.
+    lanes: int  # The warp's threads that follow one another this way.
+    lane_step: int  # From one of those to the next.
+
+
+class Area:
+    def __init__(self, arch: Arch, tile: Tile, across: Value, rows: Value, columns: Value) -> None:
+        block, thread = Uint32(cute.arch.block_idx()[0]), Uint32(cute.arch.thread_idx()[0])
+        (warp, lane), wide = (thread // WARP, thread % WARP), tile.rows
+        row = block // Uint32(across) * SQUARE + warp // tile.across * RUN + lane // wide * tile.rows
+        column = block % Uint32(across) * tile.columns + (warp % tile.across * wide + lane % wide) * VECTOR
+        self._arch = arch
+        self._down = Axis(Int32(row), rows, tile.rows, WARP // wide, wide)
+        self._across = Axis(Int32(column), columns, VECTOR, wide, 1)
+        self.rows, self.columns = (
+            Lines(self._down, self._across, False),
+            Lines(self._across, self._down, True),
+        )
+
+    def load(self, matrix: Matrix) -> Fragment:
+        """Row after row, with zeros past the edges."""
+        down, across, words = self._down, self._across, []
+        first = matrix.at(down.first, across.first)
+        for row in range(down.held):
+            exists = (down.first + row < down.size) & (across.first < across.size)
+            for offset in range(0, VECTOR * matrix.dtype.itemsize, 16):
+                words += ptx.load("ld.global.v4.b32", first + matrix.pitch * row + offset, 4, exists)
+        return Fragment(self._arch, ptx.unpack(words, matrix.dtype))
+
+
+class Lines(NamedTuple):
+    """An area's rows or its columns. A maximum is the bits of a line's largest magnitude, or of a NaN."""
+
+    among: Axis
+    along: Axis
+    are_columns: bool
+
+    def measure(self, area: Fragment, maxima: Matrix) -> None:
+        """Raise each line's maximum. The order of the updates cannot change the result."""
+        for line, found in self._dealt(self._maxima(area, self.along.lanes), self.along.lanes):
+            ptx.asm("@$2 red.global.max.s32 [$0], $1;", maxima.at(line), found, line < self.among.size)
+
+    def load(self, maxima: Matrix) -> list[Value]:
+        first, exists = maxima.at(self.among.first), self.among.first < self.among.size
+        offsets = range(0, 4 * self.among.held, 16)
+        return [word for each in offsets for word in ptx.load("ld.global.v4.b32", first + each, 4, exists)]
+
+    def cast_by_lines(self, area: Fragment, maxima: Sequence[Value], values: Matrix, scales: Matrix) -> None:
+        along, exponents = self.along, [_exponent(Int32(each), least=1) for each in maxima]
+        self._store(area, exponents, values, along.first < (along.size + (UNIT - 1)) & -UNIT)
+        for line, exponent in self._dealt(exponents, along.lanes):
+            is_first = (along.first < along.held * along.lanes) & (line < self.among.size)
+            ptx.store("st.global.b32", scales.at(line), [_power(exponent, exponent)], is_first)
+
+    def cast_by_runs(self, area: Fragment, values: Matrix, scales: Matrix) -> None:
+        """The blocks cover the padding too, whose scales are those of zeros."""
+        lanes, run = RUN // self.along.held, Uint32(self.along.first) // RUN
+        exponents = [_exponent(each, least=0) for each in self._maxima(area, lanes)]
+        self._store(area, exponents, values, True)
+        for line, exponent in self._dealt(exponents, lanes):
+            line = Uint32(line)
+            within = line % 32 * 16 + line % SQUARE // 32 * 4 + run % 4
+            ptx.store("st.global.u8", scales.at(line // SQUARE, run // 4 * SQUARE_BYTES + within), [exponent])
+
+    def _parts(self, area: Fragment) -> list[Fragment]:
+        """The thread's values in each line."""
+        if self.are_columns:
+            return [Fragment(area.arch, area.values[column::VECTOR]) for column in range(VECTOR)]
+        return [area.part(row * VECTOR, VECTOR) for row in range(self.among.held)]
+
+    def _maxima(self, area: Fragment, lanes: int) -> list[Value]:
+        """Over this many of the threads that share each line."""
+        merge = functools.partial(ptx.function, "max.NaN")
+        own = [functools.reduce(merge, abs(part).values) for part in self._parts(area)]
+        return [each.bitcast(Int32) for each in ptx.butterfly(merge, own, lanes, self.along.lane_step)]
+
+    def _dealt(self, numbers: Sequence[Value], lanes: int) -> Iterator[tuple[Value, Value]]:
+        """Lines and their numbers, of which each of the threads that have them all takes a share."""
+        rank = Int32(Uint32(cute.arch.lane_idx()) // self.along.lane_step % lanes)
+        for first in range(0, len(numbers), lanes):
+            own = numbers[first]
+            for index in range(1, lanes):
+                own = ptx.select(rank == index, numbers[first + index], own)
+            yield self.among.first + first + rank, own
+
+    def _store(self, area: Fragment, exponents: Sequence[Value], values: Matrix, is_inside: Value) -> None:
+        first = values.at(self.among.first, self.along.first)
+        for index, (part, exponent) in enumerate(zip(self._parts(area), exponents, strict=True)):
+            words = ptx.pack_e4m3((part * _power(254 - exponent, exponent)).values)
+            exists = ptx.both(self.among.first + index < self.among.size, is_inside)
+            ptx.store(
+                f"st.global{ptx.vector_suffix(len(words))}", first + values.pitch * index, words, exists
+            )
+
+
+def _exponent(maximum: Value, least: int) -> Value:
+    exponent = (maximum + EXPONENT_OFFSET) >> 23
+    return ptx.select(maximum < INFINITY_BITS, ptx.select(exponent > least, exponent, least), NAN_EXPONENT)
+
+
+def _power(biased: Value, exponent: Value) -> Value:
+    """The Float32 with this biased exponent; or NaN, if the scale's `exponent` says so."""
+    return ptx.select(exponent != NAN_EXPONENT, biased << 23, _NAN_BITS).bitcast(Float32)

@@ -1,0 +1,47 @@
+"""The CuTe DSL entry points of a cast kernel."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute.cast.area import Area, Matrix
+from cutekernels.engines.cute.cast.plan import CastPlan
+from cutekernels.engines.cute.jit import name_kernel
+
+
+def build(plans: Sequence[CastPlan], arch: Arch, compile_: Callable[..., Any]) -> Any:
+    [plan] = plans
+    name_kernel(CastProgram.cast, plan.name)
+    addresses = [Int64(0)] * len(plan.operands)
+    fixed = (*[Int32(0)] * 4, *addresses, *[Float32(0)] * len(plan.scalars))
+    return compile_(CastProgram(plan, arch).launch, (fixed, cute.runtime.make_fake_stream(), *addresses))
+
+
+class CastProgram:
+    """`fixed` holds the blocks in all and across, the matrix's sizes, the pitches, and the float options."""
+
+    def __init__(self, plan: CastPlan, arch: Arch) -> None:
+        self.plan, self.arch, self.kernel = plan, arch, pkgutil.resolve_name(plan.kernel)
+
+    @cute.jit(preprocess=False)
+    def launch(self, fixed: Any, stream: Any, *addresses: Any) -> None:
+        self.cast(fixed, addresses).launch(
+            grid=[fixed[0], 1, 1], block=[self.plan.tile.threads, 1, 1], use_pdl=True, stream=stream
+        )
+
+    @cute.kernel(preprocess=False)
+    def cast(self, fixed: Any, addresses: Any) -> None:
+        (_, across, rows, columns), rest = fixed[:4], iter(fixed[4:])
+        present = {
+            name: Matrix(address, next(rest), dtype)
+            for (name, dtype), address in zip(self.plan.operands, addresses, strict=True)
+        }
+        operands = SimpleNamespace(**dict.fromkeys(self.kernel.operands.roles) | present)
+        area = Area(self.arch, self.plan.tile, across, rows, columns)
+        cute.arch.griddepcontrol_wait()
+        self.kernel.body(area, self.plan.unpack_options(rest), operands)
