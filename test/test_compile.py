@@ -117,14 +117,15 @@ def test_opcheck(case, target):
     assert [args[-1] for _, args in mode.seen] == [_SOURCE] * (1 + case.op.differentiable)
     _, args = mode.seen[0]
     whole = getattr(torch.ops.cutekernels, f"{case.op.name}_with_autograd").default
-    if case.op == MOE_MLP:  # The last check would compare the blank rows that it saves and never writes.
-        others = ("test_schema", "test_autograd_registration", "test_faketensor")
-        torch.library.opcheck(whole, args, test_utils=others)
-    else:
-        torch.library.opcheck(whole, args)
+    is_scaled = "precision" in case.options  # PyTorch can neither compare nor add up 8-bit tensors.
+    checks = ["test_faketensor"] + ["test_schema"] * (not is_scaled)
+    # The last check would compare the blank rows that the experts save and never write.
+    compares = not is_scaled and case.op != MOE_MLP
+    others = ["test_autograd_registration"] + ["test_aot_dispatch_dynamic"] * compares
+    torch.library.opcheck(whole, args, test_utils=checks + others)
     for function, args in mode.seen:
         detached = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
-        torch.library.opcheck(function, detached, test_utils=("test_schema", "test_faketensor"))
+        torch.library.opcheck(function, detached, test_utils=checks)
 
 
 @pytest.mark.parametrize("case", PLAIN, ids=str)

@@ -16,7 +16,7 @@ from cutekernels.core.script import Script
 from cutekernels.core.tensors import Tensors
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.records import EPILOGUE, TUNED_AWAY
-from cutekernels.dispatch.signature import Refusal
+from cutekernels.dispatch.signature import BY_ADDRESS, Refusal
 from cutekernels.dispatch.task import Task
 
 
@@ -71,7 +71,7 @@ class Pass(NamedTuple):
         if self.script is None:
             return functools.partial(task.route(tensors, self.request, options).run, tensors)
         route = task.new_route(tensors, self.request, options, self.script.device)
-        return functools.partial(self.script.add, route.run, tensors)
+        return functools.partial(self.script.add, route.run, tensors, hasattr(route.launch, BY_ADDRESS))
 
     def run(self, kernel: Kernel, options: Any, /, **named: Any) -> None:
         self.ready(kernel, options, **named)()

@@ -19,7 +19,7 @@ from cutekernels.dispatch.signature import TensorSpec
 class Step(NamedTuple):
     """Its numbers are slots in a replay's list: the pass's tensors, None, and then those that it makes."""
 
-    made: list[tuple[int, Callable[[Tensor], Tensor], int]]  # Each slot, as a function of another.
+    made: list[tuple[int, Callable[[Tensor], Any], int]]  # Each slot, as a function of another.
     run: Callable[[Sequence[Any]], object]
     operands: list[int]
     freed: list[int]
@@ -45,10 +45,12 @@ class Script:
         self._family = {t.untyped_storage(): [slot] for slot, t in enumerate(self.tensors) if t is not None}
         self._last_steps: dict[int, Step] = {}  # Of each temporary, by its slot.
 
-    def add(self, run: Callable[[Sequence[Any]], object], tensors: Tensors) -> None:
-        """`tensors` are views of the pass's own, or of temporaries."""
+    def add(self, run: Callable[[Sequence[Any]], object], tensors: Tensors, by_address: bool = False) -> None:
+        """`tensors` are views of the pass's own, or of temporaries. A step `by_address` needs none made."""
         self.steps.append(step := Step([], run, [], []))
-        step.operands.extend(len(self.tensors) if t is None else self._slot_of(t, step) for t in tensors)
+        step.operands.extend(
+            len(self.tensors) if t is None else self._slot_of(t, step, by_address) for t in tensors
+        )
 
     def finish(self) -> tuple[None, ...]:
         """Returns what a replay's slots hold after the pass's tensors."""
@@ -56,27 +58,42 @@ class Script:
             step.freed.extend(self._family[self._slots[slot].untyped_storage()])
         return (None,) * (len(self._slots) - len(self.tensors))
 
-    def _slot_of(self, view: Tensor, step: Step) -> int:
+    def _slot_of(self, view: Tensor, step: Step, by_address: bool) -> int:
         family = self._family.setdefault(storage := view.untyped_storage(), [])
 
-        def add(tensor: Tensor, make: Callable[[Tensor], Tensor], source: int) -> int:
+        def add(tensor: Tensor | None, make: Callable[[Tensor], Any], source: int) -> int:
             family.append(len(self._slots))
             self._slots.append(tensor)
             step.made.append((family[-1], make, source))
             return family[-1]
 
         if not family:
-            is_whole = view.is_contiguous() and view.nbytes == storage.nbytes()
+            is_whole = view.is_contiguous() and view.nbytes == storage.nbytes() and not view.storage_offset()
             whole = view if is_whole else view.as_strided((storage.nbytes() // view.itemsize,), (1,), 0)
             add(whole, methodcaller("new_empty", whole.shape, dtype=whole.dtype), 0)
         if family[0] > len(self.tensors):
             self._last_steps[family[0]] = step
+        offset = view.storage_offset() - self._slots[family[0]].storage_offset()
+        if by_address:
+            return (
+                add(None, functools.partial(_Address, offset * view.itemsize), family[0])
+                if offset
+                else family[0]
+            )
         for slot in family:
-            if _place(self._slots[slot]) == _place(view):
+            if self._slots[slot] is not None and _place(self._slots[slot]) == _place(view):
                 return slot
-        if offset := view.storage_offset() - self._slots[family[0]].storage_offset():
+        if offset:
             return add(view, functools.partial(_view_at, view.shape, view.stride(), offset), family[0])
         return add(view, methodcaller("as_strided", view.shape, view.stride()), family[0])
+
+
+class _Address(NamedTuple):
+    offset: int
+    base: Tensor
+
+    def data_ptr(self) -> int:
+        return self.base.data_ptr() + self.offset
 
 
 def temporary(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -11,10 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cutekernels.core.precision import fits
-from cutekernels.core.tensors import flat
 from cutekernels.testing.oracles import Dtypes, Output, rounded
-from cutekernels.testing.scaled_oracle import ScaledProjection
 
 SCALES = {"": 0.7, "2": -1.5}  # Of a projection's adapters, by the ending of their tensors' names.
 
@@ -29,6 +26,34 @@ def _stored(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor
 
 
+def quantised(lines: Tensor, precision: str) -> Tensor:
+    """What 8 bits keep of each line, with the least power of two that brings it into e4m3's range."""
+    if not lines.numel():
+        return lines
+    length = lines.shape[1]
+    runs = F.pad(lines, (0, -length % 32)).unflatten(1, (-1, 32)) if precision == "mxfp8" else lines[:, None]
+    least = -127 if precision == "mxfp8" else -126
+    exponents = (runs.abs().amax(2, keepdim=True).double() / 448).log2().ceil().clamp(min=least)
+    scales = torch.ldexp(torch.ones_like(exponents), exponents.int())
+    return ((runs / scales).to(torch.float8_e4m3fn).double() * scales).flatten(1)[:, :length].to(lines.dtype)
+
+
+class ScaledProjection(torch.autograd.Function):
+    """`x @ weight.T`. Each of its three products quantises both factors along its own sum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, precision: str) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.precision = precision
+        return quantised(x, precision) @ quantised(weight, precision).T
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, None]:
+        (x, weight), precision = ctx.saved_tensors, ctx.precision
+        dx = quantised(dy, precision) @ quantised(weight.T, precision).T
+        return dx, quantised(dy.T, precision) @ quantised(x.T, precision).T, None
+
+
 def _projected(dtype: torch.dtype, x: Tensor, tensors: Mapping[str, Any], prefix: str) -> Tensor:
     def product(*factors: Any) -> Tensor:
         return _stored(F.linear(*(_stored(each, dtype) for each in factors)), dtype)
@@ -38,10 +63,9 @@ def _projected(dtype: torch.dtype, x: Tensor, tensors: Mapping[str, Any], prefix
         tensors.get(f"{prefix}bias"),
         tensors.get("precision"),
     )
-    if precision and fits(weight) and x.dtype != torch.float64:
-        y = ScaledProjection.apply(flat(_stored(x, dtype)), weight, precision).view(
-            *x.shape[:-1], len(weight)
-        )
+    if precision and not any(size % 16 for size in weight.shape) and x.dtype != torch.float64:
+        rows = _stored(x, dtype).reshape(x.shape[:-1].numel(), x.shape[-1])
+        y = ScaledProjection.apply(rows, weight, precision).view(*x.shape[:-1], len(weight))
         y = _stored(y if bias is None else y + bias, dtype)
     else:
         y = product(x, weight, bias)

@@ -12,7 +12,7 @@ from cutekernels.dispatch.choice import Request
 from cutekernels.ops.casting import Side, Source
 from cutekernels.ops.glu.gate import check_activation
 from cutekernels.testing.accuracy import assert_same_bits
-from cutekernels.testing.scaled_oracle import quantised
+from cutekernels.testing.projection_oracles import quantised
 from cutekernels.testing.table.projections import GATES
 
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
@@ -29,7 +29,7 @@ def factors(source, precision, backend="torch"):
         return memory[inner]
 
     sides = []
-    for lines, length in [source.x.shape, source.x.shape[::-1]] * (1 if source.dy is None else 2):
+    for lines, length in [source.x.shape, source.x.shape[::-1]] * (1 if source.dy is None else 3):
         maxima = new([round_up(lines, 16)], torch.int32).zero_() if precision == "fp8" else None
         sides.append(Side(maxima, *Factor.empty(new, precision, lines, length)))
     source.measure(run, *sides)

@@ -17,7 +17,7 @@ from cutekernels.testing import borrowed_plans
 from cutekernels.testing.accuracy import assert_same_results
 from cutekernels.testing.builds import explained
 from cutekernels.testing.parity import both_passes, check_accuracy, differentiate, named_outputs, tensors_in
-from cutekernels.testing.scaled_oracle import ScaledProjection
+from cutekernels.testing.projection_oracles import ScaledProjection
 from cutekernels.testing.table import ALL_CASES
 from cutekernels.testing.table.projections import GATED_MLP, LINEAR, LINEARS, without_adapters
 
@@ -195,6 +195,7 @@ def test_projections_share_their_casts_and_the_gate_has_no_pass_of_its_own():
         "backward weight_grad": 3,
     }
     calls = explained(bare(GATED_MLP, "fp8"), "sm_90")
+    assert (tasks(calls)["backward measure"], tasks(calls)["backward cast"]) == (2, 2 + 3)
     assert not any(call.op.endswith("swiglu") for call in calls)
     assert [call.precision for call in calls if call.is_product] == ["fp8"] * 8
     assert {(call.form, call.fallbacks) for call in calls} == {("library", ())}

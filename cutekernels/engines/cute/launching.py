@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cutekernels._compat import current_device, current_raw_stream, empty_strided_cuda
 from cutekernels.dispatch.arch import arch_of
-from cutekernels.dispatch.signature import Launcher
+from cutekernels.dispatch.signature import BY_ADDRESS, Launcher
 from cutekernels.engines.cute import jit
 from cutekernels.engines.cute.plan import Plan
 
@@ -43,4 +43,5 @@ def launcher(
             tensors += (empty_strided_cuda((scratch,), (1,), torch.float32),)
         kernel(fixed, current_raw_stream(index), *[t.data_ptr() for t in tensors if t is not None])
 
+    setattr(launch, BY_ADDRESS, True)
     return launch

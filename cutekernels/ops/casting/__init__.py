@@ -17,13 +17,15 @@ class Source(NamedTuple):
     up: Tensor | None = None
     dy: Tensor | None = None
     activation: GluOptions = GluOptions()
+    again: Side = Side()  # With `dy`, for the columns of the activation, whose maxima are known.
 
     def measure(self, run: Pass, *sides: Side) -> None:
         """The sides are the first matrix's rows and columns, and then any second's."""
         self._run(run.task("measure"), MEASURE, sides)
 
     def cast(self, run: Pass, *sides: Side) -> None:
-        self._run(run.task("cast"), CAST, [Side() if side.values is None else side for side in sides])
+        every = sides if self.again.values is None else (*sides, Side(), self.again)
+        self._run(run.task("cast"), CAST, [Side() if side.values is None else side for side in every])
 
     def _run(self, run: Pass, operands: Operands, sides: Any) -> None:
         named = {

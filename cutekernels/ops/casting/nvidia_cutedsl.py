@@ -17,20 +17,19 @@ def _matrices(area: "Area", options: GluOptions, t: Any) -> list["Fragment"]:
     matrices = [area.load(each) for each in (t.x, t.up, t.dy) if each]
     if t.up:
         gated = Gated(options, matrices[0], matrices[1])
-        if t.dy:
-            matrices = [matrices[2] * gated.up * gated.gate_slope, matrices[2] * gated.up_slope]
-        else:
-            matrices = [gated.opened * gated.up]
+        slopes = [matrices[2] * gated.up * gated.gate_slope, matrices[2] * gated.up_slope] if t.dy else []
+        matrices = [*slopes, gated.opened * gated.up]
         matrices = [matrix.rounded(t.x.dtype) for matrix in matrices]
     return [matrix for matrix in matrices for _ in ("rows", "columns")]
 
 
 def _sides(area: "Area", t: Any) -> list[tuple["Lines", Side]]:
-    return list(zip(2 * [area.rows, area.columns], sides_in(t), strict=True))
+    return list(zip(3 * [area.rows, area.columns], sides_in(t), strict=True))
 
 
-@cast_kernel(MEASURE)
+@cast_kernel(MEASURE, descends=True)
 def measure(area: "Area", options: GluOptions, t: Any) -> None:
+    """It starts with what was written last, and ends with what the cast reads first. L2 still holds those."""
     for (lines, side), matrix in zip(_sides(area, t), _matrices(area, options, t), strict=False):
         if side.maxima:
             lines.measure(matrix, side.maxima)

@@ -1,7 +1,8 @@
 """The tensors of the kernels that make 8-bit factors. Their options are GluOptions.
 
 The matrix to cast is `x`. With `up` it is instead their activation, for which `x` is the gate. With `dy` too
-there are two matrices, the gradients of gate and up. Those are rounded to the dtype of `x`, and never stored.
+there are three matrices: the gradients of gate and up, and the activation again. Those are rounded to the
+dtype of `x`, and never stored.
 """
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ class Side(NamedTuple):
     scales: Any = None
 
 
-SIDES = [f"{matrix}_{lines}" for matrix in ("first", "second") for lines in ("row", "column")]
+SIDES = ("first_row", "first_column", "second_row", "second_column", "third_row", "third_column")
 _SOURCE = {"x": READ, "up": READ, "dy": READ}
 
 # It raises the maxima, which are given as zeros or as those of other matrices that share the lines.

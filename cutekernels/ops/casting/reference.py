@@ -54,10 +54,8 @@ def _each_side(options: GluOptions, operands: Operands, tensors: Any) -> Iterato
     matrices = [t.x]
     if t.up is not None:
         gated = Gated(options, t.x, t.up)
-        if t.dy is None:
-            matrices = [gated.opened * gated.up]
-        else:
-            matrices = [t.dy * gated.up * gated.gate_slope, t.dy * gated.up_slope]
+        slopes = [] if t.dy is None else [t.dy * gated.up * gated.gate_slope, t.dy * gated.up_slope]
+        matrices = [*slopes, gated.opened * gated.up]
     rounded = (matrix.to(t.x.dtype).float() for matrix in matrices)
     return zip((lines for matrix in rounded for lines in (matrix, matrix.T)), sides_in(t), strict=False)
 

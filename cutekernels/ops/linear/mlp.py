@@ -15,7 +15,7 @@ from cutekernels.core.variadic import Ending
 from cutekernels.dispatch.records import EPILOGUE, Reason
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.ops import glu
-from cutekernels.ops.casting import Source
+from cutekernels.ops.casting import Side, Source
 from cutekernels.ops.glu.gate import Gate
 from cutekernels.ops.glu.operands import BACKWARD, FORWARD, GluOptions
 from cutekernels.ops.linear.arguments import (
@@ -30,7 +30,7 @@ from cutekernels.ops.linear.arguments import (
 from cutekernels.ops.linear.op import Projecting, parts_of_backward
 from cutekernels.ops.linear.operands import ACTIVATE, DIFFERENTIATE
 from cutekernels.ops.linear.products import Products, as_matrix, factor
-from cutekernels.ops.linear.scaled import allocate_kept, products_for
+from cutekernels.ops.linear.scaled import allocate_kept, products_for, takes_sources
 
 
 def gated_mlp(
@@ -137,15 +137,17 @@ class _GatedMlp(Projecting):
             _activate(run, DIFFERENTIATE, options, **down.gradient_factors(), gate=gate, up=up, **results)
         elif goes_on:
             down.input_gradient(dy := temporary(gate.shape, dtype))
-            if gate_up.takes_sources and down.takes_sources and all(each.bias is None for each in dgate_up):
-                dpre = Source(gate, up, dy, options.activation)
+            if takes_sources(gate_up) and takes_sources(down) and all(each.bias is None for each in dgate_up):
+                again = Side() if activation is None else down.room_for_columns(len(gate))
+                dpre = Source(gate, up, dy, options.activation, again)
             else:
                 _activate(run, BACKWARD, options, a=gate, b=up, dy=dy, da=dgate, db=dup, y=y)
         else:
             _fill_activation(run, options, gate, up, activation)
-        down.parameter_gradients(activation)
         if goes_on:
             gate_up.receive(dpre, dgate_up, gradients[0] is not None)
+        down.parameter_gradients(activation)
+        if goes_on:
             if gradients[0] is not None:
                 gate_up.input_gradient(as_matrix(run, gradients[0]))
             gate_up.parameter_gradients(as_matrix(run, inputs[0]))
@@ -161,7 +163,7 @@ def _parts(
 
 def _room_for_activation(down: Products, gate: Tensor, up: Tensor, structure: Structure) -> Any:
     """It needs none where the casts can form it as they read gate and up."""
-    if down.takes_sources:
+    if takes_sources(down):
         return Source(gate, up, activation=structure.activation)
     return temporary(gate.shape, gate.dtype)
 

@@ -62,8 +62,6 @@ def as_matrix(run: Pass, tensor: Tensor) -> Tensor:
 class Products:
     """For one pass's script. All its tensors have one leading dimension."""
 
-    takes_sources = False  # Only scaled products do.
-
     def __init__(
         self, run: Pass, projections: Sequence[Projection], dtype: torch.dtype, kept: Iterator[Tensor]
     ) -> None:

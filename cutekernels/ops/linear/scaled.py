@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -54,10 +54,14 @@ def products_for(
     return ScaledProducts(run, projections, dtype, kept, precision, keeps_input, dequantises)
 
 
+def takes_sources(products: Products) -> TypeGuard["ScaledProducts"]:
+    return isinstance(products, ScaledProducts) and products.is_all_scaled
+
+
 class ScaledProducts(Products):
     """Its base class adds the adapters' terms and any unfit projection's to what the scaled products wrote.
 
-    Where it `takes_sources`, a Source may stand for the input, or for the outputs' gradients.
+    If there are none, a Source may stand for the input, or for the outputs' gradients.
     """
 
     def __init__(
@@ -71,36 +75,30 @@ class ScaledProducts(Products):
         dequantises: bool,
     ) -> None:
         self._weights, self._biases = _fit(projections), [each.bias for each in projections]
-        self.takes_sources = len(self._weights) == len(projections) and not any(
-            p.branches for p in projections
-        )
+        self.is_all_scaled = all(fits(each.weight) and not each.branches for each in projections)
         super().__init__(run, self._without_weights(projections, biases=False), dtype, kept)
         self._precision, self._multiply = (
             precision,
             functools.partial(multiply_scaled, dequantises=dequantises),
         )
         self._maxima = next(kept) if precision == FP8 else None
-        self._kept_columns = Factor(next(kept), next(kept)) if keeps_input else None
+        self._kept_columns: Any = Factor(next(kept), next(kept)) if keeps_input else None
         self._width = next(iter(self._weights.values())).shape[1]
 
     def reduce(self, x: Any) -> None:
         super().reduce(x)
-        source, weights = _as_source(x), self._weight_sources
+        source, self._weight_rows = _as_source(x), {}
         rows, columns, of_columns, *of_rows = self._forward_maxima(len(source.x), zeroed=True)
-        source.measure(self._run, Side(rows), Side(columns))
-        for weight, own in zip(weights.values(), of_rows, strict=True):
-            weight.measure(self._run, Side(own), Side(of_columns))
-        self._rows, self._weight_maxima = self._new(*source.x.shape), of_rows
-        source.cast(self._run, Side(rows, *self._rows), Side(columns, *self._kept_columns or ()))
+        self._rows = self._new(*source.x.shape)
+        self._quantise([source], [Side(rows, *self._rows), Side(columns, *self._kept_columns or ())])
+        for (index, weight), own in zip(self._weight_sources.items(), of_rows, strict=True):
+            self._weight_rows[index] = self._new(*weight.x.shape)
+            self._quantise([weight], [Side(own, *self._weight_rows[index]), Side(of_columns)])
 
     def project(self, name: str, x: Any, outputs: Tensors) -> None:
-        for (index, weight), maxima in zip(self._weight_sources.items(), self._weight_maxima, strict=True):
-            weight.cast(self._run, Side(maxima, *(rows := self._new(*weight.x.shape))))
-            bias = (
-                None
-                if self._biases[index] is None
-                else factor(self._run, self._biases[index], torch.bfloat16)
-            )
+        for index, rows in self._weight_rows.items():
+            bias = self._biases[index]
+            bias = None if bias is None else factor(self._run, bias, torch.bfloat16)
             self._multiply(self._run.task(name), self._rows, rows, outputs[index], bias=bias)
         super().project(name, x, outputs)
 
@@ -133,22 +131,22 @@ class ScaledProducts(Products):
             self._multiply(self._run.task("input_grad"), self._drows, columns, dx)
         super().input_gradient(dx, is_filled=bool(self._used))
 
+    def room_for_columns(self, tokens: int) -> Side:
+        """For the input, which is to be cast there before `parameter_gradients`."""
+        self._kept_columns = self._new(self._width, tokens)
+        return Side(self._forward_maxima(tokens)[1], *self._kept_columns)
+
     def parameter_gradients(self, x: Any) -> None:
-        pairs = [pair for pair in zip(self._dweights, self._dcolumns, strict=True) if pair[0] is not None]
-        if pairs:
-            columns = self._kept_columns or self._columns_of(_as_source(x))
-            for dweight, dcolumns in pairs:
-                self._multiply(self._run.task("weight_grad"), dcolumns, columns, dweight)
+        for dweight, dcolumns in zip(self._dweights, self._dcolumns, strict=True):
+            if dweight is not None:
+                if self._kept_columns is None:
+                    (source := _as_source(x)).cast(self._run, Side(), self.room_for_columns(len(source.x)))
+                self._multiply(self._run.task("weight_grad"), dcolumns, self._kept_columns, dweight)
         self._wanted = self._without_weights(self._wanted, biases=True)
         super().parameter_gradients(x)
 
     def _is_filled(self, index: int) -> bool:
         return index in self._weights
-
-    def _columns_of(self, source: Source) -> Factor:
-        columns, maxima = self._new(self._width, len(source.x)), self._forward_maxima(len(source.x))[1]
-        source.cast(self._run, Side(), Side(maxima, *columns))
-        return columns
 
     def _cast_gradients(self, sources: Sequence[Source], widths: Sequence[int]) -> None:
         sizes = [round_up(len(sources[0].x), UNIT), *widths]
@@ -160,10 +158,16 @@ class ScaledProducts(Products):
             for part, dcolumns, of_columns in zip(parts, self._dcolumns, columns, strict=True)
             for own, each in ((rows, part), (of_columns, dcolumns))
         ]
+        self._quantise(sources, sides)
+
+    def _quantise(self, sources: Sequence[Source], sides: Sequence[Side]) -> None:
+        """The sources have equal shares of the sides. Those measured last are cast first, from L2."""
         count = len(sides) // len(sources)
-        for step in Source.measure, Source.cast:
-            for index, source in enumerate(sources):
-                step(source, self._run, *sides[index * count : (index + 1) * count])
+        shares = [(source, sides[at * count : (at + 1) * count]) for at, source in enumerate(sources)]
+        for source, own in shares:
+            source.measure(self._run, *own)
+        for source, own in reversed(shares):
+            source.cast(self._run, *own)
 
     @functools.cached_property
     def _weight_sources(self) -> dict[int, Source]:

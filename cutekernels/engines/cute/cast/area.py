@@ -50,8 +50,10 @@ class Axis(NamedTuple):
 
 
 class Area:
-    def __init__(self, arch: Arch, tile: Tile, across: Value, rows: Value, columns: Value) -> None:
-        block, thread = Uint32(cute.arch.block_idx()[0]), Uint32(cute.arch.thread_idx()[0])
+    def __init__(
+        self, arch: Arch, tile: Tile, block: Value, across: Value, rows: Value, columns: Value
+    ) -> None:
+        block, thread = Uint32(block), Uint32(cute.arch.thread_idx()[0])
         (warp, lane), wide = (thread // WARP, thread % WARP), tile.rows
         row = block // Uint32(across) * SQUARE + warp // tile.across * RUN + lane // wide * tile.rows
         column = block % Uint32(across) * tile.columns + (warp % tile.across * wide + lane % wide) * VECTOR

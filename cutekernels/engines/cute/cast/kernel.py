@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from cutekernels.core.operands import Operands, Role
+from cutekernels.core.operands import READ, WRITE, Operands
 from cutekernels.core.precision import SQUARE
 from cutekernels.core.sizes import ceil_div, round_up
 from cutekernels.dispatch.arch import Arch
@@ -14,8 +14,7 @@ from cutekernels.engines.cute.cast.plan import CastPlan, Tile
 from cutekernels.engines.cute.kernel import Kernel, name_of
 from cutekernels.engines.cute.plan import Key, split_options
 
-_TILES = [Tile(rows, across) for rows in (8, 4) for across in (2, 1)]
-_BUILT_IN = {1: Tile(8, 2), 2: Tile(4, 2), 3: Tile(4, 1)}  # By the inputs, which take registers.
+_TILES = [Tile(rows, across) for rows in (8, 4) for across in (1, 2)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +27,17 @@ class CastKernel(Kernel):
     tile_type = Tile
 
     operands: Operands
+    descends: bool  # Whether the blocks go from the matrix's end to its start.
 
     def plan(self, signature: Signature, arch: Arch) -> CastPlan:
         specs, first = signature.tensors, next(iter(signature.tensors.values()))
         key = Key(signature.op, self.name, first.shape[1], dtype_name(first.dtype))
         tuned = tuning.tile_for(self, key, signature.device, arch)
-        inputs = sum(name in specs for name in self.operands.named(Role.READ))
+        inputs, outputs = (sum(name in specs for name in self.operands.named(role)) for role in (READ, WRITE))
         return CastPlan(
             kernel=self.path,
             name=signature.kernel_name,
-            tile=tuned or _BUILT_IN[inputs],
+            tile=tuned or Tile(rows=4 if inputs > 2 and outputs else 8),  # For want of registers.
             key=key,
             tuned=tuned is not None,
             operands=tuple((name, spec.dtype) for name, spec in specs.items()),
@@ -63,5 +63,5 @@ class CastKernel(Kernel):
         return _TILES
 
 
-def cast_kernel(operands: Operands) -> Callable[[Callable[..., None]], CastKernel]:
-    return lambda body: CastKernel(name_of(body), body, operands)
+def cast_kernel(operands: Operands, descends: bool = False) -> Callable[[Callable[..., None]], CastKernel]:
+    return lambda body: CastKernel(name_of(body), body, operands, descends)

@@ -17,7 +17,7 @@ class Tile:
     """A warp holds RUN rows, and a block SQUARE."""
 
     rows: int = 8  # That a thread holds. As many threads lie side by side in a warp.
-    across: int = 2  # Warps side by side.
+    across: int = 1  # Warps side by side.
 
     @property
     def threads(self) -> int:

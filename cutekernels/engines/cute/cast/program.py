@@ -36,12 +36,13 @@ class CastProgram:
 
     @cute.kernel(preprocess=False)
     def cast(self, fixed: Any, addresses: Any) -> None:
-        (_, across, rows, columns), rest = fixed[:4], iter(fixed[4:])
+        (blocks, across, rows, columns), rest = fixed[:4], iter(fixed[4:])
         present = {
             name: Matrix(address, next(rest), dtype)
             for (name, dtype), address in zip(self.plan.operands, addresses, strict=True)
         }
         operands = SimpleNamespace(**dict.fromkeys(self.kernel.operands.roles) | present)
-        area = Area(self.arch, self.plan.tile, across, rows, columns)
+        block = blocks - 1 - cute.arch.block_idx()[0] if self.kernel.descends else cute.arch.block_idx()[0]
+        area = Area(self.arch, self.plan.tile, block, across, rows, columns)
         cute.arch.griddepcontrol_wait()
         self.kernel.body(area, self.plan.unpack_options(rest), operands)

@@ -114,10 +114,23 @@ def _lines(
         tl.store(values + lines[:, None] * pitch + along, _e4m3(scaled), wanted)
 
 
+@triton.jit
+def _sides(
+    tile: tl.tensor, rows: tl.tuple, columns: tl.tuple,
+    top: tl.tensor, left: tl.tensor, count: tl.tensor, width: tl.tensor,
+    MEASURES: tl.constexpr, BY_RUNS: tl.constexpr, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    if rows is not None:
+        _lines(tile, rows, top + tl.arange(0, SIZE), count, left, MEASURES, BY_RUNS, SIZE)
+    if columns is not None:
+        _lines(tl.trans(tile), columns, left + tl.arange(0, SIZE), width, top, MEASURES, BY_RUNS, SIZE)
+
+
 @row_kernel
 def _cast(
     x: tl.tuple, up: tl.tuple, dy: tl.tuple,
     first_rows: tl.tuple, first_columns: tl.tuple, second_rows: tl.tuple, second_columns: tl.tuple,
+    third_rows: tl.tuple, third_columns: tl.tuple,
     count: tl.int64, width: tl.tensor, alpha: tl.float32, limit: tl.float32, up_offset: tl.float32,
     gelu: tl.constexpr, has_constants: tl.constexpr,
     MEASURES: tl.constexpr, BY_RUNS: tl.constexpr, SIZE: tl.constexpr,
@@ -132,17 +145,12 @@ def _cast(
         opened, lifted, gate_slope, up_slope = gated(
             first, given, (alpha, limit, up_offset), gelu, has_constants
         )
-        if dy is None:
-            first = rounded(opened * lifted, x[0].dtype.element_ty)
-        else:
+        dtype: tl.constexpr = x[0].dtype.element_ty
+        first = rounded(opened * lifted, dtype)
+        if dy is not None:
+            _sides(first, third_rows, third_columns, top, left, count, width, MEASURES, BY_RUNS, SIZE)
             upstream = _load(dy, rows, columns, wanted)
-            first = rounded(upstream * lifted * gate_slope, x[0].dtype.element_ty)
-            second = rounded(upstream * up_slope, x[0].dtype.element_ty)
-    if first_rows is not None:
-        _lines(first, first_rows, rows, count, left, MEASURES, BY_RUNS, SIZE)
-    if first_columns is not None:
-        _lines(tl.trans(first), first_columns, columns, width, top, MEASURES, BY_RUNS, SIZE)
-    if second_rows is not None:
-        _lines(second, second_rows, rows, count, left, MEASURES, BY_RUNS, SIZE)
-    if second_columns is not None:
-        _lines(tl.trans(second), second_columns, columns, width, top, MEASURES, BY_RUNS, SIZE)
+            second = rounded(upstream * up_slope, dtype)
+            _sides(second, second_rows, second_columns, top, left, count, width, MEASURES, BY_RUNS, SIZE)
+            first = rounded(upstream * lifted * gate_slope, dtype)
+    _sides(first, first_rows, first_columns, top, left, count, width, MEASURES, BY_RUNS, SIZE)
