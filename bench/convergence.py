@@ -29,6 +29,7 @@ HELD_OUT_BATCHES, EVALUATIONS = 8, 10
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.convergence", description=__doc__)
     parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the text's order; default: 0")
     parser.add_argument("--json", type=Path, default=Path("convergence.json"), help="default: %(default)s")
     parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
     args = parser.parse_args(argv)
@@ -43,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
 
     precisions = [None, *PRECISIONS]
     with ProcessPoolExecutor(len(precisions), multiprocessing.get_context("spawn")) as pool:
-        curves = [pool.submit(train, each, args.steps, "cuda") for each in precisions]
+        curves = [pool.submit(train, each, args.steps, args.seed, "cuda") for each in precisions]
     results = report.describe_run(args.steps) | {"curves": [each.result() for each in curves]}
     args.json.write_text(json.dumps(results, indent=1) + "\n")
     show(results)
@@ -58,11 +59,11 @@ def passages() -> Tensor:
     )
 
 
-def train(precision: str | None, steps: int, device: str) -> dict[str, Any]:
+def train(precision: str | None, steps: int, seed: int, device: str) -> dict[str, Any]:
     """The weights are fp32, under bf16 autocast. All runs start alike and see the same batches."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = LlamaForCausalLM(LlamaConfig(vocab_size=256, use_cache=False, **MODEL)).to(device)
     text = (text := passages())[torch.randperm(len(text))].to(device).long()
     held_out, seen = text.tensor_split([HELD_OUT_BATCHES * BATCH])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import chart, heads, sweep
+from bench import chart, convergence, heads, sweep
 from bench.__main__ import main
 from bench.cases import RACES, Race
 from bench.checks import check_results
@@ -33,6 +33,8 @@ def test_the_documented_figures_are_those_of_the_stored_report(capsys):
     assert main(["--show", str(DOCS / "h100-products.json")]) == 0
     assert main(["--show", str(DOCS / "h100-experts.json")]) == 0
     assert step_command.main(["--show", str(DOCS / "h100-step.json")]) == 0
+    assert step_command.main(["--show", str(DOCS / "h100-fp8.json")]) == 0
+    assert convergence.main(["--show", str(DOCS / "h100-convergence.json")]) == 0
     figures = (DOCS / "speed.md").read_text().partition("## Method")[0]
     assert cells(capsys.readouterr().out) == cells(figures)
 
@@ -250,3 +252,20 @@ def test_a_report_of_the_sweep_in_format_1_opens(tmp_path, capsys):
     assert cells(output)[-1][1:-1] == ["softmax 4×8", "3.0", "4.0"]
     assert "1 of 3 cases" in output
     assert "failed: no" in output
+
+
+def test_each_precision_learns_from_the_same_start(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(
+        convergence, "MODEL", convergence.MODEL | {"hidden_size": 32, "intermediate_size": 48}
+    )
+    monkeypatch.setattr(convergence, "BATCH", 1)
+    monkeypatch.setattr(convergence, "LENGTH", 64)
+    usual, scaled = (convergence.train(each, 10, 0, "cpu") for each in (None, "mxfp8"))
+    assert (usual["dequantised"], scaled["dequantised"], list(scaled["losses"])) == (
+        False,
+        True,
+        [*range(1, 11)],
+    )
+    assert scaled["losses"][10] < scaled["losses"][1] - 0.1
+    assert scaled["losses"] != usual["losses"] == pytest.approx(scaled["losses"], rel=0.01)

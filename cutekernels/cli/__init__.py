@@ -9,6 +9,7 @@ from cutekernels.cli import check, compile, doctor, explain, tune
 from cutekernels.cli.arguments import Parser, UsageError
 from cutekernels.cli.reports import CommandError, Outcome, heading, show
 from cutekernels.dispatch.choice import read_environment
+from cutekernels.engines.blas.scaled import PrecisionError
 
 # Each has `declare(parser)` and `run(args) -> Outcome`, and its docstring is its help.
 COMMANDS = {"doctor": doctor, "check": check, "explain": explain, "compile": compile, "tune": tune}
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command != "doctor" and (problems := read_environment()[1]):
             raise UsageError(problems[0])
         outcome = COMMANDS[args.command].run(args)
-    except UsageError as error:
+    except (UsageError, PrecisionError) as error:
         print(f"cutekernels: {error}", file=sys.stderr)
         return 2
     except CommandError as error:

@@ -15,9 +15,11 @@ from cutekernels.integrations.norms import NormStyle
 # The projections that a precision applies to, by their owner's class and their name.
 _SCALED = re.compile(
     r"""
-    .*(Attention|Attn).*\.(w?(q|k|v|o|kv|qkv|query|key|value|out)(_.*)?|dense|c_attn|c_proj|proj)
-    | .*\.((gate|up|down|gate_up)_proj|fc[12]|dense_h_to_4h|dense_4h_to_h)
-    | .*(MLP|Mlp|FeedForward).*\.(w[123]|c_fc|c_proj|(input|output)_linear)
+    (?!\w*(Router|Indexer))
+    ( \w*(Attention|Attn|MLA)\w*\.([wW]?(q|k|v|o|kv|qkv|query|key|value|out)(_\w*)?|dense|c_attn|c_proj|proj)
+    | \w*(MLP|Mlp|FeedForward|FFN)\w*\.(\w*(proj|fc|linear|lin|dense)\w*|[wW][123io])
+    | \w*Layer\.fc[12]
+    )
     """,
     re.VERBOSE,
 )

@@ -84,6 +84,12 @@ def patch(
         warnings.warn(
             f"cutekernels.patch changed nothing in this {type(model).__name__}: {why}", stacklevel=2
         )
+    elif precision and not any(each.part == "precision" for each in report.applied):
+        warnings.warn(
+            f"cutekernels.patch gave no projection of this {type(model).__name__} precision={precision!r}: "
+            "it found no plain torch.nn.Linear in attention or in an MLP",
+            stacklevel=2,
+        )
     return report
 
 

@@ -25,6 +25,7 @@ from cutekernels.integrations.rewrites import Rewrite
 
 _DITHERED_PASSES = 3
 _SMALLEST_BOUND = 1e-4  # The kernels' fp32 functions are accurate to a few units in the last place.
+_SMALLEST_SCALED_BOUND = 2**-4  # An 8-bit weight's error is the same for all tokens, and dither's is not.
 _FEW = 32
 _SHOWN = 5
 
@@ -135,7 +136,7 @@ def verify(
         with _unpatched(model):
             wanted = runner.run()
             noise = [_errors(_dithered(runner, each, modules.values()), wanted) for each in dithers]
-    differences = _differences(found, wanted, noise, max(dithers[0].eps, _SMALLEST_BOUND))
+    differences = _differences(found, wanted, noise, max(dithers[0].eps, _SMALLEST_BOUND), bool(precision))
     worst_first = sorted(differences.values(), key=lambda each: -each.error / each.bound)
     called = {name: change for name, change in changes.items() if modules[name] in dithers[0].called}
     return Verification(
@@ -211,7 +212,7 @@ def _error(found: Tensor | None, wanted: Tensor | None) -> _Error:
 
 
 def _differences(
-    found: Results, wanted: Results, noise: Sequence[Mapping[str, _Error]], eps: float
+    found: Results, wanted: Results, noise: Sequence[Mapping[str, _Error]], eps: float, is_scaled: bool
 ) -> dict[str, Difference]:
     """The bounds come from how far a rounding moves each of the stock model's own results."""
     tensors, differences = _by_name(wanted), {}
@@ -223,6 +224,8 @@ def _differences(
         count = tensors[name].numel() if name in tensors else 1
         level = alike.get(_any_layer(name), 0.0) if count <= _FEW else levels.get(name, 0.0)
         bound = (eps / 8 if name == "loss" else eps) + (2 + 8 / math.sqrt(count or 1)) * level
+        if is_scaled and name != "loss":
+            bound = max(bound, _SMALLEST_SCALED_BOUND)
         whole, scale = Difference(name, error.whole, bound), Difference(name, error.scale, eps + bound / 2)
         differences[name] = scale if whole.agrees and not scale.agrees and count > _FEW else whole
     return differences

@@ -115,3 +115,10 @@ def test_every_report_prints_in_80_columns_of_ascii(python, tmp_path):
     assert "Calls will" in output
     tables = [line for line in output.splitlines() if "  " in line.strip() and "\\xe9" not in line]
     assert max(map(len, tables)) <= 80
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("name", ["explain", "compile"])
+def test_a_precision_that_the_architecture_lacks(name, command):
+    line = f"{name} --op linear --shape 64x64x64 --arch H100 --option precision=mxfp8"
+    assert "sm_90 has only None and 'fp8'" in command(line, status=2).err

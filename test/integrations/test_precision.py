@@ -10,6 +10,7 @@ import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.routes import routes
 from cutekernels.engines.blas import scaled
+from cutekernels.integrations.children import children_of
 
 pytest.importorskip("transformers")
 
@@ -137,3 +138,30 @@ def test_a_precision_that_is_unknown_or_that_the_card_lacks_changes_nothing(tiny
     with pytest.raises(ValueError, match="sm_90 has only None and 'fp8'"):
         ck.patch(model, precision="mxfp8")
     assert list(map(type, model.modules())) == kinds
+
+
+def test_a_model_with_no_projection_to_scale_warns(tiny):
+    with pytest.warns(UserWarning, match="gave no projection of this GPT2LMHeadModel precision='fp8'"):
+        ck.patch(tiny("gpt2"), precision="fp8")
+
+
+@pytest.mark.parametrize(
+    ("place", "is_scaled"),
+    [
+        ("DeepseekV3Attention.kv_a_proj_with_mqa", True),
+        ("LongcatFlashMLA.q_b_proj", True),
+        ("GPTJMLP.fc_in", True),
+        ("OPTDecoderLayer.fc2", True),
+        ("GptOssMLP.router", False),
+        ("MoeMLP.gate", False),
+        ("ZayaRouter.down_proj", False),
+        ("ZayaRouterMLP.fc1", False),
+        ("DeepseekV4Indexer.gate_proj", False),
+        ("RobertaLMHead.dense", False),
+    ],
+)
+def test_which_names_are_attentions_or_a_dense_mlps(place, is_scaled):
+    kind, name = place.split(".")
+    module = type(kind, (torch.nn.ModuleDict,), {})({name: torch.nn.Linear(16, 16)})
+    [child] = children_of(module, lambda child: None, {"fp8"}).all
+    assert bool(child.precision) == is_scaled

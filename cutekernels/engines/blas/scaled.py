@@ -21,6 +21,10 @@ _TRIAL_SIZES = 200, 272, 384  # Several squares of scales each way, with a padde
 _TRIAL_ERROR = 2**-6
 
 
+class PrecisionError(ValueError):
+    """The card lacks the precision's product."""
+
+
 def precisions_of(arch: Arch) -> list[str | None]:
     return [None, *(precision for precision, oldest in _OLDEST.items() if arch >= oldest)]
 
@@ -31,7 +35,7 @@ def must_dequantise(precision: str, request: Request, device: torch.device) -> b
     if arch is None or request.backend == TORCH:
         return True
     if precision not in (has := precisions_of(planned := planning.arch or arch)):
-        raise ValueError(
+        raise PrecisionError(
             f"precision={precision!r} needs {_OLDEST[precision]} or later, "
             f"and {planned} has only {' and '.join(map(repr, has))}"
         )
