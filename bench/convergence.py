@@ -1,6 +1,7 @@
-"""Train one small Llama on real text in bf16 and in each 8-bit precision, and compare the held-out losses."""
+"""Train a small Llama on real text in bf16 and in 8 bits, ours and torchao's, and compare held-out losses."""
 
 import argparse
+import importlib.util
 import json
 import math
 import multiprocessing
@@ -20,6 +21,7 @@ from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.engines.blas.scaled import precisions_of
 from cutekernels.testing.borrowed_plans import plans_for
 
+USUAL, PEER = "bf16", "torchao-rowwise"
 MODEL = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 8}
 BATCH, LENGTH = 32, 512
 PEAK_RATE, WARM_UP = 1e-3, 0.1  # The latter is a share of the steps.
@@ -29,7 +31,7 @@ HELD_OUT_BATCHES, EVALUATIONS = 8, 10
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.convergence", description=__doc__)
     parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="of the weights and the text's order; default: 0")
+    parser.add_argument("--seed", type=int, default=0, help="of the weights and the text; default: 0")
     parser.add_argument("--json", type=Path, default=Path("convergence.json"), help="default: %(default)s")
     parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
     args = parser.parse_args(argv)
@@ -42,10 +44,11 @@ def main(argv: list[str] | None = None) -> int:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
 
-    precisions = [None, *PRECISIONS]
-    with ProcessPoolExecutor(len(precisions), multiprocessing.get_context("spawn")) as pool:
-        curves = [pool.submit(train, each, args.steps, args.seed, "cuda") for each in precisions]
-    results = report.describe_run(args.steps) | {"curves": [each.result() for each in curves]}
+    names = [USUAL, *PRECISIONS, *[PEER] * bool(importlib.util.find_spec("torchao"))]
+    with ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn")) as pool:
+        curves = [pool.submit(train, name, args.steps, args.seed, "cuda") for name in names]
+    results = report.describe_run(args.steps)
+    results |= {"seed": args.seed, "curves": [each.result() for each in curves]}
     args.json.write_text(json.dumps(results, indent=1) + "\n")
     show(results)
     return 0
@@ -59,7 +62,7 @@ def passages() -> Tensor:
     )
 
 
-def train(precision: str | None, steps: int, seed: int, device: str) -> dict[str, Any]:
+def train(name: str, steps: int, seed: int, device: str) -> dict[str, Any]:
     """The weights are fp32, under bf16 autocast. All runs start alike and see the same batches."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -77,10 +80,14 @@ def train(precision: str | None, steps: int, seed: int, device: str) -> dict[str
         with torch.autocast(device, torch.bfloat16):
             return model(input_ids=tokens, labels=tokens).loss
 
-    arch, losses = arch_of(torch.device(device)), {}
+    arch, precision, losses = arch_of(torch.device(device)), name if name in PRECISIONS else None, {}
+    if name == PEER:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        convert_to_float8_training(model.model.layers, config=Float8LinearConfig.from_recipe_name("rowwise"))
     dequantised = bool(precision) and not (arch and precision in precisions_of(arch))
     with plans_for(Arch(10, 0) if dequantised else None):
-        ck.patch(model, precision=precision)
+        ck.patch(model, mlp=name != PEER, projections=name != PEER, precision=precision)
         for step, rows in enumerate(torch.randint(len(seen), (steps, BATCH)).to(device), 1):
             loss_on(seen[rows]).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -90,7 +97,7 @@ def train(precision: str | None, steps: int, seed: int, device: str) -> dict[str
             if step % (steps // EVALUATIONS) == 0:
                 with torch.no_grad():
                     losses[step] = float(torch.stack(list(map(loss_on, held_out.split(BATCH)))).mean())
-    return {"precision": precision or "bf16", "dequantised": dequantised, "losses": losses}
+    return {"precision": name, "dequantised": dequantised, "losses": losses}
 
 
 def show(results: report.Report) -> None:

@@ -261,7 +261,7 @@ def test_each_precision_learns_from_the_same_start(monkeypatch):
     )
     monkeypatch.setattr(convergence, "BATCH", 1)
     monkeypatch.setattr(convergence, "LENGTH", 64)
-    usual, scaled = (convergence.train(each, 10, 0, "cpu") for each in (None, "mxfp8"))
+    usual, scaled = (convergence.train(each, 10, 0, "cpu") for each in ("bf16", "mxfp8"))
     assert (usual["dequantised"], scaled["dequantised"], list(scaled["losses"])) == (
         False,
         True,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -58,6 +58,23 @@ def takes_sources(products: Products) -> TypeGuard["ScaledProducts"]:
     return isinstance(products, ScaledProducts) and products.is_all_scaled
 
 
+class _Maxima(NamedTuple):
+    """Those that the forward pass finds and saves, as views of one tensor. In MXFP8 each is None."""
+
+    x_rows: Any
+    x_columns: Any
+    weight_columns: Any  # Over all the weights.
+    weight_rows: Sequence[Any]  # Of each.
+
+
+class _Gradient(NamedTuple):
+    """An output's gradient, and what it takes part in."""
+
+    weight: Tensor
+    dweight: Tensor | None
+    columns: Factor | None  # Of the gradient, if `dweight` needs them.
+
+
 class ScaledProducts(Products):
     """Its base class adds the adapters' terms and any unfit projection's to what the scaled products wrote.
 
@@ -76,88 +93,84 @@ class ScaledProducts(Products):
     ) -> None:
         self._weights, self._biases = _fit(projections), [each.bias for each in projections]
         self.is_all_scaled = all(fits(each.weight) and not each.branches for each in projections)
-        super().__init__(run, self._without_weights(projections, biases=False), dtype, kept)
-        self._precision, self._multiply = (
-            precision,
-            functools.partial(multiply_scaled, dequantises=dequantises),
-        )
-        self._maxima = next(kept) if precision == FP8 else None
-        self._kept_columns: Any = Factor(next(kept), next(kept)) if keeps_input else None
+        super().__init__(run, self._unscaled(projections, weight=None, bias=None), dtype, kept)
+        self._precision, self._dequantises = precision, dequantises
         self._width = next(iter(self._weights.values())).shape[1]
+        self._all_maxima = next(kept) if precision == FP8 else None
+        self._x_columns = Factor(next(kept), next(kept)) if keeps_input else None
 
     def reduce(self, x: Any) -> None:
         super().reduce(x)
-        source, self._weight_rows = _as_source(x), {}
-        rows, columns, of_columns, *of_rows = self._forward_maxima(len(source.x), zeroed=True)
-        self._rows = self._new(*source.x.shape)
-        self._quantise([source], [Side(rows, *self._rows), Side(columns, *self._kept_columns or ())])
-        for (index, weight), own in zip(self._weight_sources.items(), of_rows, strict=True):
-            self._weight_rows[index] = self._new(*weight.x.shape)
-            self._quantise([weight], [Side(own, *self._weight_rows[index]), Side(of_columns)])
+        source = _as_source(x)
+        maxima, self._x_rows = self._maxima(len(source.x)), self._new(*source.x.shape)
+        self._zero(self._all_maxima)
+        self._quantise(
+            [source], [_side(maxima.x_rows, self._x_rows), _side(maxima.x_columns, self._x_columns)]
+        )
+        self._weight_rows = {index: self._new(*weight.shape) for index, weight in self._weights.items()}
+        for (index, rows), own in zip(self._weight_rows.items(), maxima.weight_rows, strict=True):
+            self._quantise([Source(self._readable(index))], [_side(own, rows), Side(maxima.weight_columns)])
 
     def project(self, name: str, x: Any, outputs: Tensors) -> None:
         for index, rows in self._weight_rows.items():
             bias = self._biases[index]
             bias = None if bias is None else factor(self._run, bias, torch.bfloat16)
-            self._multiply(self._run.task(name), self._rows, rows, outputs[index], bias=bias)
+            self._multiply(name, self._x_rows, rows, outputs[index], bias)
         super().project(name, x, outputs)
 
     def receive(self, doutputs: Any, wanted: Sequence[Projection], has_input_gradient: bool) -> None:
-        """The gradients' rows lie side by side in one factor, since a scaled product cannot accumulate."""
         is_source = isinstance(doutputs, Source)
-        super().receive((None,) * len(wanted) if is_source else doutputs, wanted, has_input_gradient)
+        given = (None,) * len(wanted) if is_source else doutputs
+        super().receive(given, self._unscaled(wanted, weight=None), has_input_gradient)
         used = [index for index in self._weights if is_source or doutputs[index] is not None]
         sources = [doutputs] if is_source else [Source(doutputs[index]) for index in used]
-        parts = 2 if is_source and len(used) == 1 else 1  # Gate and up are in one weight.
-        self._used = [each for index in used for each in self._weight_sources[index].x.tensor_split(parts)]
-        self._dweights = [each for index in used for each in _split(wanted[index].weight, parts)]
-        self._dcolumns: list[Any] = []
-        if not sources:
-            return
-        tokens, widths = len(sources[0].x), [len(each) for each in self._used]
-        self._lengths = [padded(self._precision, width) for width in widths]
-        self._drows: Any = self._new(tokens, sum(self._lengths)) if has_input_gradient else None
-        self._dcolumns = [
-            None if dweight is None else self._new(width, tokens)
-            for dweight, width in zip(self._dweights, widths, strict=True)
+        pairs = [(self._readable(index), wanted[index].weight) for index in used]
+        if is_source and len(pairs) == 1:  # It gives two gradients, but gate and up are in one weight.
+            pairs = list(zip(*map(_halves, pairs[0]), strict=True))
+        self._gradients = [
+            _Gradient(weight, dweight, None if dweight is None else self._new(len(weight), len(sources[0].x)))
+            for weight, dweight in pairs
         ]
-        self._cast_gradients(sources, widths)
+        if sources:
+            self._quantise_gradients(sources, has_input_gradient)
 
     def input_gradient(self, dx: Tensor, is_filled: bool = False) -> None:
-        if self._used:
-            columns, maxima = self._new(self._width, sum(self._lengths)), self._forward_maxima(len(dx))[2]
-            for weight, part in zip(self._used, columns.split(self._lengths), strict=True):
-                Source(weight).cast(self._run, Side(), Side(maxima, *part))
-            self._multiply(self._run.task("input_grad"), self._drows, columns, dx)
-        super().input_gradient(dx, is_filled=bool(self._used))
+        if self._gradients:
+            columns, parts = self._side_by_side_factor(self._width)
+            for gradient, part in zip(self._gradients, parts, strict=True):
+                Source(gradient.weight).cast(
+                    self._run, Side(), _side(self._maxima(len(dx)).weight_columns, part)
+                )
+            self._multiply("input_grad", self._gradient_rows, columns, dx)
+        super().input_gradient(dx, is_filled=bool(self._gradients))
 
     def room_for_columns(self, tokens: int) -> Side:
         """For the input, which is to be cast there before `parameter_gradients`."""
-        self._kept_columns = self._new(self._width, tokens)
-        return Side(self._forward_maxima(tokens)[1], *self._kept_columns)
+        self._x_columns = self._new(self._width, tokens)
+        return _side(self._maxima(tokens).x_columns, self._x_columns)
 
     def parameter_gradients(self, x: Any) -> None:
-        for dweight, dcolumns in zip(self._dweights, self._dcolumns, strict=True):
+        for _, dweight, columns in self._gradients:
             if dweight is not None:
-                if self._kept_columns is None:
+                if self._x_columns is None:
                     (source := _as_source(x)).cast(self._run, Side(), self.room_for_columns(len(source.x)))
-                self._multiply(self._run.task("weight_grad"), dcolumns, self._kept_columns, dweight)
-        self._wanted = self._without_weights(self._wanted, biases=True)
+                self._multiply("weight_grad", columns, self._x_columns, dweight)
         super().parameter_gradients(x)
 
     def _is_filled(self, index: int) -> bool:
         return index in self._weights
 
-    def _cast_gradients(self, sources: Sequence[Source], widths: Sequence[int]) -> None:
-        sizes = [round_up(len(sources[0].x), UNIT), *widths]
-        maxima = None if self._maxima is None else temporary((sum(sizes),), torch.int32)
-        rows, *columns = self._parts_of(maxima, sizes, zeroed=True)
-        parts = [None] * len(widths) if self._drows is None else self._drows.split(self._lengths)
-        sides = [
-            Side() if each is None else Side(own, *each)
-            for part, dcolumns, of_columns in zip(parts, self._dcolumns, columns, strict=True)
-            for own, each in ((rows, part), (of_columns, dcolumns))
-        ]
+    def _quantise_gradients(self, sources: Sequence[Source], with_rows: bool) -> None:
+        tokens = len(sources[0].x)
+        sizes = [round_up(tokens, UNIT), *(len(each.weight) for each in self._gradients)]
+        maxima = temporary((sum(sizes),), torch.int32) if self._precision == FP8 else None
+        self._zero(maxima)
+        of_rows, *of_columns = _split(maxima, sizes)
+        self._gradient_rows, parts = self._side_by_side_factor(tokens)
+        sides = []
+        for gradient, part, own in zip(self._gradients, parts, of_columns, strict=True):
+            sides.append(_side(of_rows, part) if with_rows else Side())
+            sides.append(_side(own, gradient.columns) if gradient.columns else Side())
         self._quantise(sources, sides)
 
     def _quantise(self, sources: Sequence[Source], sides: Sequence[Side]) -> None:
@@ -169,29 +182,33 @@ class ScaledProducts(Products):
         for source, own in reversed(shares):
             source.cast(self._run, *own)
 
-    @functools.cached_property
-    def _weight_sources(self) -> dict[int, Source]:
-        """In their own dtypes, so that an fp32 weight needs no 16-bit copy."""
-        return {index: Source(factor(self._run, each, each.dtype)) for index, each in self._weights.items()}
+    def _multiply(self, task: str, a: Any, b: Any, out: Tensor, bias: Tensor | None = None) -> None:
+        multiply_scaled(self._run.task(task), a, b, out, self._dequantises, bias)
 
-    def _forward_maxima(self, tokens: int, zeroed: bool = False) -> Sequence[Any]:
-        return self._parts_of(self._maxima, _maxima_sizes(tokens, list(self._weights.values())), zeroed)
+    def _side_by_side_factor(self, lines: int) -> tuple[Factor, list[Factor]]:
+        """With a part of each line for each gradient, since a scaled product cannot accumulate."""
+        lengths = [padded(self._precision, len(each.weight)) for each in self._gradients]
+        whole = self._new(lines, sum(lengths))
+        return whole, whole.split(lengths)
 
-    def _parts_of(self, maxima: Tensor | None, sizes: list[int], zeroed: bool) -> Sequence[Any]:
-        if maxima is None:
-            return [None] * len(sizes)
-        if zeroed:
+    def _readable(self, index: int) -> Tensor:
+        """A weight in its own dtype, so that an fp32 one needs no 16-bit copy."""
+        return factor(self._run, self._weights[index], self._weights[index].dtype)
+
+    def _maxima(self, tokens: int) -> _Maxima:
+        parts = _split(self._all_maxima, _maxima_sizes(tokens, list(self._weights.values())))
+        return _Maxima._make([*parts[:3], parts[3:]])
+
+    def _zero(self, maxima: Tensor | None) -> None:
+        if maxima is not None:
             self._run.do(Tensor.zero_, maxima)
-        return maxima.split(sizes)
 
     def _new(self, lines: int, length: int) -> Factor:
         return Factor.empty(temporary, self._precision, lines, length)
 
-    def _without_weights(self, projections: Sequence[Projection], biases: bool) -> list[Projection]:
-        return [
-            each._replace(weight=None, bias=each.bias if biases else None) if index in self._weights else each
-            for index, each in enumerate(projections)
-        ]
+    def _unscaled(self, projections: Sequence[Projection], **absent: Any) -> list[Projection]:
+        """What is left to the base class."""
+        return [p._replace(**absent) if at in self._weights else p for at, p in enumerate(projections)]
 
 
 def _fit(projections: Sequence[Projection]) -> dict[int, Tensor]:
@@ -199,7 +216,7 @@ def _fit(projections: Sequence[Projection]) -> dict[int, Tensor]:
 
 
 def _maxima_sizes(tokens: int, weights: Sequence[Tensor]) -> list[int]:
-    """Of the input's rows and columns, of the columns of all the weights, and of each weight's rows."""
+    """In the order of a _Maxima."""
     width = weights[0].shape[1]
     return [round_up(tokens, UNIT), width, width, *(each.shape[0] for each in weights)]
 
@@ -208,5 +225,13 @@ def _as_source(x: Tensor | Source) -> Source:
     return x if isinstance(x, Source) else Source(x)
 
 
-def _split(matrix: Tensor | None, parts: int) -> Sequence[Any]:
-    return [None] * parts if matrix is None else matrix.tensor_split(parts)
+def _side(maxima: Tensor | None, room: Factor | None) -> Side:
+    return Side(maxima, *room or ())
+
+
+def _split(maxima: Tensor | None, sizes: list[int]) -> Sequence[Any]:
+    return [None] * len(sizes) if maxima is None else maxima.split(sizes)
+
+
+def _halves(matrix: Tensor | None) -> Sequence[Any]:
+    return (None, None) if matrix is None else matrix.tensor_split(2)
