@@ -1,12 +1,9 @@
 """Race cutekernels against a copy of the same bytes and against the installed peers."""
 
 import argparse
-import json
 import os
 import sys
 from pathlib import Path
-
-import torch
 
 from bench import report, stored
 from bench.cases import OTHER_RACES, RACES
@@ -50,14 +47,13 @@ def main(argv: list[str] | None = None) -> int:
     if not (races := [race for race in (OTHER_RACES if args.other_models else RACES) if race.op in args.op]):
         parser.error("--other-models needs an --op of fused_linear_cross_entropy or gated_mlp")
     report.check_destination(parser, args.json)
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+    report.check_gpu(parser)
 
     names = installed() if args.against is None else [OURS, *dict.fromkeys(args.against)]
     results = report.describe_run(args.repeats)
     for progress in run_races(races, names, args.workers, args.repeats):
         results |= progress
-        args.json.write_text(json.dumps(results, indent=1) + "\n")  # An interrupted run keeps its figures.
+        report.save(results, args.json)  # An interrupted run keeps its figures.
     report.show(results | {"races": report.with_best_floors(results["races"])})
     return int(any(is_ours(name) for name, _ in report.failures(results)))
 

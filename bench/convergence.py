@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import json
 import math
 import multiprocessing
 import sys
@@ -16,6 +15,7 @@ from torch import Tensor
 
 import cutekernels as ck
 from bench import report, stored
+from bench.step.training import convert_with_torchao
 from cutekernels.core.precision import PRECISIONS
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.engines.blas.scaled import precisions_of
@@ -32,8 +32,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.convergence", description=__doc__)
     parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the text; default: 0")
-    parser.add_argument("--json", type=Path, default=Path("convergence.json"), help="default: %(default)s")
-    parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
+    report.declare_files(parser, "convergence.json")
     args = parser.parse_args(argv)
     if args.show:
         show(stored.open_or_exit(parser, args.show, "curves"))
@@ -41,15 +40,14 @@ def main(argv: list[str] | None = None) -> int:
     if args.steps < EVALUATIONS:
         parser.error(f"--steps must be at least {EVALUATIONS}; got {args.steps}")
     report.check_destination(parser, args.json)
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+    report.check_gpu(parser)
 
     names = [USUAL, *PRECISIONS, *[PEER] * bool(importlib.util.find_spec("torchao"))]
     with ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn")) as pool:
         curves = [pool.submit(train, name, args.steps, args.seed, "cuda") for name in names]
     results = report.describe_run(args.steps)
     results |= {"seed": args.seed, "curves": [each.result() for each in curves]}
-    args.json.write_text(json.dumps(results, indent=1) + "\n")
+    report.save(results, args.json)
     show(results)
     return 0
 
@@ -82,9 +80,7 @@ def train(name: str, steps: int, seed: int, device: str) -> dict[str, Any]:
 
     arch, precision, losses = arch_of(torch.device(device)), name if name in PRECISIONS else None, {}
     if name == PEER:
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-        convert_to_float8_training(model.model.layers, config=Float8LinearConfig.from_recipe_name("rowwise"))
+        convert_with_torchao("rowwise", model)
     dequantised = bool(precision) and not (arch and precision in precisions_of(arch))
     with plans_for(Arch(10, 0) if dequantised else None):
         ck.patch(model, mlp=name != PEER, projections=name != PEER, precision=precision)

@@ -4,10 +4,8 @@ import argparse
 import functools
 import importlib.util
 import itertools
-import json
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -90,8 +88,7 @@ def _race(name: str, shape: tuple[int, int, int]) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.heads", description=__doc__)
-    parser.add_argument("--json", type=Path, default=Path("heads.json"), help="default: %(default)s")
-    parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
+    report.declare_files(parser, "heads.json")
     args = parser.parse_args(argv)
     if args.show:
         show(stored.open_or_exit(parser, args.show, "races"))
@@ -99,15 +96,14 @@ def main(argv: list[str] | None = None) -> int:
     report.check_destination(parser, args.json)
     if not importlib.util.find_spec("trl"):
         parser.error("the benchmark needs TRL: pip install trl")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+    report.check_gpu(parser)
 
     results: report.Report = report.describe_run(FUSED_REPEATS) | {"races": []}
     results["versions"]["trl"] = installed_version("trl")
     with ck.use_backend("nvidia-cutedsl", strict=True):
         for name, shape in track(list(itertools.product(USES, SHAPES)), "timing", transient=True):
             results["races"].append(_race(name, shape))
-            args.json.write_text(json.dumps(results, indent=1) + "\n")
+            report.save(results, args.json)
     show(results)
     return 0
 

@@ -1,6 +1,7 @@
 """A run's results, as JSON and as tables."""
 
 import argparse
+import json
 import os
 import statistics
 from pathlib import Path
@@ -45,9 +46,23 @@ def describe_run(repeats: int) -> Report:
     return {"format": FORMAT, "card": card, "versions": versions, "source": SOURCE_HASH, "repeats": repeats}
 
 
+def declare_files(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--json", type=Path, default=Path(default), help="default: %(default)s")
+    parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
+
+
 def check_destination(parser: argparse.ArgumentParser, path: Path) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         parser.error(f"--json: cannot write {path}")
+
+
+def check_gpu(parser: argparse.ArgumentParser) -> None:
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+
+
+def save(report: Report, path: Path) -> None:
+    path.write_text(json.dumps(report, indent=1) + "\n")
 
 
 def terminal() -> Console:

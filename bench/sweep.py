@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import json
 import random
 import sys
 from collections.abc import Iterator
@@ -154,7 +153,7 @@ def main(argv: list[str] | None = None) -> int:
     for race in progress(small, "small batches", len(small)):
         times = attempt(lambda each: {name: _time_replay(name, each) for name in (OURS, "eager")}, race)
         results["small"].append(_entry(race, times))
-    args.json.write_text(json.dumps(results, indent=1) + "\n")
+    report.save(results, args.json)
     show(results)
     return int(any("error" in each for each in (*results["sweep"], *results["small"])))
 

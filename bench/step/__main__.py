@@ -4,15 +4,12 @@ import argparse
 import contextlib
 import importlib.metadata
 import importlib.util
-import json
 import multiprocessing
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
-import torch
 from rich.progress import track
 
 from bench import report, stored
@@ -35,8 +32,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--model", nargs="+", choices=MODELS, help="default: all; LoRA needs PEFT")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="default: all that are installed")
     parser.add_argument("--steps", type=int, default=10, help="timed ones; default: %(default)s")
-    parser.add_argument("--json", type=Path, default=Path("step.json"), help="default: %(default)s")
-    parser.add_argument("--show", type=Path, metavar="JSON", help="print the table of an earlier run")
+    report.declare_files(parser, "step.json")
     args = parser.parse_args(argv)
     if args.show:
         show(stored.open_or_exit(parser, args.show, "steps"))
@@ -53,15 +49,14 @@ def main(argv: list[str] | None = None) -> int:
     report.check_destination(parser, args.json)
     if not importlib.util.find_spec("transformers"):
         parser.error("the benchmark needs transformers: pip install '.[transformers]'")
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs an NVIDIA GPU, and PyTorch sees none")
+    report.check_gpu(parser)
 
     results: report.Report = report.describe_run(args.steps) | {"steps": []}
     results["versions"]["transformers"] = importlib.metadata.version("transformers")
     models, names = (list(dict.fromkeys(each)) for each in (args.model or possible, args.only or installed))
     for entry in _run(models, names, args.steps):
         results["steps"].append(entry)
-        args.json.write_text(json.dumps(results, indent=1) + "\n")
+        report.save(results, args.json)
     show(results)
     return int(any("error" in each and "cutekernels" in each["contender"] for each in results["steps"]))
 

@@ -89,11 +89,15 @@ def _patched_and_compiled(model: Any) -> None:
     _compile_layers(model)
 
 
-def _torchao(recipe: str, model: Any) -> None:
+def convert_with_torchao(recipe: str, model: Any) -> None:
     """On the projections that `patch` scales."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     convert_to_float8_training(model.model.layers, config=Float8LinearConfig.from_recipe_name(recipe))
+
+
+def _torchao(recipe: str, model: Any) -> None:
+    convert_with_torchao(recipe, model)
     _compiled(model)
 
 
