@@ -1,12 +1,15 @@
-"""Train a small Llama on real text in bf16 and in 8 bits, ours and torchao's, and compare held-out losses."""
+"""Train a small Llama on real text in bf16 and in 8 bits, ours and torchao's, and compare held-out losses.
+
+Early training magnifies any disturbance, so the runs fork from a start that they share. One of them is a
+control: bf16, with its weights disturbed once by about as much as FP8 rounds them.
+"""
 
 import argparse
+import copy
 import importlib.util
 import math
-import multiprocessing
 import sys
 import sysconfig
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,33 +24,36 @@ from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.engines.blas.scaled import precisions_of
 from cutekernels.testing.borrowed_plans import plans_for
 
-USUAL, PEER = "bf16", "torchao-rowwise"
+USUAL, CONTROL, PEER = "bf16", "bf16, disturbed", "torchao-rowwise"
 MODEL = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 8}
 BATCH, LENGTH = 32, 512
 PEAK_RATE, WARM_UP = 1e-3, 0.1  # The latter is a share of the steps.
+DISTURBANCE = 0.03
 HELD_OUT_BATCHES, EVALUATIONS = 8, 10
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.convergence", description=__doc__)
-    parser.add_argument("--steps", type=int, default=500, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=500, help="of each run; default: %(default)s")
+    parser.add_argument("--start", type=int, default=500, help="shared bf16 steps; default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the text; default: 0")
     report.declare_files(parser, "convergence.json")
     args = parser.parse_args(argv)
     if args.show:
         show(stored.open_or_exit(parser, args.show, "curves"))
         return 0
-    if args.steps < EVALUATIONS:
-        parser.error(f"--steps must be at least {EVALUATIONS}; got {args.steps}")
+    for name, least in (("steps", EVALUATIONS), ("start", 0)):
+        if getattr(args, name) < least:
+            parser.error(f"--{name} must be at least {least}; got {getattr(args, name)}")
     report.check_destination(parser, args.json)
+    report.check_transformers(parser)
     report.check_gpu(parser)
 
-    names = [USUAL, *PRECISIONS, *[PEER] * bool(importlib.util.find_spec("torchao"))]
-    with ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn")) as pool:
-        curves = [pool.submit(train, name, args.steps, args.seed, "cuda") for name in names]
-    results = report.describe_run(args.steps)
-    results |= {"seed": args.seed, "curves": [each.result() for each in curves]}
-    report.save(results, args.json)
+    start = Training(args.start, args.steps, args.seed, "cuda")
+    results = report.describe_run(args.steps) | {"seed": args.seed, "start": args.start, "curves": []}
+    for name in (USUAL, CONTROL, *PRECISIONS, *[PEER] * bool(importlib.util.find_spec("torchao"))):
+        results["curves"].append(start.fork(name))
+        report.save(results, args.json)
     show(results)
     return 0
 
@@ -60,40 +66,61 @@ def passages() -> Tensor:
     )
 
 
-def train(name: str, steps: int, seed: int, device: str) -> dict[str, Any]:
-    """The weights are fp32, under bf16 autocast. All runs start alike and see the same batches."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+class Training:
+    """After `start` steps in bf16, with fp32 weights under autocast. All its forks see the same batches."""
 
-    torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=256, use_cache=False, **MODEL)).to(device)
-    text = (text := passages())[torch.randperm(len(text))].to(device).long()
-    held_out, seen = text.tensor_split([HELD_OUT_BATCHES * BATCH])
-    optimizer = torch.optim.AdamW(model.parameters(), PEAK_RATE, (0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer,
-        lambda step: min((step + 1) / (WARM_UP * steps), (1 + math.cos(math.pi * step / steps)) / 2),
-    )
+    def __init__(self, start: int, steps: int, seed: int, device: str) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM
 
-    def loss_on(tokens: Tensor) -> Tensor:
-        with torch.autocast(device, torch.bfloat16):
-            return model(input_ids=tokens, labels=tokens).loss
+        torch.manual_seed(seed)
+        self._start, self._device = start, torch.device(device)
+        self._model: Any = LlamaForCausalLM(LlamaConfig(vocab_size=256, use_cache=False, **MODEL)).to(device)
+        text = (text := passages())[torch.randperm(len(text))].to(device).long()
+        self._held_out, self._seen = text.tensor_split([HELD_OUT_BATCHES * BATCH])
+        self._batches = torch.randint(len(self._seen), (start + steps, BATCH)).to(device)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), PEAK_RATE, (0.9, 0.95), fused=True)
+        ck.patch(self._model)
+        for step in range(start):
+            self._step(step)
+        ck.unpatch(self._model)
 
-    arch, precision, losses = arch_of(torch.device(device)), name if name in PRECISIONS else None, {}
-    if name == PEER:
-        convert_with_torchao("rowwise", model)
-    dequantised = bool(precision) and not (arch and precision in precisions_of(arch))
-    with plans_for(Arch(10, 0) if dequantised else None):
-        ck.patch(model, mlp=name != PEER, projections=name != PEER, precision=precision)
-        for step, rows in enumerate(torch.randint(len(seen), (steps, BATCH)).to(device), 1):
-            loss_on(seen[rows]).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            if step % (steps // EVALUATIONS) == 0:
-                with torch.no_grad():
-                    losses[step] = float(torch.stack(list(map(loss_on, held_out.split(BATCH)))).mean())
-    return {"precision": name, "dequantised": dequantised, "losses": losses}
+    def fork(self, name: str) -> dict[str, Any]:
+        """The curve of a copy that takes the remaining steps."""
+        return copy.deepcopy(self)._finish(name)
+
+    def _finish(self, name: str) -> dict[str, Any]:
+        arch, precision, losses = arch_of(self._device), name if name in PRECISIONS else None, {}
+        if name == PEER:
+            convert_with_torchao("rowwise", self._model)
+        for weight in self._model.parameters() if name == CONTROL else ():
+            if weight.ndim == 2:
+                weight.detach().mul_(1 + DISTURBANCE * torch.randn_like(weight))
+        dequantised = bool(precision) and not (arch and precision in precisions_of(arch))
+        steps = len(self._batches) - self._start
+        with plans_for(Arch(10, 0) if dequantised else None):
+            ck.patch(self._model, mlp=name != PEER, projections=name != PEER, precision=precision)
+            for step in range(1, steps + 1):
+                self._step(self._start + step - 1)
+                if step % (steps // EVALUATIONS) == 0:
+                    losses[step] = self._held_out_loss()
+        return {"precision": name, "dequantised": dequantised, "losses": losses}
+
+    def _step(self, step: int) -> None:
+        total = len(self._batches)
+        share = min((step + 1) / (WARM_UP * total), (1 + math.cos(math.pi * step / total)) / 2)
+        self._optimizer.param_groups[0]["lr"] = share * PEAK_RATE
+        self._loss_on(self._seen[self._batches[step]]).backward()
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> float:
+        return float(torch.stack(list(map(self._loss_on, self._held_out.split(BATCH)))).mean())
+
+    def _loss_on(self, tokens: Tensor) -> Tensor:
+        with torch.autocast(self._device.type, torch.bfloat16):
+            return self._model(input_ids=tokens, labels=tokens).loss
 
 
 def show(results: report.Report) -> None:

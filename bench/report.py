@@ -1,6 +1,7 @@
 """A run's results, as JSON and as tables."""
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
@@ -54,6 +55,11 @@ def declare_files(parser: argparse.ArgumentParser, default: str) -> None:
 def check_destination(parser: argparse.ArgumentParser, path: Path) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         parser.error(f"--json: cannot write {path}")
+
+
+def check_transformers(parser: argparse.ArgumentParser) -> None:
+    if not importlib.util.find_spec("transformers"):
+        parser.error("the benchmark needs transformers: pip install '.[transformers]'")
 
 
 def check_gpu(parser: argparse.ArgumentParser) -> None:

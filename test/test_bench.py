@@ -261,7 +261,9 @@ def test_each_precision_learns_from_the_same_start(monkeypatch):
     )
     monkeypatch.setattr(convergence, "BATCH", 1)
     monkeypatch.setattr(convergence, "LENGTH", 64)
-    usual, scaled = (convergence.train(each, 10, 0, "cpu") for each in ("bf16", "mxfp8"))
+    start = convergence.Training(2, 10, 0, "cpu")
+    usual, scaled, control, again = map(start.fork, ("bf16", "mxfp8", convergence.CONTROL, "bf16"))
+    assert again["losses"] == usual["losses"] != control["losses"]
     assert (usual["dequantised"], scaled["dequantised"], list(scaled["losses"])) == (
         False,
         True,

@@ -47,8 +47,7 @@ def main(argv: list[str] | None = None) -> int:
     if missing := set(args.model or ()) - set(possible):
         parser.error(f"--model {min(missing)} needs PEFT: pip install peft")
     report.check_destination(parser, args.json)
-    if not importlib.util.find_spec("transformers"):
-        parser.error("the benchmark needs transformers: pip install '.[transformers]'")
+    report.check_transformers(parser)
     report.check_gpu(parser)
 
     results: report.Report = report.describe_run(args.steps) | {"steps": []}
