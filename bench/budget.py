@@ -11,10 +11,9 @@ from bench import report
 from bench.cases import RACES
 from cutekernels.core.operands import Role
 from cutekernels.core.sizes import round_up
-from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.row.plan import SCHEDULER_REGISTERS, RowPlan
-from cutekernels.engines.cute.row.tile import WARP
 from cutekernels.testing.builds import launches
 from cutekernels.testing.machine_code import Function, Instruction, MachineCode, machine_codes
 

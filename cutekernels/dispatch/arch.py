@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+WARP = 32  # Threads.
 PORTABLE_CLUSTER = 8  # Larger clusters depend on how many SMs the card's processing clusters (GPCs) have.
 
 

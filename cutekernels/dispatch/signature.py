@@ -47,9 +47,8 @@ class Refusal(NamedTuple):
 
 Launcher = Callable[..., object]
 """Takes a task's inputs and then its outputs, with None for absent ones, and fills the outputs."""
-BY_ADDRESS = (
-    "by_address"  # An attribute of a launcher that asks its tensors for `data_ptr()` and nothing else.
-)
+BY_ADDRESS = "by_address"
+"""An attribute of a launcher that asks its tensors for `data_ptr()` and nothing else."""
 
 
 class Implementation(Protocol):

@@ -21,9 +21,9 @@ from cutekernels.core.precision import (
     SQUARE_BYTES,
     UNIT,
 )
-from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute import ptx
-from cutekernels.engines.cute.cast.plan import VECTOR, WARP, Tile
+from cutekernels.engines.cute.cast.plan import VECTOR, Tile
 from cutekernels.engines.cute.fragment import Fragment
 from cutekernels.engines.cute.ptx import Value
 

@@ -5,9 +5,9 @@ import dataclasses
 import torch
 
 from cutekernels.core.precision import RUN, SQUARE
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute.plan import Plan
 
-WARP = 32
 VECTOR = 8  # The adjacent columns that a thread holds.
 WARPS_DOWN = SQUARE // RUN
 

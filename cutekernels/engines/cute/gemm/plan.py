@@ -8,13 +8,13 @@ import torch
 
 from cutekernels.core.operands import Role
 from cutekernels.core.sizes import round_up
+from cutekernels.dispatch.arch import WARP
 from cutekernels.dispatch.signature import TensorSpec
 from cutekernels.engines.cute.gemm.tile import (
     BAND_ROWS,
     CONSUMERS,
     ITEMSIZE,
     STEP_DEPTH,
-    WARP,
     WARPGROUP,
     Tile,
 )

@@ -13,11 +13,12 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
 from cutekernels.core.operands import Role
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.gemm.plan import GemmPlan, Operand
 from cutekernels.engines.cute.gemm.problem import Problem
 from cutekernels.engines.cute.gemm.scheduler import Place
-from cutekernels.engines.cute.gemm.tile import BAND_ROWS, ITEMSIZE, MMA_ROWS, WARP
+from cutekernels.engines.cute.gemm.tile import BAND_ROWS, ITEMSIZE, MMA_ROWS
 from cutekernels.engines.cute.ptx import Value, Words
 
 _VECTOR_BYTES = 16

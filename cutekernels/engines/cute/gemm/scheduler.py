@@ -11,10 +11,10 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
 from cutekernels.core.operands import Role
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping
 from cutekernels.engines.cute.gemm.problem import Group, Problem
-from cutekernels.engines.cute.gemm.tile import WARP
 from cutekernels.engines.cute.ptx import Value
 
 

@@ -14,6 +14,7 @@ from cutlass import Boolean, Float32, Int32, Uint32, pipeline
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils import hopper_helpers
 
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.gemm.gather import gather_for
 from cutekernels.engines.cute.gemm.groups import scheduler_for
@@ -27,7 +28,6 @@ from cutekernels.engines.cute.gemm.tile import (
     LINE_BYTES,
     MMA_DEPTH,
     MMA_ROWS,
-    WARP,
     WARPGROUP,
 )
 from cutekernels.engines.cute.ptx import Value

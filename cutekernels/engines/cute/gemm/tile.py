@@ -6,7 +6,9 @@ results independent of its batch.
 
 import dataclasses
 
-WARP, WARPGROUP = 32, 128  # Threads.
+from cutekernels.dispatch.arch import WARP
+
+WARPGROUP = 4 * WARP
 CONSUMERS = 2  # Warpgroups that multiply. One more holds the producer.
 THREADS = (1 + CONSUMERS) * WARPGROUP
 MMA_ROWS, MMA_DEPTH = 64, 16  # Of one instruction.

@@ -10,9 +10,9 @@ import torch
 
 from cutekernels.core.operands import Operands, Role
 from cutekernels.core.sizes import ceil_div
-from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute.row.plan import GRANULE_BYTES, Footprint, Operand
-from cutekernels.engines.cute.row.tile import WARP, Tile, make_tile
+from cutekernels.engines.cute.row.tile import Tile, make_tile
 from cutekernels.engines.cute.row.tilings import Tiling
 
 MAX_THREADS = 1024

@@ -7,8 +7,9 @@ import torch
 
 from cutekernels.core.operands import Role
 from cutekernels.core.sizes import round_up
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute.plan import Plan
-from cutekernels.engines.cute.row.tile import WARP, Tile
+from cutekernels.engines.cute.row.tile import Tile
 
 GRANULE_BYTES = 16  # The unit of asynchronous copies and of realigned stores.
 LINE_BYTES = 128  # A copy is slower unless its source and target lie alike in their lines.

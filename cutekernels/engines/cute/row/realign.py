@@ -10,11 +10,11 @@ import cutlass.cute as cute
 from cutlass import Uint32
 
 from cutekernels.core.operands import Role
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.ptx import Value, Words
 from cutekernels.engines.cute.row.plan import GRANULE_BYTES, Operand, RowPlan
 from cutekernels.engines.cute.row.thread import Thread
-from cutekernels.engines.cute.row.tile import WARP
 
 
 class Shift(NamedTuple):

@@ -8,12 +8,12 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Float32, Int32, Int64
 
 from cutekernels.core.sizes import next_power_of_two
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.fragment import Fragment, maximum
 from cutekernels.engines.cute.ptx import Value
 from cutekernels.engines.cute.row.plan import BARRIER_BYTES
 from cutekernels.engines.cute.row.thread import Thread
-from cutekernels.engines.cute.row.tile import WARP
 
 
 class Lanes(NamedTuple):

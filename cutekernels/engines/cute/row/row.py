@@ -11,6 +11,7 @@ import torch
 from cutlass import Float32, Int32, Uint32
 
 from cutekernels.core.operands import Role
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.fragment import LOWEST, Fragment
 from cutekernels.engines.cute.ptx import Value, Words
@@ -22,7 +23,6 @@ from cutekernels.engines.cute.row.reading import Place, Reader
 from cutekernels.engines.cute.row.reduce import Lanes, Merge, Reducer, add_up
 from cutekernels.engines.cute.row.stores import store_numbers, store_row
 from cutekernels.engines.cute.row.thread import Thread
-from cutekernels.engines.cute.row.tile import WARP
 
 Measure = Callable[["Row"], Sequence[Fragment]]
 

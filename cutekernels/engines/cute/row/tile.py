@@ -9,9 +9,8 @@ import dataclasses
 import math
 
 from cutekernels.core.sizes import ceil_div, next_power_of_two, round_up
-from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.arch import WARP, Arch
 
-WARP = 32
 MAX_BLOCK_ROWS = 64
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cutekernels.core.sizes import ceil_div, next_power_of_two
-from cutekernels.dispatch.arch import Arch
-from cutekernels.engines.cute.row.tile import WARP, Tile, make_tile, vector_for
+from cutekernels.dispatch.arch import WARP, Arch
+from cutekernels.engines.cute.row.tile import Tile, make_tile, vector_for
 
 BLOCK_COLUMNS = 8192  # With its gradient and a column sum, this much of a row fills an SM's registers.
 MANY_COLUMNS = BLOCK_COLUMNS // 2  # The same for a row of six inputs or so.
