@@ -50,7 +50,8 @@ def main(argv: list[str] | None = None) -> int:
     report.check_gpu(parser)
 
     start = Training(args.start, args.steps, args.seed, "cuda")
-    results = report.describe_run(args.steps) | {"seed": args.seed, "start": args.start, "curves": []}
+    results = report.describe_run(args.steps)
+    results |= {"seed": args.seed, "start": args.start, "curves": []}
     for name in (USUAL, CONTROL, *PRECISIONS, *[PEER] * bool(importlib.util.find_spec("torchao"))):
         results["curves"].append(start.fork(name))
         report.save(results, args.json)

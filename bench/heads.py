@@ -17,7 +17,7 @@ from bench import report, stored
 from bench.cases import Race
 from bench.checks import check_agreement
 from bench.entries import FUSED_REPEATS, time_products
-from cutekernels.cli.reports import installed_version
+from cutekernels._versions import installed_version
 from cutekernels.testing.timing import device_microseconds, extra_mebibytes
 
 SHAPES = ((2048, 2048, 128256), (8192, 1024, 151936), (8192, 4096, 128256))  # Tokens, hidden size, classes.

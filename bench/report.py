@@ -17,6 +17,7 @@ import cutekernels
 from bench.contenders import is_ours
 from bench.stored import FORMAT
 from cutekernels._source import SOURCE_HASH
+from cutekernels._versions import installed_version
 from cutekernels.cli import reports
 from cutekernels.testing.table import LAYER_OPS, LOSSES
 
@@ -41,7 +42,7 @@ Report = dict[str, Any]
 
 
 def describe_run(repeats: int) -> Report:
-    found = {name: version for name in _PACKAGES if (version := reports.installed_version(name))}
+    found = {name: version for name in _PACKAGES if (version := installed_version(name))}
     versions = {"cutekernels": cutekernels.__version__} | found
     card = torch.cuda.get_device_name()
     return {"format": FORMAT, "card": card, "versions": versions, "source": SOURCE_HASH, "repeats": repeats}

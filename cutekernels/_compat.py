@@ -4,6 +4,7 @@ Those in the table are looked up when they are imported from here, so that impor
 and no CUDA build of PyTorch.
 """
 
+import importlib.util
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -116,6 +117,12 @@ def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Any]:
 def is_replica(module: torch.nn.Module) -> bool:
     """Whether this is one of the copies that DataParallel runs."""
     return getattr(module, "_is_replica", False)
+
+
+def tensor_memory_allocator() -> Any:
+    """The class, which CuTe DSL 4.9 has moved."""
+    package = "cutlass.memory" if importlib.util.find_spec("cutlass.memory") else "cutlass.utils"
+    return pkgutil.resolve_name(f"{package}:TmemAllocator")
 
 
 def set_host_cpu(compiled: Any, cpu: str) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from bench import report, stored
 from bench.census.count import PARTS, count
+from cutekernels._versions import installed_version
 from cutekernels.cli import arguments, reports
 from cutekernels.cli.workers import Failure, run_all
 
@@ -66,7 +67,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str,
         for name, each in zip(types, found, strict=True)
     ]
     card = reports.current_card()
-    versions = {name: str(reports.installed_version(name)) for name in ("torch", "transformers")}
+    versions = {name: str(installed_version(name)) for name in ("torch", "transformers")}
     return {
         "format": stored.FORMAT,
         "card": card.name if card else "CPU",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 import cutekernels as ck
 from cutekernels.cli.arguments import Recipe
+from cutekernels.cli.workers import Failure
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL, TRITON
 from cutekernels.testing import parity
@@ -26,14 +28,25 @@ class Setting(NamedTuple):
     planned: Arch | None
 
 
-def _case_of(source: Source, gradients: bool) -> Case:
+def case_of(source: Source, gradients: bool) -> Case:
     case = ALL_CASES[source] if isinstance(source, int) else source.case
     return case if gradients else dataclasses.replace(case, frozen=(*case.rows, *case.op.parameters))
 
 
+def indices_of(cases: Iterable[Case]) -> list[int]:
+    indices = {id(case): index for index, case in enumerate(ALL_CASES)}
+    return sorted(indices[id(case)] for case in cases)
+
+
+def report_of(source: Source, result: dict[str, Any] | Failure) -> dict[str, Any]:
+    """From what `examine` gave, or failed to."""
+    found = {"paths": [], "errors": {}, "problem": result.problem} if isinstance(result, Failure) else result
+    return {"case": str(ALL_CASES[source] if isinstance(source, int) else source)} | found
+
+
 def examine(setting: Setting, source: Source) -> dict[str, Any]:
     """The checks of the parity suite, with the figures that they rest on."""
-    case, (backend, device) = _case_of(source, setting.gradients), setting[:2]
+    case, (backend, device) = case_of(source, setting.gradients), setting[:2]
     expected = parity.expect(case, device)
     errors: dict[str, dict[str, Any]] = {}
     problem = None

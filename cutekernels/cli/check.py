@@ -11,18 +11,18 @@ import torch
 from rich.table import Table
 from rich.text import Text
 
-from cutekernels.cli import arguments, models
-from cutekernels.cli.cells import Setting, Source, examine
+from cutekernels.cli import arguments, models, trial
+from cutekernels.cli.cells import Setting, Source, case_of, examine, indices_of, report_of
 from cutekernels.cli.model_check import check_model
 from cutekernels.cli.reports import CommandError, Outcome, current_card, device
-from cutekernels.cli.workers import Failure, run_all
+from cutekernels.cli.workers import run_all
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH
 from cutekernels.dispatch.tables import table
 from cutekernels.testing import borrowed_plans
 from cutekernels.testing.builds import representatives
-from cutekernels.testing.table import ALL_CASES, cases_on
+from cutekernels.testing.table import cases_on
 
 _WORKER_BYTES = 3 * 2**30  # Of GPU memory: a context, and the table's largest cell in float64.
 _KINDS = ("native", "fallback", "failed")
@@ -74,18 +74,12 @@ def run(args: argparse.Namespace) -> Outcome:
     sources = sources or _from_table(args, planned or arch or Arch(10, 0))
     setting = Setting(args.backend, device(), args.check_grad, planned)
 
-    def cell_of(source: Source, result: Any) -> dict[str, Any]:
-        found = (
-            {"paths": [], "errors": {}, "problem": result.problem} if isinstance(result, Failure) else result
-        )
-        return {"case": str(ALL_CASES[source] if isinstance(source, int) else source)} | found
-
     def notify(source: Source, result: Any) -> None:
-        if (cell := cell_of(source, result))["problem"]:  # At once, for a run that is stopped early.
+        if (cell := report_of(source, result))["problem"]:  # At once, for a run that is stopped early.
             print(f"{cell['case']} failed", file=sys.stderr, flush=True)
 
     results = run_all(functools.partial(examine, setting), sources, workers, "checking", notify)
-    cells = list(map(cell_of, sources, results))
+    cells = list(map(report_of, sources, results))
 
     counts = collections.Counter(_kind(cell, args.backend) for cell in cells)
     tally = {kind: counts[kind] for kind in _KINDS}
@@ -95,6 +89,9 @@ def run(args: argparse.Namespace) -> Outcome:
     )
     if not tally["native"]:
         verdict += f"; nothing passed on {args.backend}"
+    tried = _try_main_loop(args, sources, setting, arch)
+    if tried.cells:  # Its failure is none of the other kernels'.
+        verdict += f"; Blackwell's main loop {_fate(tried)}"
     if planned and arch:
         verdict += f"; {borrowed_plans.caveat(planned, arch)}"
     facts = {
@@ -102,11 +99,29 @@ def run(args: argparse.Namespace) -> Outcome:
         "planned_for": planned and str(planned),
         "counts": tally,
         "cells": cells,
+        "main_loop": tried.facts if tried.cells else None,
     }
     problems = [f"FAILED {cell['case']}: {cell['problem']}" for cell in cells if cell["problem"]]
     details = [part for cell in cells if args.verbose or args.shape for part in _details(cell)]
-    parts = [*details, _totals(cells, args.backend), "", *problems]
+    parts = [*details, _totals(cells, args.backend), "", *problems, *(tried.failures(card) if card else ())]
     return Outcome(bool(tally["native"]) and not problems, verdict, facts, parts)
+
+
+def _try_main_loop(
+    args: argparse.Namespace, sources: list[Source], setting: Setting, card: Arch | None
+) -> trial.Trial:
+    if card is None or args.backend != CUTEDSL or not trial.is_guarded(setting.planned or card):
+        return trial.Trial([])
+    if not args.shape:
+        sources = trial.usual_sources(args.op or arguments.OPS_BY_NAME, setting.planned or card, args.all)
+        sources = [each for each in sources if not args.dtype or case_of(each, True).dtype in args.dtype]
+    return trial.run_trial(sources, setting, card, args.workers)
+
+
+def _fate(tried: trial.Trial) -> str:
+    if tried.passed:
+        return f"passed {len(tried.cells)} cells, and `cutekernels tune` turns it on where it is faster"
+    return "FAILED, which changes nothing: it is off unless `cutekernels tune` has passed it"
 
 
 def _require_backend(backend: str, arch: Arch | None, planned: Arch | None) -> None:
@@ -123,7 +138,6 @@ def _require_backend(backend: str, arch: Arch | None, planned: Arch | None) -> N
 
 
 def _from_table(args: argparse.Namespace, arch: Arch) -> list[Source]:
-    indices = {id(case): index for index, case in enumerate(ALL_CASES)}
     cases = [
         case
         for case in cases_on(arch)
@@ -134,7 +148,7 @@ def _from_table(args: argparse.Namespace, arch: Arch) -> list[Source]:
         if args.all
         else [case for case, _ in representatives(cases, str(max(arch, backends.OLDEST[CUTEDSL])))]
     )
-    return [*sorted(indices[id(case)] for case in chosen)]
+    return [*indices_of(chosen)]
 
 
 def _kind(cell: dict[str, Any], backend: str) -> str:

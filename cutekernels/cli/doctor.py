@@ -14,6 +14,7 @@ import cutekernels as ck
 from cutekernels import ops
 from cutekernels.cli.arguments import OPS_BY_NAME
 from cutekernels.cli.reports import Outcome, current_card, device, first_line, versions
+from cutekernels.cli.trial import is_guarded
 from cutekernels.core.checks import FLOATS
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
@@ -22,6 +23,8 @@ from cutekernels.dispatch.compilers import import_problem
 from cutekernels.dispatch.records import dtype_name
 from cutekernels.dispatch.tables import table
 from cutekernels.engines.cute import cache, tuning
+from cutekernels.engines.cute.gemm import switch
+from cutekernels.engines.cute.gemm.heuristics import LOOPS
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.testing import parity
 from cutekernels.testing.builds import launches
@@ -62,6 +65,7 @@ def run(args: argparse.Namespace) -> Outcome:
             Problem(problem, "unset CUTEKERNELS_STRICT, or set CUTEKERNELS_BACKEND to a usable one")
         )
     tuned = sum(owner == card for owner, _ in stored.tiles)
+    form = None if card is None or unusable[CUTEDSL] else _form(card, stored)
 
     lines = [
         ("card", f"{card.name} ({card.arch})" if card else "PyTorch sees no NVIDIA GPU"),
@@ -69,11 +73,13 @@ def run(args: argparse.Namespace) -> Outcome:
         *((f"backend {name}", f"not usable: {why}" if why else "usable") for name, why in unusable.items()),
         ("cache", f"{cache.directory()}: {len(entries)} kernels, {sum(entries) / 2**20:.1f} MiB"),
         ("tuning", f"{tuning.path()}: {len(stored.tiles)} plans, {tuned} of them for this card"),
+        *([("form", form)] if form else []),
     ]
     facts: dict[str, Any] = {
         "backends": {backend: {"usable": not why, "detail": why} for backend, why in unusable.items()},
         "cache": {"folder": str(cache.directory()), "kernels": len(entries), "bytes": sum(entries)},
         "tuning": {"file": str(tuning.path()), "plans": len(stored.tiles), "for_this_card": tuned},
+        "form": form,
         "problems": [problem._asdict() for problem in problems],
     }
     # A compiler that fails is no reason for a fallback: its error is raised.
@@ -83,6 +89,20 @@ def run(args: argparse.Namespace) -> Outcome:
     verdict = f"Problems: {len(problems) or 'none'}. Calls will {fate}."
     advice = [f"\n{each.problem}\n  Fix: {each.fix}" for each in problems]
     return Outcome(not problems, verdict, facts, [table((), lines), *advice, ""])
+
+
+def _form(card: tuning.Card, stored: tuning.Stored) -> str:
+    """That of the fused losses and the gated MLP, with the command that changes it."""
+    if card.arch not in LOOPS:
+        return f"library: the GEMM has no main loop for {card.arch}"
+    if not is_guarded(card.arch):
+        return "epilogue, but where `cutekernels tune` finds the library form faster"
+    stamps = {key: stamp for (owner, key), stamp in stored.stamps.items() if owner == card}
+    passed = [key for key, stamp in stamps.items() if stamp == tuning.stamp()]
+    if on := [f"{key}\n" for key in passed if not stored.tiles[card, key].get("library")]:
+        return f"epilogue for\n{''.join(on)}and library for the rest; {switch.WAY_OFF}"
+    why = "was the slower" if passed else "passed with other versions or source" if stamps else "is off"
+    return f"library: Blackwell's main loop {why}; `cutekernels tune` turns it on where it passes and wins"
 
 
 def _fault(backend: str, arch: Arch | None, driver: str | None) -> Problem | None:

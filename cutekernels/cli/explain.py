@@ -11,6 +11,8 @@ import cutekernels as ck
 from cutekernels.cli import arguments, models
 from cutekernels.cli.reports import Outcome, current_card
 from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.switch import WAY_OFF
 
 BLACKWELL = Arch(10, 0)
 
@@ -25,6 +27,7 @@ def run(args: argparse.Namespace) -> Outcome:
     card = None if args.arch else current_card()
     arch = str(args.arch or (card.arch if card else BLACKWELL))
     facts: dict[str, Any] = {"target": arch}
+    parts: list[Any]
     if args.model is not None:
         report, calls = _of_model(args, arch)
         facts["patch"], parts = models.facts_of(report), [report, "", _condensed(calls)]
@@ -34,6 +37,8 @@ def run(args: argparse.Namespace) -> Outcome:
         cases = (recipe.case for recipe in arguments.recipes(args))
         explained = (ck.explain(case.op.function, arch=arch, **case.arguments("meta")) for case in cases)
         parts = [calls := ck.Trace(call for each in explained for call in each)]
+    if any(isinstance(call.plan, GemmPlan) and call.plan.is_paired for call in calls):
+        parts.append(f"{WAY_OFF}.")
     fallbacks = sum(bool(call.fallbacks) for call in calls)
     verdict = f"On {arch}, {fallbacks or 'none'} of these {len(calls)} calls would fall back."
     return Outcome(True, verdict, facts | {"calls": json.loads(calls.to_json())["calls"]}, parts)

@@ -1,8 +1,6 @@
 """What a command hands back, and how it is shown."""
 
-import importlib.metadata
 import io
-import platform
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -14,13 +12,13 @@ from rich.text import Text
 
 import cutekernels
 from cutekernels._source import SOURCE_HASH
+from cutekernels._versions import versions_beneath
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.engines.cute import tuning
 
 FORMAT = 1
-_PACKAGES = ("triton", "nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-bindings")
 
 _T = TypeVar("_T")
 
@@ -63,29 +61,7 @@ def heading(command: str) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str | None]:
-    return {
-        "cutekernels": cutekernels.__version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "torch-cuda": torch.version.cuda,
-        "driver-cuda": _driver_cuda(),
-        **{name: installed_version(name) for name in _PACKAGES},
-    }
-
-
-def installed_version(package: str) -> str | None:
-    return next((each.version for each in importlib.metadata.distributions(name=package)), None)
-
-
-def _driver_cuda() -> str | None:
-    """The newest CUDA that the driver runs."""
-    try:
-        from cuda.bindings import driver
-
-        _, version = driver.cuDriverGetVersion()
-    except Exception:  # Without a driver, the bindings raise whatever their loader does.
-        return None
-    return f"{version // 1000}.{version % 1000 // 10}" if version else None
+    return {"cutekernels": cutekernels.__version__} | versions_beneath()
 
 
 def first_line(error: BaseException, most: int | None = None) -> str:

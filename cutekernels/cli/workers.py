@@ -67,6 +67,21 @@ def run_all(
             closers.map(_Worker.stop, crew)
 
 
+def run_apart(
+    function: Callable[[Any], Any], jobs: Sequence[Any], description: str, seconds: float | None = None
+) -> list[Any]:
+    """The results of jobs that may hang, from one other process. The first Failure is the last of them."""
+    worker, results = _Worker(function, seconds), []
+    try:
+        for job in progress(jobs, description, len(jobs)):
+            results.append(worker.run(job))
+            if isinstance(results[-1], Failure):
+                break
+    finally:
+        worker.stop()
+    return results
+
+
 def compile_all(launches: Sequence[Launch], arch: Arch, workers: int) -> list[Failure | None]:
     """Fill the disk cache."""
     return run_all(functools.partial(_compile, arch), launches, workers, "compiling")
@@ -109,8 +124,8 @@ def _serve(function: Callable[[Any], Any], jobs: Connection) -> None:
 class _Worker:
     """A process of its own, which is replaced after a failure: a GPU fault would spoil all its later jobs."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function, self._is_busy = function, False
+    def __init__(self, function: Callable[[Any], Any], seconds: float | None = None) -> None:
+        self._function, self._seconds, self._is_busy = function, seconds or PATIENCE_SECONDS, False
         self._running: tuple[SpawnProcess, Connection] | None = None
 
     def run(self, job: Any) -> Any:
@@ -120,8 +135,8 @@ class _Worker:
             if is_new:
                 pipe.recv()  # Its start counts against no job.
             pipe.send(job)
-            hung = Failure(f"no result in {PATIENCE_SECONDS} s, so a kernel may have hung")
-            result = pipe.recv() if pipe.poll(PATIENCE_SECONDS) else hung
+            hung = Failure(f"no result in {self._seconds} s, so a kernel may have hung")
+            result = pipe.recv() if pipe.poll(self._seconds) else hung
         except (EOFError, OSError):
             result = Failure("its process died")
         if isinstance(result, Failure):

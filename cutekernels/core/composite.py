@@ -53,11 +53,13 @@ class Pass(NamedTuple):
         return task.offer(tuple(map(named.get, kernel.operands.roles)), self.request, options, device)
 
     def in_form(self, offer: Any, insists: bool = False) -> "Pass":
-        """The same pass in the epilogue form, if that was offered and is the faster or is insisted on."""
+        """The same pass in the epilogue form, if that is on offer, and is the faster or is insisted on."""
         if offer is None:
             return self
         if isinstance(offer, Refusal):
             return self._replace(why=offer.detail)
+        if offer.off:
+            return self._replace(why=offer.off)
         if offer.slower and not insists:
             return self._replace(why=TUNED_AWAY)
         return self._replace(form=EPILOGUE, plan=offer)

@@ -150,8 +150,8 @@ class Case:
             if name not in self.op.parameters + self.op.tables + self.op.constants
         ]
 
-    def form(self, phase: str, arch: str | None) -> str | None:
-        """The form that a pass must take on `nvidia-cutedsl`, as docs/gemm.md promises it."""
+    def form(self, phase: str, arch: str | None, is_on: bool = False) -> str | None:
+        """That which docs/gemm.md promises on `nvidia-cutedsl`. `is_on` is of Blackwell's main loop."""
         if not self.op.has_products:
             return None
         dtype, weight = (self.dtypes.get(name, self.dtype) for name in ("input", "weight"))
@@ -160,7 +160,8 @@ class Case:
             return EPILOGUE if arch == "sm_90" and dtype in _HALVES else LIBRARY
         if self.options.get("precision"):
             return LIBRARY
-        if arch != "sm_90" or dtype not in _HALVES or not self.hidden or self.hidden % 8:
+        has_gemm = arch == "sm_90" or (is_on and arch in ("sm_100", "sm_103"))
+        if not has_gemm or dtype not in _HALVES or not self.hidden or self.hidden % 8:
             return LIBRARY
         if self.op.name == "gated_mlp":
             given = (name for name in self.op.inputs(self.shape, self.options) if self.dtypes.get(name, True))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from cutekernels.dispatch.choice import CUTEDSL, TRITON, use_backend
 from cutekernels.dispatch.records import Call
 from cutekernels.dispatch.signal import FallbackWarning
 from cutekernels.dispatch.task import planning
+from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.switch import trial
 from cutekernels.testing.accuracy import assert_same_bits, assert_within, tolerance
 from cutekernels.testing.cases import Case
 from cutekernels.testing.expectations import expect_fallback, expect_path
@@ -54,7 +56,7 @@ def run(case: Case, backend: str, device: str) -> Results:
     before = {name: storage_of(tensor).clone() for name, tensor in kept.items()}
     with use_backend(backend), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
-        with declared_path(case, backend, "forward"):
+        with declared_path(case, backend, "forward") as forward:
             outputs = named_outputs(case, case.op.function(**arguments))
         gradients = {}
         if trainable(arguments):
@@ -62,7 +64,7 @@ def run(case: Case, backend: str, device: str) -> Results:
             for name, gradient in upstream.items():
                 if f"d{name}" != spent:
                     kept[f"d{name}"], before[f"d{name}"] = gradient, storage_of(gradient).clone()
-            with declared_path(case, backend, "backward"):
+            with declared_path(case, backend, "backward", forward if case.op.is_fused_linear else ()):
                 gradients = differentiate(outputs, arguments, upstream)
     for name, tensor in kept.items():
         assert_same_bits(f"{name} after the call on {backend}", storage_of(tensor), before[name])
@@ -155,17 +157,23 @@ def _consult_oracle(case: Case, device: str, precision: torch.dtype) -> dict[str
     return {name: output._replace(value=output.value.detach()) for name, output in outputs.items()}
 
 
-def declared_path(case: Case, backend: str, phase: str | None = None) -> AbstractContextManager[Any]:
-    """Asserts the backend and the form. With no `phase`, both passes must take the forward pass's."""
+def declared_path(
+    case: Case, backend: str, phase: str | None = None, earlier: Sequence[Call] = ()
+) -> AbstractContextManager[Any]:
+    """Asserts the backend and the form. With no `phase`, both passes must take the forward pass's.
+
+    `earlier` has the calls of a pass whose form this one keeps.
+    """
     reason = getattr(case.path, phase or "forward") if backend == CUTEDSL else None
     if reason:
         return expect_fallback(reason, phase=phase)
 
     def form_of(calls: list[Call]) -> str | None:
-        """Tuning may have chosen the library form."""
-        is_tuned = any(call.is_product and call.tuned for call in calls)
-        arch = str(planning.arch or calls[0].arch) if backend == CUTEDSL and not is_tuned else None
-        return case.form(phase or "forward", arch)
+        """Tuning may have chosen the library form, or turned Blackwell's main loop on."""
+        tuned = [call for call in (*earlier, *calls) if call.tuned]
+        is_on = bool(trial.columns) or any(isinstance(call.plan, GemmPlan) for call in tuned)
+        has_gemm = backend == CUTEDSL and not any(call.is_product for call in tuned)
+        return case.form(phase or "forward", str(planning.arch or calls[0].arch) if has_gemm else None, is_on)
 
     return expect_path(backend, phase, form_of if case.op.has_products else None)
 

@@ -5,14 +5,15 @@ import shutil
 import pytest
 import torch
 
-from cutekernels.cli import doctor, reports
+from cutekernels import _versions
+from cutekernels.cli import doctor
 from cutekernels.dispatch import backends
 
 
 @pytest.fixture(autouse=True)
 def _no_driver(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None)
-    monkeypatch.setattr(reports, "_driver_cuda", lambda: None)
+    monkeypatch.setattr(_versions, "_driver_cuda", lambda: None)
 
 
 def test_with_no_gpu(command, no_gpu, monkeypatch, tmp_path):
@@ -71,7 +72,7 @@ def test_strict_with_no_gpu_is_a_problem(command, no_gpu, monkeypatch):
 
 
 def test_an_old_driver_is_a_problem(command, card, monkeypatch):
-    monkeypatch.setattr(reports, "_driver_cuda", lambda: "12.8")
+    monkeypatch.setattr(_versions, "_driver_cuda", lambda: "12.8")
     report = command("doctor --json", status=1)
     assert not report["backends"]["nvidia-cutedsl"]["usable"]
     assert "575.51.03" in report["problems"][0]["fix"]

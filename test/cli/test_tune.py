@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cutekernels as ck
-from cutekernels.cli import doctor, tune
+from cutekernels.cli import contests, doctor, trial
 from cutekernels.cli.reports import device
 from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.element.plan import ElementPlan
@@ -54,16 +54,16 @@ def normalise(rows=4, width=1024, dtype=torch.bfloat16):
 @pytest.fixture
 def rigged(monkeypatch, card):
     """Each kernel's second candidate wins."""
-    race = tune._race
+    race = contests._race
 
     def second_wins(contest):
         assert contest.tiles[0] in race(contest)
         return {contest.tiles[0]: 2.0, contest.tiles[1]: 1.0}
 
-    monkeypatch.setattr(tune, "_race", second_wins)
+    monkeypatch.setattr(contests, "_race", second_wins)
     if device() == "cpu":
-        monkeypatch.setattr(tune, "device_microseconds", lambda step, repeats: 1.0)
-        monkeypatch.setattr(tune, "compile_all", lambda launches, *args: [None] * len(launches))
+        monkeypatch.setattr(contests, "device_microseconds", lambda step, repeats: 1.0)
+        monkeypatch.setattr(contests, "compile_all", lambda launches, *args: [None] * len(launches))
 
 
 def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, tuning_file):
@@ -88,8 +88,9 @@ def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, t
 @pytest.mark.compiler
 def test_every_op_can_be_tuned(op, arch, command, pretend_card, tuning_file, monkeypatch):
     pretend_card(arch)
-    monkeypatch.setattr(tune, "device_microseconds", lambda step, repeats: 1.0)
-    monkeypatch.setattr(tune, "compile_all", lambda launches, *args: [None] * len(launches))
+    monkeypatch.setattr(trial, "is_guarded", lambda arch: False)  # test_switch.py has the rest.
+    monkeypatch.setattr(contests, "device_microseconds", lambda step, repeats: 1.0)
+    monkeypatch.setattr(contests, "compile_all", lambda launches, *args: [None] * len(launches))
     plans = command(f"tune --op {op.name} --shape 2x4x8x64 --candidates 2 --json")["plans"]
     assert {each["op"].partition(".")[0] for each in plans} == {op.name}
     assert len(tuning.read(tuning_file).tiles) == len(plans)
@@ -100,7 +101,7 @@ def test_every_op_can_be_tuned(op, arch, command, pretend_card, tuning_file, mon
 def test_each_kernel_is_timed_in_a_case_that_runs_it():
     case, arch = typical_case(MOE_MLP, (64, 2048, 768)), tuning.Arch(10, 0)
     sizes = {
-        each.key.kernel: (each.case.hidden, each.case.shape[-1]) for each in tune._contests([case], arch, 1)
+        each.key.kernel: (each.case.hidden, each.case.shape[-1]) for each in contests.find([case], arch, 1)
     }
     wide, inner = ("experts.gather", "experts.combine"), ("experts.activate", "experts.differentiate")
     assert sizes == dict.fromkeys(wide, (2048, 64)) | dict.fromkeys(inner, (64, 768))

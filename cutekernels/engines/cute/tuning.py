@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
@@ -14,6 +14,8 @@ import filelock
 import torch
 
 from cutekernels._json import read_json
+from cutekernels._source import SOURCE_HASH
+from cutekernels._versions import versions_beneath
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.routes import routes
 from cutekernels.engines.cute import cache
@@ -22,6 +24,7 @@ from cutekernels.engines.cute.plan import Key
 
 FORMAT = 1
 MAX_WIDTH = 2**31 - 1
+_STAMPED_VERSIONS = ("torch", "driver-cuda", "nvidia-cutlass-dsl", "apache-tvm-ffi")
 
 
 class Card(NamedTuple):
@@ -32,6 +35,7 @@ class Card(NamedTuple):
 class Stored(NamedTuple):
     tiles: dict[tuple[Card, Key], dict[str, Any]]  # Only its kernel knows what fields a tile has.
     problems: list[str]
+    stamps: dict[tuple[Card, Key], Any]  # Of the entries that have one.
 
 
 class TuningFileError(Exception):
@@ -54,13 +58,26 @@ def card_of(device: torch.device) -> Card | None:
     return Card(torch.cuda.get_device_name(device), arch) if arch else None
 
 
-def tile_for(kernel: Kernel, key: Key, device: torch.device, arch: Arch) -> Any:
-    """The tuned tile, if there is a legal one."""
-    if key in _on_trial:
+@functools.cache
+def stamp() -> dict[str, str | None]:
+    """What a kernel that must earn its use has passed with."""
+    versions = versions_beneath()
+    return {"source": SOURCE_HASH} | {name: versions[name] for name in _STAMPED_VERSIONS}
+
+
+def tile_on_trial(key: Key) -> Any:
+    return _on_trial.get(key)
+
+
+def tile_for(kernel: Kernel, key: Key, device: torch.device, arch: Arch, stamped: bool = False) -> Any:
+    """The tuned tile, if there is a legal one. If it must be `stamped`, that is with today's stamp."""
+    if key in _on_trial and not stamped:
         return _on_trial[key]
-    tiles = _loaded(path())
+    tiles, _, stamps = _loaded(path())
     card = card_of(device) if tiles else None
-    if card is None or card.arch != arch or (card, key) not in tiles:
+    if card is None or (card := card._replace(arch=arch), key) not in tiles:
+        return None
+    if stamped and stamps.get((card, key)) != stamp():
         return None
     try:
         return legal_tile(kernel, key, arch, tiles[card, key])
@@ -97,12 +114,14 @@ def read(file: Path) -> Stored:
     try:
         entries = _entries(file)
     except TuningFileError as error:
-        return Stored({}, [str(error)])
-    stored = Stored({}, [])
+        return Stored({}, [str(error)], {})
+    stored = Stored({}, [], {})
     for number, entry in enumerate(entries, 1):
         try:
             place = _place(entry)
             stored.tiles[place] = _as_object(entry.get("tile"))
+            if "stamp" in entry:
+                stored.stamps[place] = entry["stamp"]
         except ValueError as error:
             stored.problems.append(f"{file}: plan {number} is damaged: {error}")
     return stored
@@ -117,19 +136,28 @@ def write_problem() -> str | None:
     return cache.write_problem(path().resolve().parent)
 
 
-def store(card: Card, key: Key, tile: Any) -> None:
-    """Replace the entry for this card and key. All others stay, damaged ones too."""
+def store(card: Card, key: Key, tile: Any, stamped: bool = False) -> None:
+    new = {"card": card.name, "arch": str(card.arch), **key._asdict(), "tile": dataclasses.asdict(tile)}
+    _replace({(card, key)}, new | ({"stamp": stamp()} if stamped else {}))
+
+
+def remove(card: Card, keys: Iterable[Key]) -> None:
+    if places := {(card, key) for key in keys}:
+        _replace(places)
+
+
+def _replace(places: Collection[tuple[Card, Key]], *new: dict[str, Any]) -> None:
+    """All other entries stay, damaged ones too."""
 
     def is_replaced(entry: Any) -> bool:
         with contextlib.suppress(ValueError):
-            return _place(entry) == (card, key)
+            return _place(entry) in places
         return False
 
     file = path().resolve()  # A link to a shared file stays a link.
-    new = {"card": card.name, "arch": str(card.arch), **key._asdict(), "tile": dataclasses.asdict(tile)}
     file.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{file}.lock"):
-        entries = [*(entry for entry in _entries(file) if not is_replaced(entry)), new]
+        entries = [*(entry for entry in _entries(file) if not is_replaced(entry)), *new]
         lines = ",\n".join(map(json.dumps, entries))
         cache.write_atomically(file, f'{{"format": {FORMAT}, "plans": [\n{lines}\n]}}\n'.encode())
     _loaded.cache_clear()
@@ -137,12 +165,12 @@ def store(card: Card, key: Key, tile: Any) -> None:
 
 
 @functools.cache
-def _loaded(file: Path) -> dict[tuple[Card, Key], dict[str, Any]]:
+def _loaded(file: Path) -> Stored:
     """Read once, so that a running process keeps its bits while another tunes."""
-    tiles, problems = read(file)
-    for problem in problems:
+    stored = read(file)
+    for problem in stored.problems:
         _report(problem)
-    return tiles
+    return stored
 
 
 def _entries(file: Path) -> list[Any]:

@@ -5,13 +5,14 @@ import itertools
 from typing import NamedTuple
 
 from cutekernels.dispatch.arch import Arch
-from cutekernels.engines.cute.gemm.plan import MAX_STAGES, Footprint
-from cutekernels.engines.cute.gemm.tile import MMA_ROWS, PIECES, STEP_DEPTH, WARPGROUP, Tile
+from cutekernels.engines.cute.gemm.plan import Footprint, Loop
+from cutekernels.engines.cute.gemm.tile import MMA_ROWS, PAIRED_COLUMNS, PIECES, STEP_DEPTH, WARPGROUP, Tile
 
 MAX_ACCUMULATORS = 208  # Of a consumer thread's 240 registers.
 MAX_GATHERED_ROWS = 128  # A producer's thread holds the source of every sixteenth in its registers.
 LEAST_STAGES = 3
 _SHAPES = ((128, 192, True), (128, 128, True), (128, 256, False), (256, 192, False), (256, 128, False))
+LOOPS = {Arch(9, 0): Loop.SM90, Arch(10, 0): Loop.SM100, Arch(10, 3): Loop.SM100}
 
 
 class Rules(NamedTuple):
@@ -23,13 +24,17 @@ class Rules(NamedTuple):
     is_grouped: bool
     arch: Arch
 
+    @property
+    def loop(self) -> Loop | None:
+        return None if self.is_grouped and LOOPS.get(self.arch) is Loop.SM100 else LOOPS.get(self.arch)
+
     def stages(self, tile: Tile) -> int:
-        """As many as there is room for."""
-        bare = Footprint(tile, self.inputs, 0)
-        return min((self.arch.shared_bytes_each(1) - bare.shared_bytes) // bare.stage_bytes, MAX_STAGES)
+        return Footprint(tile, self.inputs, 0, self.loop or Loop.SM90).most_stages(self.arch)
 
     def fault(self, tile: Tile) -> str | None:
         rows, unit = tile.consumer_rows, STEP_DEPTH if self.transposed else tile.piece * self.results
+        if self.loop is Loop.SM100 and tile not in map(tile.paired, PAIRED_COLUMNS):
+            return f"a pair of blocks takes cooperative tiles of 128x256 or 128x128; got {tile}"
         if tile.m not in (64, 128, 256) or rows % MMA_ROWS:
             return f"m must be 64, 128 or 256, with a multiple of {MMA_ROWS} for each consumer; got {tile.m}"
         if self.is_grouped and tile.m > MAX_GATHERED_ROWS:
@@ -48,11 +53,19 @@ class Rules(NamedTuple):
             return f"shared memory has no room for {LEAST_STAGES} stages"
         return None
 
+    def fitted(self, tile: Tile, columns: int | None = None) -> Tile:
+        """The built-in tile, from the one that a kernel gives for Hopper."""
+        if self.loop is Loop.SM100:
+            return tile.paired(columns or PAIRED_COLUMNS[0])
+        return dataclasses.replace(tile, cluster=min(tile.cluster, self.arch.max_cluster))
+
     def candidates(self, built_in: Tile) -> list[Tile]:
         tiles = (
             dataclasses.replace(built_in, m=m, n=n, pingpong=pingpong, cluster=cluster)
             for cluster, (m, n, pingpong) in itertools.product((2, 1), _SHAPES)
         )
+        if self.loop is Loop.SM100:
+            tiles = (built_in.paired(columns) for columns in PAIRED_COLUMNS)
         other_form = dataclasses.replace(built_in, library=True)
         ordered = dict.fromkeys([built_in, other_form, *tiles])
         return [tile for tile in ordered if not self.fault(tile)]

@@ -11,14 +11,14 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Reason, dtype_name
 from cutekernels.dispatch.signature import Launcher, Refusal, Signature, TensorSpec
 from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.gemm import switch
 from cutekernels.engines.cute.gemm.heuristics import Rules
-from cutekernels.engines.cute.gemm.plan import ALIGNMENT, GemmPlan, Grouping, Operand, Term, pitch_of
+from cutekernels.engines.cute.gemm.plan import ALIGNMENT, GemmPlan, Grouping, Loop, Operand, Term, pitch_of
 from cutekernels.engines.cute.gemm.tile import ITEMSIZE, MMA_DEPTH, STEP_DEPTH, Tile
 from cutekernels.engines.cute.kernel import Kernel, name_of
 from cutekernels.engines.cute.occupancy import on_card
 from cutekernels.engines.cute.plan import Key, split_options
 
-_HOPPER = Arch(9, 0)
 _MATRICES = (Role.FACTOR, Role.READ, Role.WRITE)
 
 Tiling = Callable[[int, Signature | None], Tile]  # The built-in tile for K; for a usual call if given None.
@@ -42,14 +42,16 @@ class GemmKernel(Kernel):
     def plan(self, signature: Signature, arch: Arch) -> GemmPlan | Refusal:
         """No refusal depends on the number of rows."""
         specs, arch = signature.tensors, on_card(arch, signature.device)
-        first = specs[self.terms[0].left]
-        if refusal := self._refusal(signature, arch):
+        first, rules = specs[self.terms[0].left], self._rules(arch)
+        if rules.loop is None:
+            kind = "grouped GEMM" if self.grouping else "GEMM"
+            return Refusal(Reason.ARCHITECTURE, f"the {kind} has no main loop for {arch}")
+        if refusal := self._refusal(signature):
             return refusal
         width = first.shape[0 if self.grouping is Grouping.SUMS else 1]  # Never the number of tokens.
         key = Key(signature.op, self.name, width, dtype_name(first.dtype))
-        tuned, rules = tuning.tile_for(self, key, signature.device, arch), self._rules(arch)
-        built_in = self.tiling(key.width, signature)
-        tile = tuned or dataclasses.replace(built_in, cluster=min(built_in.cluster, arch.max_cluster))
+        tuned, off = self._tuned(key, signature, rules)
+        tile = tuned or rules.fitted(self.tiling(key.width, signature), switch.trial.columns)
         if fault := rules.fault(tile):
             return Refusal(Reason.SHAPE, f"this card has no room for the GEMM: {fault}")
         thin = [
@@ -62,6 +64,8 @@ class GemmKernel(Kernel):
             name=signature.kernel_name,
             tile=dataclasses.replace(tile, library=False),
             slower=tile.library,
+            off=off,
+            loop=rules.loop,
             key=key,
             tuned=tuned is not None,
             inputs=rules.inputs,
@@ -81,7 +85,17 @@ class GemmKernel(Kernel):
         return self._rules(arch).fault(tile)
 
     def candidates(self, key: Key, arch: Arch) -> list[Tile]:
-        return self._rules(arch).candidates(self.tiling(key.width, None))
+        rules = self._rules(arch)
+        return rules.candidates(rules.fitted(self.tiling(key.width, None)))
+
+    def _tuned(self, key: Key, signature: Signature, rules: Rules) -> tuple[Tile | None, str]:
+        """Any tuned tile, and why the main loop is off, if it is."""
+        is_guarded = rules.loop is Loop.SM100
+        if is_guarded and switch.trial.columns:
+            return tuning.tile_on_trial(key), ""
+        tile = tuning.tile_for(self, key, signature.device, rules.arch, stamped=is_guarded)
+        columns = signature.tensors[str(self.terms[0].right[0])].shape[-2]
+        return tile, switch.why_off(key, columns) if is_guarded and tile is None else ""
 
     def _rules(self, arch: Arch) -> Rules:
         counts = len(self.terms[0].right), len(self.operands.named(Role.READ))
@@ -100,9 +114,7 @@ class GemmKernel(Kernel):
             return False
         return name == self.terms[0].left or signature.tensors[name].strides[-2] == 1
 
-    def _refusal(self, signature: Signature, arch: Arch) -> Refusal | None:
-        if arch != _HOPPER:
-            return Refusal(Reason.ARCHITECTURE, f"the GEMM has no main loop for {arch}")
+    def _refusal(self, signature: Signature) -> Refusal | None:
         rights = {name for term in self.terms for name in term.right}
         for name in self.operands.named(*_MATRICES):
             if (spec := signature.tensors.get(name)) is None:

@@ -2,6 +2,7 @@
 
 A stage holds a step of the left factor and then one of the right, in boxes whose rows are 128 bytes and are
 swizzled as the tensor cores read them. Each block of a cluster loads some rows of each right box, for all.
+On Blackwell, each block of a pair instead loads half of the right factor's rows, and keeps them to itself.
 
 A grouped product's right factor has a third dimension, which picks a group's own matrix. Where the groups
 divide the sum, it instead slides a window along the one matrix. The window starts where the group does and
@@ -16,12 +17,13 @@ import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Int16, Int32
-from cutlass.cute.nvgpu import cpasync, warpgroup
+from cutlass.cute.nvgpu import cpasync, tcgen05, warpgroup
 
-from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping, Term
+from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping, Loop, Term
 from cutekernels.engines.cute.gemm.problem import Problem
 from cutekernels.engines.cute.gemm.scheduler import Place
-from cutekernels.engines.cute.gemm.tile import ITEMSIZE, LINE_BYTES, STEP_DEPTH
+from cutekernels.engines.cute.gemm.tile import ITEMSIZE, LINE_BYTES, PAIR, STEP_DEPTH
 from cutekernels.engines.cute.ptx import Value
 
 ELEMENTS = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
@@ -62,8 +64,7 @@ def tensor_maps(plan: GemmPlan, problem: Problem) -> list[Any]:
         pointer = cute.make_ptr(ELEMENTS[plan.dtype], address, cutlass.AddressSpace.gmem, assumed_align=16)
         pitch, *layer = (cute.assume(each // ITEMSIZE, divby=8) for each in pitches)
         matrix = cute.make_tensor(pointer, cute.make_layout(shape, stride=(pitch, 1, *layer)))
-        rows, is_shared = _box_rows(plan, is_right), is_right and plan.tile.cluster > 1
-        copy = cpasync.CopyBulkTensorTileG2SMulticastOp() if is_shared else cpasync.CopyBulkTensorTileG2SOp()
+        rows, copy = _box_rows(plan, is_right), _copy_op(plan, is_right)
         atom, coordinates = cpasync.make_tiled_tma_atom(
             copy, matrix, staged_layout(plan, rows), (rows, STEP_DEPTH)
         )
@@ -88,21 +89,23 @@ class Loader:
             layers = windows or [place.group.index]
         if not plan.gathers:
             self._load_factor(term.left, False, (place.row, k, *windows), stage, barrier)
-        for index, name in enumerate(term.right):
-            # A result that the term leaves out gets zeros, from past the end of another's factor.
-            source, column = name or next(filter(None, term.right)), place.column if name else self._problem.n
-            target = stage + plan.left_bytes + index * plan.width * LINE_BYTES
-            self._load_factor(source, True, (column, k, *layers), target, barrier)
+        for first in range(0, plan.tile.n, rows := _right_rows(plan)):
+            name, column = term.right[first // plan.width], place.column + first % plan.width
+            if name is None:  # A result that the term leaves out gets zeros, from past another's end.
+                name, column = next(filter(None, term.right)), self._problem.n
+            target = stage + plan.left_bytes + (0 if plan.loop is Loop.SM100 else first * LINE_BYTES)
+            with ptx.when(not plan.is_paired or cute.arch.block_idx_in_cluster() == first // rows):
+                self._load_factor(name, True, (column, k, *layers), target, barrier)
 
     def _load_factor(
         self, name: str, is_right: bool, corner: tuple[Value, ...], target: Value, barrier: Any
     ) -> None:
         """`corner` is the first row of the factor, the first index along K, and any third coordinate."""
         plan, (first, k, *layer) = self._plan, corner
-        is_shared = is_right and plan.tile.cluster > 1
+        is_shared = is_right and _sharers(plan) > 1
         own = Int32(cute.arch.block_idx_in_cluster()) * _box_rows(plan, is_right) if is_shared else 0
         if plan.transposed[is_right]:
-            for offset in range(0, plan.width if is_right else plan.tile.m, STEP_DEPTH):
+            for offset in range(0, _right_rows(plan) if is_right else plan.tile.m, STEP_DEPTH):
                 box = target + (offset + own) * LINE_BYTES
                 self._copy(name, is_right, (k + own, first + offset, *layer), box, barrier)
         else:
@@ -116,7 +119,7 @@ class Loader:
         box = cute.local_tile(matrix, (rows, STEP_DEPTH), (0, 0))
         whole = (cute.group_modes(each, 0, 2) for each in (staged(plan, target, rows), box))
         shared, source = cpasync.tma_partition(atom, 0, cute.make_layout(1), *whole)
-        blocks = {"mcast_mask": Int16(2**plan.tile.cluster - 1)} if is_right and plan.tile.cluster > 1 else {}
+        blocks = {"mcast_mask": Int16(2**plan.tile.cluster - 1)} if _is_multicast(plan, is_right) else {}
         cute.copy(atom, source, shared, tma_bar_ptr=barrier, **blocks)
 
 
@@ -130,4 +133,26 @@ def _factors(plan: GemmPlan, problem: Problem) -> Iterator[_Factor]:
 def _box_rows(plan: GemmPlan, is_right: bool) -> int:
     if not is_right:
         return STEP_DEPTH if plan.transposed.left else plan.tile.m
-    return (STEP_DEPTH if plan.transposed.right else plan.width) // plan.tile.cluster
+    return (STEP_DEPTH if plan.transposed.right else _right_rows(plan)) // _sharers(plan)
+
+
+def _right_rows(plan: GemmPlan) -> int:
+    """Those that are loaded together: one result's, or the half that is one block's of a pair."""
+    return plan.tile.n // PAIR if plan.is_paired else plan.width
+
+
+def _sharers(plan: GemmPlan) -> int:
+    """The blocks that each load a part of those."""
+    return 1 if plan.is_paired else plan.tile.cluster
+
+
+def _is_multicast(plan: GemmPlan, is_right: bool) -> bool:
+    return is_right and plan.tile.cluster > 1 and plan.loop is not Loop.SM100
+
+
+def _copy_op(plan: GemmPlan, is_right: bool) -> Any:
+    if _is_multicast(plan, is_right):
+        return cpasync.CopyBulkTensorTileG2SMulticastOp()
+    # Both of a pair's blocks count their bytes on the first one's barrier.
+    group = tcgen05.CtaGroup.TWO if plan.loop is Loop.SM100 else tcgen05.CtaGroup.ONE
+    return cpasync.CopyBulkTensorTileG2SOp(group)

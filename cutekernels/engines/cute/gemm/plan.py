@@ -8,25 +8,34 @@ import torch
 
 from cutekernels.core.operands import Role
 from cutekernels.core.sizes import round_up
-from cutekernels.dispatch.arch import WARP
+from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.signature import TensorSpec
 from cutekernels.engines.cute.gemm.tile import (
     BAND_ROWS,
-    CONSUMERS,
+    CONSUMER_WARPS,
+    HELD_TILES,
     ITEMSIZE,
+    LINE_BYTES,
+    PAIR,
     STEP_DEPTH,
-    WARPGROUP,
     Tile,
 )
 from cutekernels.engines.cute.plan import Plan
 
 ALIGNMENT = 16  # Bytes. TMA, and the epilogue's own loads and stores, need it of every row.
 MAX_STAGES = 8
-BARRIER_BYTES = 8 * (2 * MAX_STAGES + CONSUMERS)
+BARRIER_BYTES = 8 * (2 * MAX_STAGES + 2 * HELD_TILES + 2)  # Blackwell's, which are the more.
+TWIN_COLUMNS = 32  # Of a tile, that the twin of tensor memory holds at once.
 
 # A grouped product has operands of these names. A group starts at the int32 end of the one before it, and
 # has an int32 size. Any int64 sources say which row of the left factor stands at each row of the groups.
 ENDS, SIZES, SOURCES = "ends", "sizes", "sources"
+
+
+class Loop(enum.StrEnum):
+    SM90 = enum.auto()
+    SM100 = enum.auto()
+    TWIN = enum.auto()  # Of SM100. No plan asks for it: it is what such a plan is built as for Hopper.
 
 
 class Grouping(enum.StrEnum):
@@ -53,19 +62,28 @@ class Operand:
 
 @dataclasses.dataclass(frozen=True)
 class Footprint:
-    """A block's shared memory: the stages, each consumer warp's buffers, and then the barriers."""
+    """A block's shared memory: the stages, each consumer warp's buffers, any twin's, and the barriers."""
 
     tile: Tile
     inputs: int  # The matrices that the epilogue loads.
     stages: int
+    loop: Loop
+
+    def most_stages(self, arch: Arch) -> int:
+        room = arch.shared_bytes_each(1) - (self.shared_bytes - self.buffers_offset)
+        return min(room // self.stage_bytes, MAX_STAGES)
+
+    @property
+    def is_paired(self) -> bool:
+        return self.loop is not Loop.SM90
 
     @property
     def left_bytes(self) -> int:
-        return self.tile.m * STEP_DEPTH * ITEMSIZE
+        return self.tile.m * LINE_BYTES
 
     @property
     def stage_bytes(self) -> int:
-        return self.left_bytes + self.tile.n * STEP_DEPTH * ITEMSIZE
+        return self.left_bytes + self.tile.n * LINE_BYTES // (PAIR if self.loop is Loop.SM100 else 1)
 
     @property
     def buffer_bytes(self) -> int:
@@ -81,8 +99,12 @@ class Footprint:
         return self.stages * self.stage_bytes
 
     @property
+    def twin_offset(self) -> int:
+        return self.buffers_offset + CONSUMER_WARPS * self.warp_bytes
+
+    @property
     def barriers_offset(self) -> int:
-        return self.buffers_offset + CONSUMERS * WARPGROUP // WARP * self.warp_bytes
+        return self.twin_offset + (4 * self.tile.m * TWIN_COLUMNS if self.loop is Loop.TWIN else 0)
 
     @property
     def shared_bytes(self) -> int:
@@ -116,6 +138,7 @@ class GemmPlan(Footprint, Plan):
     operands: tuple[Operand, ...]  # Those present, in launch order.
     grouping: Grouping | None = None
     slower: bool = dataclasses.field(default=False, repr=False)  # Than the library form.
+    off: str = dataclasses.field(default="", repr=False)  # Why no call may take its main loop.
 
     def having(self, *roles: Role) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]
@@ -146,7 +169,7 @@ class GemmPlan(Footprint, Plan):
         return GemmTraits(*loads, *roles, self.gathers, self.transposed)
 
     def __str__(self) -> str:
-        kind = "gathering " * self.gathers + "grouped " * bool(self.grouping)
+        kind = "gathering " * self.gathers + "grouped " * bool(self.grouping) + "paired " * self.is_paired
         return f"{kind}GEMM {self.tile} stages={self.stages}" + " tuned" * self.tuned
 
 

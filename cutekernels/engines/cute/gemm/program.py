@@ -11,11 +11,15 @@ import cutlass.cute as cute
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute.gemm.epilogue import bands
 from cutekernels.engines.cute.gemm.loader import Loader, tensor_maps
-from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.plan import GemmPlan, Loop
 from cutekernels.engines.cute.gemm.problem import Problem, placeholders
-from cutekernels.engines.cute.gemm.sm90 import MainLoop
+from cutekernels.engines.cute.gemm.sm90 import Sm90Loop
+from cutekernels.engines.cute.gemm.sm100 import Sm100Loop
+from cutekernels.engines.cute.gemm.sm100_twin import TwinLoop, twin_of
 from cutekernels.engines.cute.gemm.tile import PIECES, THREADS
 from cutekernels.engines.cute.jit import first_without_spills, name_kernel
+
+_LOOPS: dict[Loop, Any] = {Loop.SM90: Sm90Loop, Loop.SM100: Sm100Loop, Loop.TWIN: TwinLoop}
 
 
 def build(plans: Sequence[GemmPlan], arch: Arch, compile_: Callable[..., Any]) -> Any:
@@ -23,6 +27,8 @@ def build(plans: Sequence[GemmPlan], arch: Arch, compile_: Callable[..., Any]) -
 
     def attempt(piece: int, flags: str = "") -> Any:
         plan = dataclasses.replace(plans[0], tile=dataclasses.replace(plans[0].tile, piece=piece))
+        if plan.is_paired and arch.major == 9:
+            plan = twin_of(plan, arch)
         fixed, addresses = placeholders(plan)
         name_kernel(GemmProgram.gemm, plan.name)
         return compile_(
@@ -59,4 +65,4 @@ class GemmProgram:
         def epilogue(layout: Any, accumulators: Any) -> None:
             self.kernel.body(bands(self.arch, layout, accumulators), problem.options, operands)
 
-        MainLoop(plan, problem, Loader(plan, problem, maps)).run(epilogue)
+        _LOOPS[plan.loop](plan, problem, Loader(plan, problem, maps)).run(epilogue)

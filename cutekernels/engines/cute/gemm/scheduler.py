@@ -38,6 +38,11 @@ class Scheduler:
         self._done = ptx.Variable([Int32(0), Int32(0)])  # The block's tiles, and their steps.
 
     @property
+    def turns(self) -> Value:
+        """The tiles before the current one."""
+        return self._done.get()[0]
+
+    @property
     def steps(self) -> Value:
         """Of the tiles before the current one."""
         turns, steps = self._done.get()
@@ -62,7 +67,7 @@ class Scheduler:
         top, within = index // panel_tiles * panel_down, index % panel_tiles
         height = ptx.select(top + panel_down < down, panel_down, down - top)
         row, left = Int32(top + within % height) * (tile.cluster * tile.m), Int32(within // height)
-        return Place(row, left * self._plan.width, left, self._done.get()[0], problem.steps)
+        return Place(row, left * self._plan.width, left, self.turns, problem.steps)
 
     def _is_selected(self, first: Value) -> Value:
         """Whether any of the cluster's rows is."""

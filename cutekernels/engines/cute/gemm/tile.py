@@ -8,15 +8,20 @@ import dataclasses
 
 from cutekernels.dispatch.arch import WARP
 
-WARPGROUP = 4 * WARP
-CONSUMERS = 2  # Warpgroups that multiply. One more holds the producer.
+GROUP_WARPS = 4
+WARPGROUP = GROUP_WARPS * WARP
+CONSUMERS = 2  # Warpgroups that run the epilogue, and on Hopper multiply. One more holds the producer.
+CONSUMER_WARPS = CONSUMERS * GROUP_WARPS
 THREADS = (1 + CONSUMERS) * WARPGROUP
-MMA_ROWS, MMA_DEPTH = 64, 16  # Of one instruction.
+MMA_ROWS, MMA_DEPTH = 64, 16  # Of one `wgmma`. A `tcgen05` product has the same depth.
 BAND_ROWS = 16  # Those of an instruction that one warp holds.
 STEP_DEPTH = 64  # The elements along K in a stage: one 128-byte line for each row.
 ITEMSIZE = 2
 LINE_BYTES = STEP_DEPTH * ITEMSIZE
 PIECES = (64, 32, 16)
+PAIR = 2  # Blocks that multiply together on Blackwell.
+PAIRED_COLUMNS = (256, 128)  # Of their tiles, with the usual one first.
+HELD_TILES = 2  # In tensor memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Tile:
     @property
     def consumer_rows(self) -> int:
         return self.m if self.pingpong else self.m // CONSUMERS
+
+    def paired(self, columns: int) -> "Tile":
+        """Its counterpart for Blackwell's main loop."""
+        return dataclasses.replace(self, m=128, n=columns, pingpong=False, cluster=PAIR)
 
     def __str__(self) -> str:
         if self.library:

@@ -1,0 +1,157 @@
+"""The race among one kernel's legal tiles, and the check of its winner."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cutekernels as ck
+from cutekernels.cli.reports import (
+    device,
+    first_line,
+)
+from cutekernels.cli.trial import is_guarded
+from cutekernels.cli.workers import compile_all
+from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.choice import CUTEDSL
+from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.tile import Tile
+from cutekernels.engines.cute.kernel import KERNELS
+from cutekernels.engines.cute.plan import Key
+from cutekernels.testing import parity
+from cutekernels.testing.builds import launches
+from cutekernels.testing.cases import Case
+from cutekernels.testing.timing import device_microseconds
+
+LEAST_GAIN = 0.01  # Less than this is within the noise, and the built-in plan is kept.
+_REPEATS, _FINALISTS, _FINAL_ROUNDS = 7, 3, 3
+_VERIFIED_ELEMENTS = 2**24  # Enough rows for many turns of a persistent grid, and few enough for float64.
+_STAND_IN_SIZE = 64
+# These kernels take too little of their ops' time.
+_TOO_SHORT = ("scaling.", "linear_loss.merge", "experts.count", "experts.place")
+
+
+class Contest(NamedTuple):
+    case: Case
+    key: Key
+    tiles: list[Any]  # The built-in one first.
+
+    @property
+    def is_gemm(self) -> bool:
+        return isinstance(self.tiles[0], Tile)
+
+
+class Decision(NamedTuple):
+    key: Key
+    winner: Any = None
+    built_in: float | None = None  # Its microseconds, as are those of the best.
+    best: float | None = None
+    problem: str | None = None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        plan = self.winner and str(self.winner)
+        return self.key._asdict() | {
+            "built_in": self.built_in,
+            "best": self.best,
+            "plan": plan,
+            "problem": self.problem,
+        }
+
+
+def find(cases: list[Case], arch: Arch, most: int) -> list[Contest]:
+    found = {}
+    for case in cases:
+        for plan, *_ in launches(case, str(arch)):
+            if (key := plan.key) not in found and not key.kernel.startswith(_TOO_SHORT):
+                timed = case if isinstance(plan, GemmPlan) else _lighter(case, key, arch)
+                found[key] = Contest(timed, key, KERNELS[key.kernel].candidates(key, arch)[:most])
+    return list(found.values())
+
+
+def _lighter(case: Case, key: Key, arch: Arch) -> Case:
+    """The real products would drown a row kernel's time, so the size that it does not have is made small."""
+    if not case.op.has_products:
+        return case
+    # The remainder keeps the form.
+    hidden, width = (_STAND_IN_SIZE + size % 8 for size in (case.hidden, case.shape[-1]))
+    light = dataclasses.replace(case, hidden=hidden)
+    return light if _runs(light, key, arch) else dataclasses.replace(case, shape=(*case.shape[:-1], width))
+
+
+def _runs(case: Case, key: Key, arch: Arch) -> bool:
+    return any(launch[0].key == key for launch in launches(case, str(arch)))
+
+
+def compiled(contests: list[Contest], arch: Arch, workers: int) -> list[Contest]:
+    """Without the rivals that the compiler refuses."""
+    entrants = []
+    for contest in contests:
+        for tile in contest.tiles:
+            with tuning.trying({contest.key: tile}):
+                found = launches(contest.case, str(arch))
+            entrants += [(contest.key, tile, launch) for launch in found if launch[0].key == contest.key]
+    failures = compile_all([launch for _, _, launch in entrants], arch, workers)
+    refused = {(key, tile) for (key, tile, _), failure in zip(entrants, failures, strict=True) if failure}
+    return [
+        Contest(case, key, [usual, *(tile for tile in others if (key, tile) not in refused)])
+        for case, key, (usual, *others) in contests
+    ]
+
+
+def decide(contest: Contest, arch: Arch) -> Decision:
+    decision = Decision(contest.key)
+    try:
+        times = _race(contest)
+        usual, winner = _incumbent(contest, arch), min(times, key=times.__getitem__)
+        if times[winner] > (1 - LEAST_GAIN) * times[usual]:
+            winner = usual
+        decision = Decision(contest.key, winner, times[usual], times[winner])
+        with tuning.trying({contest.key: winner}):
+            _verify(contest, arch)
+    except Exception as error:
+        return decision._replace(problem=first_line(error))
+    return decision
+
+
+def _incumbent(contest: Contest, arch: Arch) -> Any:
+    """What runs if nothing is stored. Where the main loop is guarded, that is the library form."""
+    is_off = contest.is_gemm and is_guarded(arch)
+    return next(tile for tile in contest.tiles if not is_off or tile.library)
+
+
+def _race(contest: Contest) -> dict[Any, float]:
+    """The finalists' times for both passes. They take turns, because clocks drift."""
+    both_passes, (usual, *others) = _both_passes(contest.case), contest.tiles
+
+    def time(tile: Any) -> float:
+        with tuning.trying({contest.key: tile}), ck.use_backend(CUTEDSL):
+            both_passes()
+            return device_microseconds(both_passes, _REPEATS)
+
+    finalists = [usual, *sorted(others, key=time)[:_FINALISTS]]
+    rounds = [[time(tile) for tile in finalists] for _ in range(_FINAL_ROUNDS)]
+    return dict(zip(finalists, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+
+def _both_passes(case: Case) -> Callable[[], object]:
+    given = case.arguments(device())
+
+    def forward() -> parity.Results:
+        return parity.named_outputs(case, case.op.function(**given))
+
+    upstream = case.upstream(parity.named_outputs(case, case.op.function(**case.arguments("meta"))), device())
+    return lambda: parity.differentiate(forward(), given, upstream)
+
+
+def _verify(contest: Contest, arch: Arch) -> None:
+    """Against float64: on aligned rows and on realigned ones, which the same tile will serve."""
+    case, batch = contest.case, contest.case.shape[0]
+    fewer = min(max(_VERIFIED_ELEMENTS // math.prod(case.shape[1:]), 2), batch)
+    smaller = dataclasses.replace(case, shape=(fewer, *case.shape[1:]))
+    if _runs(smaller, contest.key, arch):
+        case = smaller
+    for views in (case.views, dict.fromkeys(case.rows, "one-in")):
+        parity.check_accuracy(dataclasses.replace(case, views=views), CUTEDSL, device())
