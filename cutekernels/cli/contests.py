@@ -1,4 +1,4 @@
-"""The race among one kernel's legal tiles, and the check of its winner."""
+"""The race among one kernel's legal tiles, and how its winner is checked, stored and shown."""
 
 import dataclasses
 import math
@@ -7,14 +7,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cutekernels as ck
-from cutekernels.cli.reports import (
-    device,
-    first_line,
-)
+from cutekernels.cli.reports import device, first_line
 from cutekernels.cli.trial import is_guarded
 from cutekernels.cli.workers import compile_all
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
+from cutekernels.dispatch.tables import table
 from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.gemm.tile import Tile
@@ -81,6 +79,12 @@ def _lighter(case: Case, key: Key, arch: Arch) -> Case:
     return light if _runs(light, key, arch) else dataclasses.replace(case, shape=(*case.shape[:-1], width))
 
 
+def decides_form(contest: Contest, arch: Arch) -> bool:
+    """Some GEMMs only follow the form that another has chosen for their op."""
+    with tuning.trying({contest.key: dataclasses.replace(contest.tiles[0], library=True)}):
+        return not _runs(contest.case, contest.key, arch)
+
+
 def _runs(case: Case, key: Key, arch: Arch) -> bool:
     return any(launch[0].key == key for launch in launches(case, str(arch)))
 
@@ -114,6 +118,28 @@ def decide(contest: Contest, arch: Arch) -> Decision:
     except Exception as error:
         return decision._replace(problem=first_line(error))
     return decision
+
+
+def keep(card: tuning.Card, decision: Decision, stamped: bool = False) -> dict[str, Any]:
+    try:
+        if not decision.problem:
+            tuning.store(card, decision.key, decision.winner, stamped)
+    except (OSError, tuning.TuningFileError) as error:
+        decision = decision._replace(problem=str(error))
+    return decision.facts
+
+
+def problems_in(results: list[dict[str, Any]]) -> list[str]:
+    return ["{op} ({kernel}): {problem}".format(**each) for each in results if each["problem"]]
+
+
+def table_of(results: list[dict[str, Any]]) -> Any:
+    def row(result: dict[str, Any]) -> tuple[str, ...]:
+        times = (f"{result[name]:.1f} us" if result[name] else "-" for name in ("built_in", "best"))
+        kernel = "{op}\n{kernel}\n{width} x {dtype}".format(**result)
+        return kernel, *times, "not stored" if result["problem"] else result["plan"]
+
+    return table(("kernel", "built-in", "tuned", "plan"), map(row, results))
 
 
 def _incumbent(contest: Contest, arch: Arch) -> Any:

@@ -48,14 +48,14 @@ class Trial(NamedTuple):
         return {"passed": self.passed, "cells": self.cells}
 
     def failures(self, card: Card) -> list[str]:
-        """With all that a bug report needs."""
-        lines = []
-        for cell in (cell for cell in self.cells if cell["problem"]):
-            lines.append(f"Blackwell's main loop FAILED {cell['case']}: {cell['problem']}")
-            lines += (f"  {plan}" for plan in cell["gemms"])
-        found = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
-        setting = f"Please report this, with: {card.name} ({card.arch}), source {SOURCE_HASH}, {found}"
-        return lines and [*lines, setting]
+        failed = (cell for cell in self.cells if cell["problem"])
+        return bug_report(["\n  ".join([f"{c['case']}: {c['problem']}", *c["gemms"]]) for c in failed], card)
+
+
+def bug_report(failures: Sequence[str], card: Card) -> list[str]:
+    found = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
+    setting = f"Please report this, with: {card.name} ({card.arch}), source {SOURCE_HASH}, {found}"
+    return [*(f"Blackwell's main loop FAILED {each}" for each in failures), setting] if failures else []
 
 
 def is_guarded(arch: Arch | None) -> bool:

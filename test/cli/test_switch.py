@@ -14,6 +14,7 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.gemm.heuristics import LOOPS
 from cutekernels.testing.borrowed_plans import plans_for
+from cutekernels.testing.builds import explained
 
 CALL = "--op gated_mlp --shape 300x136x392"
 TUNE, CHECK = f"tune {CALL} --candidates 1 --workers 1", f"check {CALL} --workers 1"
@@ -103,7 +104,7 @@ class TestOnAPretendCard:
         with pytest.raises(ValueError, match=r"batch_invariant=True .* is off until `cutekernels tune"):
             forms(op, batch_invariant=True)
         winning(monkeypatch, library=True)
-        assert "on for the 0 of" in command(TUNE.replace("gated_mlp", op)).out.replace("\n", " ")
+        assert "on for the 0 of 1 " in command(TUNE.replace("gated_mlp", op)).out.replace("\n", " ")
         assert (forms(op), forms(op, batch_invariant=True)) == (["library"] * 2, ["epilogue"] * 2)
 
     @pytest.mark.parametrize("rows", [40, 300], ids=["in the trial", "at the user's shape"])
@@ -130,6 +131,14 @@ class TestOnAPretendCard:
         assert {plan.dtype for plan in plans} == {torch.bfloat16, torch.float16}
         for trait in ("thin_terms", "stores", "selective"):
             assert {getattr(plan.traits, trait) for plan in plans} == {False, True}
+
+    @pytest.mark.parametrize("columns", trial.PAIRED_COLUMNS)
+    def test_no_cell_would_fail_its_trial_for_taking_another_form(self, columns):
+        for source in trial.usual_sources(ck.__all__, Arch(10, 0), every=True):
+            case = trial.case_of(source, gradients=False)
+            with trial.on_trial(columns):
+                taken = {call.form for call in explained(case, "sm_100")}
+            assert taken == {case.form("forward", "sm_100", is_on=True)}, case
 
     @pytest.mark.parametrize("name", ["sm_103", "sm_110", "sm_120"])
     def test_only_two_architectures_have_it_and_not_for_experts(self, name):
