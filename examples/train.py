@@ -19,7 +19,8 @@ from torch import Tensor, nn
 import cutekernels as ck
 
 HEAD = 32  # Channels in an attention head.
-REPORT_EVERY = 10  # KernelSequence. Reading the loss waits for the GPU.
+EXPERTS, CHOSEN = 4, 2  # In the last layer, and for each token.
+REPORT_EVERY = 10  # Steps. Reading the loss waits for the GPU.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,18 +37,40 @@ SIZES = {
 }
 
 
+def weight(*shape: int) -> nn.Parameter:
+    """As `nn.Linear` starts its own."""
+    return nn.Parameter(torch.empty(shape).uniform_(-1, 1) * shape[-1] ** -0.5)
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gate_up, self.down = weight(6 * width, width), weight(width, 3 * width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ck.gated_mlp(x, self.gate_up, self.down)
+
+
+class Mixture(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, EXPERTS, bias=False)
+        self.gate_up, self.down = weight(EXPERTS, 2 * width, width), weight(EXPERTS, width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        shares, experts = self.router(x).softmax(-1).topk(CHOSEN)
+        return ck.moe_mlp(x, self.gate_up, self.down, experts, shares)
+
+
 class Layer(nn.Module):
     """Each branch's output is added to the stream by the norm that comes next."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, mlp: nn.Module) -> None:
         super().__init__()
-        self.attention_norm = nn.Parameter(torch.ones(width))
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.attention_norm, self.mlp_norm = (nn.Parameter(torch.ones(width)) for _ in range(2))
+        self.q, self.k, self.v, self.attention_out = (weight(width, width) for _ in range(4))
         self.q_norm, self.k_norm = nn.Parameter(torch.ones(HEAD)), nn.Parameter(torch.ones(HEAD))
-        self.attention_out = nn.Linear(width, width, bias=False)
-        self.mlp_norm = nn.Parameter(torch.ones(width))
-        self.gate_up = nn.Linear(width, 6 * width, bias=False)
-        self.down = nn.Linear(3 * width, width, bias=False)
+        self.mlp = mlp
 
     def forward(
         self, branch: Tensor | None, stream: Tensor, cos: Tensor, sin: Tensor
@@ -56,14 +79,14 @@ class Layer(nn.Module):
             x = ck.rms_norm(stream, self.attention_norm)
         else:
             x, stream = ck.fused_add_rms_norm(branch, stream, self.attention_norm)
-        q, k, v = self.qkv(x).unflatten(-1, (3, -1, HEAD)).permute(2, 0, 3, 1, 4)
+        projected = ck.linears(x, (self.q, self.k, self.v))
+        q, k, v = (each.unflatten(-1, (-1, HEAD)).transpose(1, 2) for each in projected)
         # Given `cos` and `sin`, qk_norm would do both in one pass.
         q, k = ck.rope(*ck.qk_norm(q, k, self.q_norm, self.k_norm), cos, sin)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        branch = self.attention_out(attended.transpose(1, 2).flatten(2))
+        branch = ck.linear(attended.transpose(1, 2).flatten(2), self.attention_out)
         x, stream = ck.fused_add_rms_norm(branch, stream, self.mlp_norm)
-        gate, up = self.gate_up(x).chunk(2, dim=-1)
-        return self.down(ck.swiglu(gate, up)), stream
+        return self.mlp(x), stream
 
 
 class Model(nn.Module):
@@ -72,7 +95,8 @@ class Model(nn.Module):
     def __init__(self, vocabulary: int, size: Size) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, size.width)
-        self.layers = nn.ModuleList(Layer(size.width) for _ in range(size.layers))
+        kinds = [*[Mlp] * (size.layers - 1), Mixture]
+        self.layers = nn.ModuleList(Layer(size.width, kind(size.width)) for kind in kinds)
         self.norm = nn.Parameter(torch.ones(size.width))
         self.head = nn.Linear(size.width, vocabulary, bias=False)
         frequencies = 10_000 ** -(torch.arange(0, HEAD, 2) / HEAD)
