@@ -138,6 +138,14 @@ def tuning_file(tmp_path, monkeypatch, fresh_routes):
     return tmp_path / "tuning.json"
 
 
+@pytest.fixture(autouse=True)
+def _spare_gpu_memory():
+    """What one worker's allocator keeps, the others lack."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def most_of_the_gpu(tmp_path_factory):
     """Parallel workers take turns."""

@@ -31,6 +31,7 @@ pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:Determini
 CUTEDSL = "nvidia-cutedsl"
 PLAIN = MOE_MLP.case(35, 264, hidden=72, dtypes=NO_BIASES)
 WIDE = MOE_MLP.case(35, 2056, hidden=72, dtypes=NO_BIASES)
+RIVALS = 5  # The most tiles that a kernel has beside its built-in one.
 LAYOUTS = [PLAIN, WIDE, MOE_MLP.case(35, 264, hidden=72, options=GPT_OSS, views=TRANSPOSED)]
 
 
@@ -133,7 +134,7 @@ def test_tuning_may_choose_the_library_form_and_either_backward_pass_can_follow(
 
 @pytest.mark.gpu
 @pytest.mark.optional
-@pytest.mark.parametrize("index", range(2, 7))
+@pytest.mark.parametrize("index", range(RIVALS))
 @pytest.mark.parametrize("case", LAYOUTS, ids=str)
 def test_each_tile_that_tuning_may_choose(case, index, hopper):
     """With several tiles for each block."""
@@ -141,7 +142,9 @@ def test_each_tile_that_tuning_may_choose(case, index, hopper):
         case, shape=(4099, max(case.shape[-1], 1000)), options={**case.options, "routing": "skewed"}
     )
     keys = [plan.key for plan in gemms(case)]
-    with tuning.trying({key: KERNELS[key.kernel].candidates(key, Arch(9, 0))[index] for key in keys}):
+    rivals = {key: KERNELS[key.kernel].candidates(key, Arch(9, 0))[2:] for key in keys}
+    assert max(map(len, rivals.values())) == RIVALS
+    with tuning.trying({key: tiles[index % len(tiles)] for key, tiles in rivals.items()}):
         check_accuracy(case, CUTEDSL, hopper)
 
 
