@@ -163,6 +163,7 @@ def with_blackwells_plans(tuning_file):
 
 
 @pytest.mark.gpu
+@pytest.mark.optional
 class TestOnThisCard:
     def test_a_sound_one_passes_and_is_turned_on(self, command, with_blackwells_plans, tuning_file):
         report = command(f"{TUNE} --json")["main_loop"]

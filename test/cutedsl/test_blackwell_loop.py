@@ -173,6 +173,7 @@ def test_the_twin_deals_values_as_the_dsl_says_that_the_load_does(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.optional
 @pytest.mark.parametrize("case", [*epilogues.cases(), *(recipe.case for recipe in trial._LONG)], ids=str)
 def test_the_twin(case):
     """At the edges of the tiles, and with many tiles for each pair."""
