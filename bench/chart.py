@@ -4,15 +4,16 @@ import argparse
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 from bench import report, stored
 from bench.cases import HEADLINE
 
-_STYLES = {"cutekernels": "#1a7f37", "best peer": "#8c959f"}
+OURS, PEER = "#1a7f37", "#8c959f"
+_STYLES = {"cutekernels": OURS, "best peer": PEER}
 
 
 def draw(results: report.Report, path: Path) -> None:
-    import matplotlib
     from matplotlib.figure import Figure
 
     races = [race for race in results["races"] if (race["op"], tuple(race["shape"])) in HEADLINE]
@@ -29,20 +30,32 @@ def draw(results: report.Report, path: Path) -> None:
     axes.margins(x=0.01)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left", ncols=2)
+    save(figure, path)
+
+
+def save(figure: Any, path: Path) -> None:
+    """As an SVG whose text stays text, and which has the same bytes each time."""
+    import matplotlib
+
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "cutekernels"}):
         figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
-    parser.add_argument(
-        "report", type=Path, nargs="+", help="JSON of `python -m bench`, from one kind of card"
-    )
+def read_arguments(
+    parser: argparse.ArgumentParser, argv: list[str] | None, section: str
+) -> tuple[argparse.Namespace, list[report.Report]]:
+    parser.add_argument("report", type=Path, nargs="+", help=f"JSON of {section}, from one kind of card")
     parser.add_argument("chart", type=Path, help="the SVG to write")
     args = parser.parse_args(argv)
-    reports = [stored.open_or_exit(parser, path, "races") for path in args.report]
+    reports = [stored.open_or_exit(parser, path, section) for path in args.report]
     if len(cards := sorted({each["card"] for each in reports})) > 1:
         parser.error(f"the reports are of different cards: {', '.join(cards)}")
+    return args, reports
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
+    args, reports = read_arguments(parser, argv, "races")
     results = reports[0] | {
         "races": [race for each in reports for race in report.with_best_floors(each["races"])]
     }

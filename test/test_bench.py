@@ -14,6 +14,7 @@ from bench.cases import RACES, Race
 from bench.checks import check_results
 from bench.contenders import ops_of
 from bench.step import __main__ as step_command
+from bench.step import chart as step_chart
 from bench.step import training
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, expect, named_outputs
@@ -211,6 +212,20 @@ def test_the_chart_is_that_of_the_stored_report(tmp_path):
     )
     assert labels(tmp_path / "chart.svg") == labels(DOCS / "h200.svg")
     assert sum("×" in label for label in labels(DOCS / "h200.svg")) == 33
+
+
+def test_the_chart_of_steps_is_that_of_the_stored_reports(tmp_path):
+    pytest.importorskip("matplotlib")
+
+    def texts(path):
+        return set(re.findall(r">([^<>]+)</text>", path.read_text()))
+
+    paths = [DOCS / "h100-step.json", DOCS / "h100-fp8.json"]
+    assert step_chart.main([*map(str, paths), str(tmp_path / "chart.svg")]) == 0
+    found = step_chart.workloads([json.loads(path.read_text()) for path in paths])
+    assert [len(bars) for bars in found.values()] == [3] * 6 + [2] * 2
+    times = {f"{entry['milliseconds']:.0f}" for bars in found.values() for entry in bars.values()}
+    assert {*found, *times} <= texts(tmp_path / "chart.svg") & texts(DOCS / "h100-step.svg")
 
 
 def test_the_sweep_is_seeded_wide_and_large():
