@@ -20,6 +20,7 @@ from cutekernels.testing.builds import launches
 from cutekernels.testing.machine_code import machine_codes, tool
 from cutekernels.testing.parity import check_accuracy
 from cutekernels.testing.table import epilogues
+from cutekernels.testing.table.loss_ops import FUSED_LINEAR_LOGPROB
 
 BLACKWELL = Arch(10, 0)
 DOWN, ACROSS, STEPS = 2, 3, 5  # One pair takes all these tiles, so each pipeline goes round several times.
@@ -109,6 +110,21 @@ def test_the_code(name, columns):
         assert {each for each in opcodes if each.startswith("UTMALDG")} == {"UTMALDG.2D.2CTA"}
         assert re.search(r"\b(ACQBULK|LDG|LDGSTS|STG|UTMALDG)\b", " ".join(opcodes))[1] == "ACQBULK"
         check_model(plan, code.ptx, seed)
+
+
+@pytest.mark.compiler
+def test_the_epilogue_with_all_of_trls_outputs_spills_nothing():
+    outputs = "entropy", "is_top1", "mean_logits", "log_sum_sq_probs"
+    options = {"return_entropy": False, "outputs": outputs}
+    with on_trial():
+        found = launches(
+            FUSED_LINEAR_LOGPROB.case(32, 151936, dtypes={"bias": None}, options=options), "sm_100"
+        )
+    largest = max(
+        (each for each in found if isinstance(each[0], GemmPlan)), key=lambda each: len(each[0].operands)
+    )
+    assert {"e", "squares"} <= {operand.name for operand in largest[0].operands}
+    assert not machine_codes([largest], BLACKWELL)[0].functions[0].spills
 
 
 @pytest.mark.compiler

@@ -19,28 +19,31 @@ from cutekernels.engines.cute.gemm.sm100_twin import TwinLoop, twin_of
 from cutekernels.engines.cute.gemm.tile import PIECES, THREADS
 from cutekernels.engines.cute.jit import first_without_spills, name_kernel
 
+_HOPPER = Arch(9, 0)
 _LOOPS: dict[Loop, Any] = {Loop.SM90: Sm90Loop, Loop.SM100: Sm100Loop, Loop.TWIN: TwinLoop}
 
 
 def build(plans: Sequence[GemmPlan], arch: Arch, compile_: Callable[..., Any]) -> Any:
-    """An epilogue that would spill gets narrower pieces. That changes no result."""
+    """An epilogue that would spill gets narrower pieces, and then unpacked arithmetic. No result changes."""
 
-    def attempt(piece: int, flags: str = "") -> Any:
+    def attempt(index: int, flags: str) -> Any:
+        piece, arithmetic = choices[index]
         plan = dataclasses.replace(plans[0], tile=dataclasses.replace(plans[0].tile, piece=piece))
-        if plan.is_paired and arch.major == 9:
+        if plan.is_paired and arch == _HOPPER:
             plan = twin_of(plan, arch)
         fixed, addresses = placeholders(plan)
         name_kernel(GemmProgram.gemm, plan.name)
-        return compile_(
-            GemmProgram(plan, arch).launch, (fixed, cute.runtime.make_fake_stream(), *addresses), flags
-        )
+        arguments = (fixed, cute.runtime.make_fake_stream(), *addresses)
+        return compile_(GemmProgram(plan, arithmetic).launch, arguments, flags)
 
-    wider = [piece for piece in PIECES[:-1] if piece <= plans[0].tile.piece]
-    return first_without_spills(attempt, wider, otherwise=PIECES[-1])
+    pieces = [piece for piece in PIECES if piece <= plans[0].tile.piece]
+    choices = [(piece, each) for each in dict.fromkeys([arch, _HOPPER]) for piece in pieces]
+    return first_without_spills(attempt, range(len(choices) - 1), otherwise=-1)
 
 
 class GemmProgram:
     def __init__(self, plan: GemmPlan, arch: Arch) -> None:
+        """The epilogue has the arithmetic of `arch`."""
         self.plan, self.arch, self.kernel = plan, arch, pkgutil.resolve_name(plan.kernel)
 
     @cute.jit(preprocess=False)
