@@ -46,7 +46,7 @@ def test_the_references(case, pretend_gpu):
 @pytest.mark.parametrize(
     ("case", "arch", "why"),
     [
-        (LOSS.case(4, 264), "sm_100", "the GEMM has no main loop for sm_100"),
+        (LOSS.case(4, 264), "sm_100", "Blackwell's main loop is off"),
         (GATED_MLP.case(4, 264), "sm_120", "the GEMM has no main loop for sm_120"),
         (LOSS.case(4, 264, dtype=torch.float32), "sm_90", "16-bit factors, not float32"),
         (LOSS.case(4, 264, dtype=torch.float16), "sm_90", "float16 would take one product more"),
@@ -239,7 +239,7 @@ def test_a_log_probability_has_the_same_bits_in_any_batch(dtype, softcap, hopper
         ("torch", "sm_90", {}, "that needs nvidia-cutedsl"),
         ("nvidia-triton", "sm_90", {}, "that needs nvidia-cutedsl"),
         ("auto", "sm_80", {}, "that needs nvidia-cutedsl"),
-        ("auto", "sm_100", {}, "the GEMM has no main loop for sm_100"),
+        ("auto", "sm_100", {}, "Blackwell's main loop is off"),
         ("auto", "sm_90", {"dtype": torch.float32}, "the GEMM takes 16-bit factors"),
         ("auto", "sm_90", {"hidden": 36}, "the rows of x"),
     ],

@@ -51,7 +51,7 @@ def test_each_case(case, device):
 @pytest.mark.parametrize(
     ("arch", "dtype", "why"),
     [
-        ("sm_100", torch.bfloat16, "the GEMM has no main loop for sm_100"),
+        ("sm_100", torch.bfloat16, "the grouped GEMM has no main loop for sm_100"),
         ("sm_90", torch.float32, "16-bit factors, not float32"),
     ],
 )
