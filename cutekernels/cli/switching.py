@@ -22,9 +22,11 @@ _FAILED = "Blackwell's main loop failed, and was not turned on"
 
 
 def find(recipes: list[Recipe], arch: Arch, most: int) -> list[tuple[Recipe, Contest]]:
+    if not trial.is_guarded(arch):
+        return []
     found: dict[Key, tuple[Recipe, Contest]] = {}
     with on_trial():
-        for recipe in recipes if trial.is_guarded(arch) else ():
+        for recipe in recipes:
             for contest in contests.find([recipe.case], arch, max(most, 2)):  # The library form is second.
                 if contest.is_gemm and contests.decides_form(contest, arch):
                     found.setdefault(contest.key, (recipe, contest))

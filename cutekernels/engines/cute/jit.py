@@ -8,7 +8,7 @@ import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cutlass
 import cutlass.cute as cute
@@ -23,6 +23,8 @@ from cutekernels.engines.cute.plan import Plan
 _SYMBOL = "launch"
 _CLOSE_ON_EXEC = 1
 _ANY_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
+
+_Choice = TypeVar("_Choice")
 
 _loaded: dict[str, Callable[..., None]] = {}
 _lock = threading.Lock()  # The compiler keeps global state.
@@ -69,7 +71,9 @@ def compile_plans(plans: Sequence[Plan], arch: Arch, options: str = "") -> Any:
     return importlib.import_module(plans[0].program).build(plans, arch, compile_)
 
 
-def first_without_spills(attempt: Callable[[int, str], Any], choices: Sequence[int], otherwise: int) -> Any:
+def first_without_spills(
+    attempt: Callable[[_Choice, str], Any], choices: Sequence[_Choice], otherwise: _Choice
+) -> Any:
     """`attempt` compiles with a choice and with flags."""
     for choice in choices:
         try:

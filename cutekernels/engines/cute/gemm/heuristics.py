@@ -60,12 +60,13 @@ class Rules(NamedTuple):
         return dataclasses.replace(tile, cluster=min(tile.cluster, self.arch.max_cluster))
 
     def candidates(self, built_in: Tile) -> list[Tile]:
-        tiles = (
-            dataclasses.replace(built_in, m=m, n=n, pingpong=pingpong, cluster=cluster)
-            for cluster, (m, n, pingpong) in itertools.product((2, 1), _SHAPES)
-        )
         if self.loop is Loop.SM100:
-            tiles = (built_in.paired(columns) for columns in PAIRED_COLUMNS)
+            tiles = [built_in.paired(columns) for columns in PAIRED_COLUMNS]
+        else:
+            tiles = [
+                dataclasses.replace(built_in, m=m, n=n, pingpong=pingpong, cluster=cluster)
+                for cluster, (m, n, pingpong) in itertools.product((2, 1), _SHAPES)
+            ]
         other_form = dataclasses.replace(built_in, library=True)
         ordered = dict.fromkeys([built_in, other_form, *tiles])
         return [tile for tile in ordered if not self.fault(tile)]

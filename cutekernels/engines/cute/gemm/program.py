@@ -26,8 +26,8 @@ _LOOPS: dict[Loop, Any] = {Loop.SM90: Sm90Loop, Loop.SM100: Sm100Loop, Loop.TWIN
 def build(plans: Sequence[GemmPlan], arch: Arch, compile_: Callable[..., Any]) -> Any:
     """An epilogue that would spill gets narrower pieces, and then unpacked arithmetic. No result changes."""
 
-    def attempt(index: int, flags: str) -> Any:
-        piece, arithmetic = choices[index]
+    def attempt(choice: tuple[int, Arch], flags: str) -> Any:
+        piece, arithmetic = choice
         plan = dataclasses.replace(plans[0], tile=dataclasses.replace(plans[0].tile, piece=piece))
         if plan.is_paired and arch == _HOPPER:
             plan = twin_of(plan, arch)
@@ -37,8 +37,8 @@ def build(plans: Sequence[GemmPlan], arch: Arch, compile_: Callable[..., Any]) -
         return compile_(GemmProgram(plan, arithmetic).launch, arguments, flags)
 
     pieces = [piece for piece in PIECES if piece <= plans[0].tile.piece]
-    choices = [(piece, each) for each in dict.fromkeys([arch, _HOPPER]) for piece in pieces]
-    return first_without_spills(attempt, range(len(choices) - 1), otherwise=-1)
+    *choices, last = [(piece, each) for each in dict.fromkeys([arch, _HOPPER]) for piece in pieces]
+    return first_without_spills(attempt, choices, otherwise=last)
 
 
 class GemmProgram:
