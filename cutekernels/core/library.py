@@ -13,10 +13,11 @@ import torch
 
 from cutekernels import _source
 from cutekernels.core.definition import Definition
+from cutekernels.core.prepared import Prepared, prepare
 from cutekernels.core.tensors import Tensors, wants_gradients
 from cutekernels.dispatch.caller import call_as, caller
 from cutekernels.dispatch.choice import Request
-from cutekernels.dispatch.routes import Route, describe, find_route
+from cutekernels.dispatch.routes import describe, find_route
 from cutekernels.dispatch.task import Task
 
 _LIBRARY = torch.library.Library("cutekernels", "DEF")
@@ -73,30 +74,24 @@ class LibraryDoor:
         choices_at = -len(self._choice_arguments)
         extras_at = choices_at - len(extras)
 
-        def new_route(inputs: Tensors, args: tuple[Any, ...]) -> Route:
-            request, options = self._choices(args)
-            return task.new_route(
-                inputs + allocate(inputs, options, *args[extras_at:choices_at]), request, options
-            )
+        def empty_outputs(*args: Any) -> Tensors:
+            return allocate(args[:extras_at], self._choices(args).options, *args[extras_at:choices_at])
+
+        def first_call(inputs: Tensors, args: tuple[Any, ...]) -> Prepared:
+            return prepare(task, inputs, empty_outputs(*args), *self._choices(args))
 
         def run(*args: Any) -> Tensors:
-            inputs, given = args[:extras_at], args[extras_at:choices_at]
+            inputs = args[:extras_at]
             if wants_gradients(inputs):  # A graph that was traced below autograd is being trained.
                 return self._applies[task](*args)
             if caller.get() is not None:  # A graph is no one module's: identical layers share it.
                 return call_as(None, run, *args)
             settings = [tuple(each) if type(each) is list else each for each in args[extras_at:]]
-            route = find_route(describe(inputs, task, *settings), new_route, inputs, args)
-            outputs = allocate(inputs, route.options, *given)
-            route.run(inputs + outputs)
-            return outputs
-
-        def fake(*args: Any) -> Tensors:
-            return allocate(args[:extras_at], self._choices(args).options, *args[extras_at:choices_at])
+            return find_route(describe(inputs, task, *settings), first_call, inputs, args).run(inputs)
 
         defined = self._define(name, task, extras)
         defined.implement(run, "CompositeExplicitAutograd")
-        torch.library.register_fake(defined.overload, defined.as_kernel(fake), lib=_LIBRARY)
+        torch.library.register_fake(defined.overload, defined.as_kernel(empty_outputs), lib=_LIBRARY)
         return defined
 
     def _joined(self, defined: "_LibraryOp", differentiate: Callable[..., Tensors]) -> Callable[..., Any]:

@@ -14,11 +14,12 @@ from cutekernels._compat import bare_apply
 from cutekernels.core.checks import check_flag
 from cutekernels.core.definition import Definition
 from cutekernels.core.library import LibraryDoor, autograd_function
+from cutekernels.core.prepared import Prepared, prepare
 from cutekernels.core.sharded import is_sharded, on_shards
 from cutekernels.core.tensors import Tensors, is_differentiated, realised, shares_memory
 from cutekernels.dispatch.caller import call_as, caller
 from cutekernels.dispatch.choice import Request, current
-from cutekernels.dispatch.routes import Route, describe, find_route
+from cutekernels.dispatch.routes import describe, find_route
 
 
 class Op(Definition):
@@ -37,12 +38,10 @@ class Op(Definition):
             if is_sharded(*inputs):
                 return self.call_sharded(inputs, settings, options)
             return self._library.forward(request, options, inputs)
-        route = find_route(key, self._new_route, inputs, request, settings, in_place)
+        prepared = find_route(key, self._prepare, inputs, request, settings, in_place)
         if is_differentiated(inputs):
-            return self._apply((route, in_place), *inputs)
-        outputs = self.allocate(inputs, route.options)
-        route.run(inputs + outputs)
-        return outputs
+            return self._apply((prepared, in_place), *inputs)
+        return prepared.run(inputs)
 
     def call_sharded(self, inputs: Tensors, settings: tuple[Any, ...], options: Any) -> Tensors:
         return on_shards(self, inputs, options, lambda shards, _: self(shards, settings))
@@ -77,21 +76,21 @@ class Op(Definition):
         check_flag("in_place", in_place)
         return options
 
-    def _new_route(
+    def _prepare(
         self, inputs: Tensors, request: Request, settings: tuple[Any, ...], in_place: bool
-    ) -> Route:
+    ) -> Prepared:
         options = self._check_all(inputs, settings, in_place)
-        return self.forward_task.new_route(inputs + self.allocate(inputs, options), request, options)
+        return prepare(self.forward_task, inputs, self.allocate(inputs, options), request, options)
 
     def _eager_door(self) -> Callable[..., Tensors]:
-        """It takes the route and `in_place` as one tuple, and then the inputs."""
+        """It takes what was prepared and `in_place` as one tuple, and then the inputs."""
 
-        def forward(ctx: Any, state: tuple[Route, bool], *inputs: Any) -> Tensors:
-            outputs = self.allocate(inputs, state[0].options)
-            state[0].run(inputs + outputs)
-            ctx.state, ctx.module = state, caller.get()
+        def forward(ctx: Any, given: tuple[Prepared, bool], *inputs: Any) -> Tensors:
+            prepared, in_place = given
+            outputs, route = prepared.run(inputs), prepared.route
+            ctx.state, ctx.module = (route, in_place), caller.get()
             ctx.set_materialize_grads(self.fills_gradients)
-            ctx.save_for_backward(*self.save(inputs, outputs, state[0].options))
+            ctx.save_for_backward(*self.save(inputs, outputs, route.options))
             return outputs
 
         return bare_apply(autograd_function(self.name, forward, self._eager_backward))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.core.tensors import Tensors
+from cutekernels.core.tensors import Tensors, maker
 from cutekernels.dispatch.signature import TensorSpec
 
 
@@ -39,7 +39,7 @@ class Script:
 
     def __init__(self, real: Tensors) -> None:
         self.device = real[0].device
-        self.tensors = tuple(None if each is None else _like(each) for each in real)
+        self.tensors: Tensors = tuple(None if each is None else _like(each) for each in real)
         self.steps: list[Step] = []
         self._slots: list[Any] = [*self.tensors, None]
         self._family = {t.untyped_storage(): [slot] for slot, t in enumerate(self.tensors) if t is not None}
@@ -70,7 +70,7 @@ class Script:
         if not family:
             is_whole = view.is_contiguous() and view.nbytes == storage.nbytes() and not view.storage_offset()
             whole = view if is_whole else view.as_strided((storage.nbytes() // view.itemsize,), (1,), 0)
-            add(whole, methodcaller("new_empty", whole.shape, dtype=whole.dtype), 0)
+            add(whole, maker(whole, self.tensors[0]), 0)
         if family[0] > len(self.tensors):
             self._last_steps[family[0]] = step
         offset = view.storage_offset() - self._slots[family[0]].storage_offset()

@@ -1,6 +1,7 @@
 """Allocating an op's outputs, and questions about its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -27,6 +28,13 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if dtype is None and tensor.is_contiguous():
         return torch.empty_like(tensor)  # Keywords take long to parse.
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def maker(like: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function from a tensor such as `first` to an empty one on its device that is laid out as `like`."""
+    # A keyword, a `torch.Size` or `new_empty` would each take longer to parse than the allocation takes.
+    keywords = {} if like.dtype == first.dtype else {"dtype": like.dtype}
+    return methodcaller("new_empty_strided", tuple(like.shape), like.stride(), **keywords)
 
 
 def empty_gradients(needs: Sequence[bool], inputs: Tensors) -> Tensors:

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from cutekernels._compat import bare_apply
 from cutekernels.core.composite import Names, Pass
 from cutekernels.core.library import autograd_function
 from cutekernels.core.op import Op
+from cutekernels.core.prepared import Prepared
 from cutekernels.core.script import Script, Step, replay
 from cutekernels.core.tensors import Tensors
 from cutekernels.dispatch.caller import caller
@@ -47,9 +47,9 @@ class VariadicOp(Op):
         A checkpoint stops recomputing once it has all the saved tensors, and so skips a layer's last product.
         """
 
-        def forward(ctx: Any, given: tuple[_Route, list[Any]], *inputs: Any) -> Tensors:
-            route, slots = given
-            outputs = tuple([make(inputs[0]) for make in route.makers[len(inputs) :]])
+        def forward(ctx: Any, given: tuple[Prepared, list[Any]], *inputs: Any) -> Tensors:
+            prepared, slots = given
+            outputs, route = prepared.allocate(inputs), prepared.route
             slots += *inputs, *outputs, *route.blanks
             replay(route.start, slots)
             ctx.state, ctx.module = (route, False), caller.get()
@@ -59,10 +59,11 @@ class VariadicOp(Op):
 
         start = bare_apply(autograd_function(self.name, forward, self._eager_backward))
 
-        def apply(state: tuple[_Route, bool], *inputs: Any) -> Tensors:
-            results = start((state[0], slots := list[Any]()), *inputs)
+        def apply(given: tuple[Prepared, bool], *inputs: Any) -> Tensors:
+            slots: list[Any] = []
+            results = start((given[0], slots), *inputs)
             with torch.set_grad_enabled(False):  # Half the time of `no_grad`.
-                replay(state[0].ending, slots)
+                replay(given[0].route.ending, slots)
             return results
 
         return apply
@@ -71,7 +72,6 @@ class VariadicOp(Op):
 class _Route(NamedTuple):
     request: Request
     options: Any
-    makers: list[Any]  # Each makes an empty tensor like one of the pass's, from the first.
     blanks: tuple[None, ...]
     start: Sequence[Step]
     ending: Sequence[Step]
@@ -95,12 +95,4 @@ class _WholePass:
         started = len(script.steps)
         if end:
             end()
-        makers = [None if each is None else _maker(each, tensors[0]) for each in tensors]
-        return _Route(
-            request, options, makers, script.finish(), script.steps[:started], script.steps[started:]
-        )
-
-
-def _maker(tensor: torch.Tensor, first: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-    keywords = {} if tensor.dtype == first.dtype else {"dtype": tensor.dtype}  # They take long to parse.
-    return methodcaller("new_empty", tensor.shape, **keywords)
+        return _Route(request, options, script.finish(), script.steps[:started], script.steps[started:])

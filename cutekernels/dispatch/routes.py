@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,6 +16,7 @@ from cutekernels.dispatch.signature import MAX_ALIGNMENT, Launcher
 
 MAX_ROUTES = 8192  # Each new sequence length makes a new route, though not a new kernel.
 
+_Made = TypeVar("_Made")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -39,7 +40,7 @@ class Route:
             calls.append(as_made(self.call))
 
 
-routes: dict[Hashable, Route] = {}
+routes: dict[Hashable, Any] = {}  # Each is a Route, or what an op keeps around one.
 
 
 def describe(tensors: Sequence[Any], *settings: Any) -> Hashable | None:
@@ -63,7 +64,7 @@ def describe(tensors: Sequence[Any], *settings: Any) -> Hashable | None:
     return tuple(key)
 
 
-def find_route(key: Hashable | None, make: Callable[..., Route], tensors: Sequence[Any], *args: Any) -> Route:
+def find_route(key: Hashable | None, make: Callable[..., _Made], tensors: Sequence[Any], *args: Any) -> _Made:
     """The route remembered under `key`, or else `make(tensors, *args)`, which raises a strict refusal."""
     try:
         route = routes.get(key)

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import cutekernels as ck
 from cutekernels.core.script import Script, replay, temporary
-from cutekernels.testing.accuracy import assert_same_bits
+from cutekernels.ops import linear as ops
+from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.parity import differentiate, named_outputs, run
 from cutekernels.testing.table.projections import GATED_MLP, LINEAR, LINEARS, PROJECTIONS, without_adapters
 
@@ -85,6 +86,15 @@ def test_a_checkpoint_does_not_repeat_its_last_product():
     with ck.trace() as calls:
         y.sum().backward()
     assert {"gated_mlp.gate_up", "gated_mlp.down"} & {call.op for call in calls} == {"gated_mlp.gate_up"}
+
+
+@each_op
+def test_a_repeated_call_works_out_no_output_again(op, monkeypatch):
+    case = op.case(3, 264)
+    first = run(case, "torch", "cpu")
+    for each in (ops.LINEARS, ops.GATED_MLP):
+        monkeypatch.delattr(type(each), "allocate")
+    assert_same_results(run(case, "torch", "cpu"), first)
 
 
 @each_op
