@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Dropout, Identity, Linear
+from torch.nn import Dropout, Identity, Linear, Parameter
 
 from cutekernels._compat import submodules, weight_and_bias
-from cutekernels.core.tensors import autocast_dtype
+from cutekernels.core.tensors import Tensors, autocast_dtype
 from cutekernels.integrations.forwards import is_hooked
 from cutekernels.ops.linear import Adapter
 
@@ -69,6 +69,18 @@ def is_plain(module: Any) -> bool:
 def problem_of(module: Any, lora: bool) -> str | None:
     """Why a projection has to be called as a module, whatever its input."""
     return _open(module, lora)[0]
+
+
+def read_unadapted(modules: Sequence[Any], x: Any) -> Tensors | None:
+    """The usual case of `read`, in less host time: each plain layer's weight and then its bias. Else None."""
+    tensors: Tensors = ()
+    for module in modules:
+        if type(module) is not Linear:
+            return None
+        tensors += weight_and_bias(module)
+        if type(tensors[-2]) is not Parameter:
+            return None
+    return tensors if type(x) is Tensor and not is_hooked(*modules) else None
 
 
 def read(modules: Sequence[Any], x: Any, lora: bool) -> list[Reading]:

@@ -15,7 +15,7 @@ from torch.nn import Module
 from cutekernels.core.tensors import autocast_dtype
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations import adapters
-from cutekernels.integrations.adapters import Reading, is_lora, read
+from cutekernels.integrations.adapters import Reading, is_lora, read, read_unadapted
 from cutekernels.integrations.forwards import is_hooked
 from cutekernels.integrations.norms import style_of
 from cutekernels.integrations.rotations import RotationStyle, can_rotate
@@ -69,21 +69,25 @@ def gate(op: str, activation: Any, a: Tensor, b: Any) -> Tensor:
 
 def gated_mlp(op: str, activation: Any, modules: Sequence[Any], x: Any, site: Site) -> Tensor:
     """The modules are gate, up and down. The first two may be one."""
+    kind, problem = "silu" if op == "swiglu" else "gelu_tanh", activation_problem(op, activation)
+    if not problem and (tensors := read_unadapted(modules, x)):
+        return ops.GATED_MLP.run_unadapted(x, tensors, kind, site.precision)[0]
     readings = read(modules, x, site.lora)
-    if problem := activation_problem(op, activation) or _projections_problem(readings):
+    if problem := problem or _projections_problem(readings):
         site.step_aside("gated_mlp", problem)
         halves = _results(readings[:-1], x, site)
         hidden = gate(op, activation, *(halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)))
         return _results(read(modules[-1:], hidden, site.lora), hidden, site)[0]
-    kind = "silu" if op == "swiglu" else "gelu_tanh"
     return ops.GATED_MLP.run(x, _projections(readings), kind, precision=site.precision)[0]
 
 
 def project(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
     """The results of projections that share an input."""
+    if tensors := read_unadapted(modules, x):
+        return list(_op_for(modules).run_unadapted(x, tensors, precision=site.precision)[: len(modules)])
     readings = read(modules, x, site.lora)
     if problem := _projections_problem(readings):
-        site.step_aside("linears" if len(modules) > 1 else "linear", problem)
+        site.step_aside(_op_for(modules).name, problem)
         return _results(readings, x, site)
     return _products(readings, x, site)
 
@@ -94,7 +98,7 @@ def adapt(modules: Sequence[Any], x: Any, site: Site) -> list[Tensor]:
     if not _projections_problem(readings):
         return _products(readings, x, site)
     for reading in readings:
-        site.step_aside("linears" if len(modules) > 1 else "linear", reading.problem)
+        site.step_aside(_op_for(modules).name, reading.problem)
     return _results(readings, x, site)
 
 
@@ -165,8 +169,11 @@ def _results(readings: Sequence[Reading], x: Any, site: Site) -> list[Tensor]:
 
 
 def _products(readings: Sequence[Reading], x: Any, site: Site) -> list[Tensor]:
-    op = ops.LINEARS if len(readings) > 1 else ops.LINEAR
-    return list(op.run(x, _projections(readings), precision=site.precision)[: len(readings)])
+    return list(_op_for(readings).run(x, _projections(readings), precision=site.precision)[: len(readings)])
+
+
+def _op_for(projections: Sequence[Any]) -> Any:
+    return ops.LINEARS if len(projections) > 1 else ops.LINEAR
 
 
 def _projections(readings: Sequence[Reading]) -> list[Any]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels.integrations.adapters import read, read_unadapted
 
 peft = pytest.importorskip("peft")
 
@@ -249,6 +250,26 @@ def test_what_cannot_be_fused_is_called_and_reported(
 
 
 @steps_aside
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_pre_hook(print),
+        lambda layer: layer.register_full_backward_hook(print),
+        lambda layer: setattr(layer, "forward", print),
+        lambda layer: torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.Tanh()),
+        lambda layer: setattr(layer, "weight", type("Packed", (torch.nn.Parameter,), {})(layer.weight.data)),
+    ],
+    ids=["hook", "backward hook", "forward", "parametrised", "subclass"],
+)
+def test_the_quick_reading_takes_only_what_the_whole_one_finds_plain(change):
+    layers, x = [torch.nn.Linear(4, 4), torch.nn.Linear(4, 4, bias=False)], torch.ones(4)
+    whole = [tensor for each in read(layers, x, True) for tensor in (each.weight, each.bias)]
+    assert list(map(id, read_unadapted(layers, x))) == list(map(id, whole))
+    change(layers[1])
+    assert read(layers, x, True)[1].weight is None
+    assert read_unadapted(layers, x) is None
+
+
 def test_a_hook_on_one_projection_leaves_the_others_fused(pair, batch, assert_alike):
     models = pair()
     for model in models:

@@ -72,17 +72,19 @@ class Projecting(VariadicOp):
                 scales.append(each.scale)
                 dropouts.append(each.dropout)
             counts.append(len(active))
-        choices = (
-            autocasts,
-            activation,
-            has_weights,
-            precision,
-            precision is not None and torch.is_grad_enabled(),
-        )
+        choices = autocasts, activation, has_weights, precision, _trains(precision)
         settings = Settings(tuple(counts), tuple(scales), tuple(dropouts), *choices)
         if dropouts and any(dropout != 0 for dropout in dropouts):
             _draw_masks(inputs, self.check(tuple(inputs), settings), dropouts)
         return self(tuple(inputs), settings)
+
+    def run_unadapted(
+        self, x: Tensor, tensors: Tensors, activation: Any = "silu", precision: Any = None
+    ) -> Tensors:
+        """As `run`, in less host time. `tensors` holds each projection's weight and then its bias."""
+        x, autocasts = as_autocast(x)
+        choices = autocasts, activation, True, precision, _trains(precision)
+        return self((x, *tensors), Settings((0,) * (len(tensors) // 2), (), (), *choices))
 
     def check(self, inputs: Tensors, settings: Any) -> Structure:
         check_rows("input", x := inputs[0])
@@ -123,11 +125,11 @@ class Projecting(VariadicOp):
 
     def save(self, inputs: Tensors, outputs: Tensors, options: Structure) -> Tensors:
         """Where no gradient needs `x`, a tensor with its rows and no columns takes its place."""
-        x = inputs[0]
-        readers = () if options.keeps_input else _readers(self, options)
-        if not any(inputs[at] is not None and inputs[at].requires_grad for at in readers):
-            x = x.new_empty((*x.shape[:-1], 0))
-        return x, *inputs[1:], *outputs[self.count_results(options) :]
+        x, kept = inputs[0], outputs[self.count_results(options) :]
+        for at in () if options.keeps_input else _readers(self, options):
+            if inputs[at] is not None and inputs[at].requires_grad:
+                return inputs + kept
+        return x.new_empty((*x.shape[:-1], 0)), *inputs[1:], *kept
 
     def differentiate(self, ctx: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
         """As in PyTorch, the tensors behind an unused result get no gradient."""
@@ -164,6 +166,10 @@ def parts_of_backward(tensors: Tensors, structure: Structure) -> tuple[Tensors, 
     """The inputs; what the forward pass handed over, with the results' gradients; the inputs' gradients."""
     count = count_inputs(structure)
     return tensors[:count], iter(tensors[count:-count]), tensors[-count:]
+
+
+def _trains(precision: Any) -> bool:
+    return precision is not None and torch.is_grad_enabled()
 
 
 @functools.lru_cache(1024)
