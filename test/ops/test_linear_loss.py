@@ -83,6 +83,22 @@ def test_the_default_takes_one_chunk_where_that_needs_less_memory(tokens, hidden
     assert sum(call.op.endswith(".logits") for call in calls) == chunks
 
 
+@pytest.mark.parametrize(
+    ("tokens", "chunks"),
+    [
+        (8192, [3072, 3072, 2048]),
+        (16384, [3072] * 5 + [1024]),
+        (6200, [2560, 2560, 1080]),
+        (12346, [2560] * 4 + [2106]),
+        (9218, [2560] * 3 + [1538]),
+    ],
+)
+def test_the_last_chunk_is_not_short(tokens, chunks):
+    op = FUSED_LINEAR_CROSS_ENTROPY
+    calls = ck.explain(op.function, arch="sm_100", **op.case(tokens // 2, 32000, hidden=64).arguments("meta"))
+    assert [call.shapes[0][0] for call in calls if call.op.endswith(".logits")] == chunks
+
+
 @every_op
 def test_no_grad_runs_only_the_logits(op):
     with torch.no_grad():

@@ -16,6 +16,8 @@ from cutekernels.engines.blas import ALIGNMENT, as_factor, multiply
 
 ALL = slice(None)
 NARROWEST_SLICE, WIDEST_SLICE = 128, 32768
+# Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
+SMALLEST_SUMMED_CHUNK = 1024
 
 
 class Head:
@@ -43,8 +45,7 @@ class Head:
 
     def chunks(self, chunk_size: int, memory: Tensor | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each chunk's tokens, their inputs, and room for their logits."""
-        # A short chunk would cost a whole pass over the weight's sum.
-        size = even_size(self.tokens, chunk_size)
+        size = _tokens_in_a_chunk(self.tokens, chunk_size)
         room = Room(memory_for(self.weight, size, self.classes, self.dtype) if memory is None else memory)
         for tokens in spans(self.tokens, size):
             x = self.inputs(tokens)
@@ -108,6 +109,15 @@ def spans(total: int, size: int) -> Iterator[slice]:
 def even_size(total: int, most: int, tile: int = 1024) -> int:
     """The size of the fewest pieces of at most `most`, evened out as far as whole tiles allow."""
     return min(round_up(ceil_div(total, ceil_div(total, most) or 1), tile), most, total)
+
+
+def _tokens_in_a_chunk(tokens: int, most: int) -> int:
+    """In the largest tiles that leave the last chunk long enough to hide its pass over the weight's sum."""
+    for tile in (1024, 512, 256):
+        size = even_size(tokens, most, tile)
+        if tokens <= size or not 0 < tokens % size < SMALLEST_SUMMED_CHUNK:
+            break
+    return size
 
 
 def _pieces(logits: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensors]:

@@ -15,11 +15,8 @@ from cutekernels.core.sizes import round_up
 from cutekernels.core.tensors import Tensors, autocast_dtype, empty_like, working_dtype
 from cutekernels.dispatch.records import LIBRARY, dtype_name
 from cutekernels.ops.linear_loss.gradients import Gradients, finish_halves
-from cutekernels.ops.linear_loss.head import NARROWEST_SLICE, even_size
+from cutekernels.ops.linear_loss.head import NARROWEST_SLICE, SMALLEST_SUMMED_CHUNK, even_size
 from cutekernels.ops.scaling import scale
-
-# Below this many tokens in a chunk, adding to the weight's gradient takes longer than a fourth product.
-SMALLEST_SUMMED_CHUNK = 1024
 
 LAYER = ("x", "weight", "bias")
 # Gradients formed in the forward pass, for an upstream gradient of `unit`, or of 1 if that is absent.
