@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from bench import chart, convergence, heads, sweep
+from bench import chart, convergence, publish, sweep
 from bench.__main__ import main
 from bench.cases import RACES, Race
 from bench.checks import check_results
@@ -27,17 +28,27 @@ def cells(text):
     return [[cell.strip() for cell in line.split("|")] for line in text.splitlines() if line.startswith("| ")]
 
 
-def test_the_documented_figures_are_those_of_the_stored_report(capsys):
-    assert main(["--show", str(DOCS / "h200.json")]) == 0
-    assert main(["--show", str(DOCS / "h200-fused.json")]) == 0
-    assert heads.main(["--show", str(DOCS / "h200-heads.json")]) == 0
-    assert main(["--show", str(DOCS / "h100-products.json")]) == 0
-    assert main(["--show", str(DOCS / "h100-experts.json")]) == 0
-    assert step_command.main(["--show", str(DOCS / "h100-step.json")]) == 0
-    assert step_command.main(["--show", str(DOCS / "h100-fp8.json")]) == 0
-    assert convergence.main(["--show", str(DOCS / "h100-convergence.json")]) == 0
-    figures = (DOCS / "speed.md").read_text().partition("## Method")[0]
-    assert cells(capsys.readouterr().out) == cells(figures)
+def test_the_documented_figures_are_those_of_the_stored_reports():
+    page = (DOCS / "speed.md").read_text()
+    assert publish.with_tables(page, DOCS) == page
+
+
+def test_publishing_renews_a_table_and_its_chart_and_keeps_the_prose(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(publish, "DOCS", docs := shutil.copytree(DOCS, tmp_path / "docs"))
+    steps, before = json.loads((docs / "h100-step.json").read_text()), (docs / "speed.md").read_text()
+    steps["steps"][0]["milliseconds"] = 777.0
+    (docs / "h100-step.json").write_text(json.dumps(steps))
+    assert publish.main([]) == 0
+    lines = zip(before.splitlines(), (docs / "speed.md").read_text().splitlines(), strict=True)
+    assert [new.split(" | ")[2] for old, new in lines if new != old] == ["777.0"]
+    assert ">777<" in (docs / "h100-step.svg").read_text()
+
+    (docs / "speed.md").write_text(page := "| an | other |\n\n" + before)
+    with pytest.raises(SystemExit, match="2"):
+        publish.main([])
+    assert "tables of figures, and the reports make" in capsys.readouterr().err
+    assert (docs / "speed.md").read_text() == page
 
 
 def test_the_documented_count_is_that_of_the_stored_sweep(capsys):
