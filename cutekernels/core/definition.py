@@ -41,7 +41,7 @@ class Definition(abc.ABC):
         """Raise for bad arguments, or return the options. Runs once for calls that `describe` alike."""
 
     def allocate(self, inputs: Tensors, options: Any) -> Tensors:
-        """Empty outputs of the forward pass."""
+        """Empty outputs of the forward pass. Calls that `describe` alike get others of the same layouts."""
         return (empty_like(inputs[0]),)
 
     def save(self, inputs: Tensors, outputs: Tensors, options: Any) -> Tensors:
