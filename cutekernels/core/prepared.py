@@ -15,8 +15,10 @@ class Prepared(NamedTuple):
     makers: tuple[Callable[[Tensor], Tensor] | None, ...]  # With None for an absent output.
 
     def allocate(self, inputs: Tensors) -> Tensors:
-        first = inputs[0]
-        return tuple([make and make(first) for make in self.makers])
+        outputs: Tensors = ()
+        for make in self.makers:  # A comprehension takes longer.
+            outputs += (make and make(inputs[0]),)
+        return outputs
 
     def run(self, inputs: Tensors) -> Tensors:
         outputs = self.allocate(inputs)

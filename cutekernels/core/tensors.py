@@ -31,7 +31,9 @@ def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def maker(like: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function from a tensor such as `first` to an empty one on its device that is laid out as `like`."""
+    """A function from a tensor such as `first` to an empty one like the dense `like`, on its device."""
+    if (like.shape, like.stride(), like.dtype) == (first.shape, first.stride(), first.dtype):
+        return torch.empty_like
     # A keyword, a `torch.Size` or `new_empty` would each take longer to parse than the allocation takes.
     keywords = {} if like.dtype == first.dtype else {"dtype": like.dtype}
     return methodcaller("new_empty_strided", tuple(like.shape), like.stride(), **keywords)
