@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,14 +13,13 @@ from bench.__main__ import main
 from bench.cases import RACES, Race
 from bench.checks import check_results
 from bench.contenders import ops_of
+from bench.publish import DOCS
 from bench.step import __main__ as step_command
 from bench.step import chart as step_chart
 from bench.step import training
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, expect, named_outputs
 from cutekernels.testing.table import LOSSES
-
-DOCS = Path(__file__).parent.parent / "docs"
 
 
 def cells(text):

@@ -249,7 +249,6 @@ def test_what_cannot_be_fused_is_called_and_reported(
     assert ck.verify(model, batch()).passed == (bool(settings) or not patched_first)
 
 
-@steps_aside
 @pytest.mark.parametrize(
     "change",
     [
@@ -270,6 +269,7 @@ def test_the_quick_reading_takes_only_what_the_whole_one_finds_plain(change):
     assert read_unadapted(layers, x) is None
 
 
+@steps_aside
 def test_a_hook_on_one_projection_leaves_the_others_fused(pair, batch, assert_alike):
     models = pair()
     for model in models:
