@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from bench import report, stored
-from bench.cases import OTHER_RACES, RACES
+from bench.cases import FRESH_RACES, OTHER_RACES, RACES
 from bench.contenders import CONTENDERS, OURS, installed, is_ours
 from bench.schedule import run_races
 
@@ -19,8 +19,12 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--op", nargs="+", choices=ops, default=ops, help="default: all")
     parser.add_argument("--against", nargs="*", choices=others, help="default: all that are installed")
-    parser.add_argument(
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument(
         "--other-models", action="store_true", help="race the loss and the MLP of eight other models instead"
+    )
+    models.add_argument(
+        "--fresh-models", action="store_true", help="race six models that no rule was tuned on instead"
     )
     parser.add_argument("--json", type=Path, default=Path("bench.json"), help="default: %(default)s")
     parser.add_argument("--repeats", type=int, default=31, help="default: %(default)s")
@@ -44,8 +48,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"--repeats must be at least {MIN_REPEATS}; got {args.repeats}")
     if missing := set(args.against or ()) - set(installed()):
         parser.error(f"--against names what is not installed: {', '.join(sorted(missing))}")
-    if not (races := [race for race in (OTHER_RACES if args.other_models else RACES) if race.op in args.op]):
-        parser.error("--other-models needs an --op of fused_linear_cross_entropy or gated_mlp")
+    offered = FRESH_RACES if args.fresh_models else OTHER_RACES if args.other_models else RACES
+    if not (races := [race for race in offered if race.op in args.op]):
+        parser.error(f"--op: these models have only {', '.join(dict.fromkeys(race.op for race in offered))}")
     report.check_destination(parser, args.json)
     report.check_gpu(parser)
 

@@ -62,12 +62,20 @@ _FUSED = (
 )
 
 _MLP_PRODUCTS = 6
-_MIXTURES: dict[str, tuple[Shape, dict[str, Any]]] = {  # The hidden and inner sizes, and the options.
-    "Qwen3-30B-A3B": ((2048, 768), {"experts": 128, "k": 8}),
-    "Mixtral-8x7B": ((4096, 14336), {"experts": 8, "k": 2}),
-    "gpt-oss-20b": ((2880, 2880), {"experts": 32, "k": 4, "activation": _GPT_OSS, "interleaved": True}),
-    "DeepSeek-V2-Lite": ((2048, 1408), {"experts": 64, "k": 6}),
-}
+
+
+def _dense(tokens: int, hidden: int, inner: int, classes: int) -> tuple[Race, Race]:
+    """A model's loss and its MLP."""
+    rivals = ("torch.compile", "quack")
+    return (
+        Race("fused_linear_cross_entropy", (tokens, hidden, classes), 3, rivals),
+        Race("gated_mlp", (tokens, hidden, inner), _MLP_PRODUCTS, rivals),
+    )
+
+
+def _mixture(tokens: int, hidden: int, inner: int, **options: Any) -> Race:
+    return Race("moe_mlp", (tokens, hidden, inner), _MLP_PRODUCTS, options=tuple(options.items()))
+
 
 RACES = (
     *(Race("rms_norm", shape, 5) for shape in _RMS_NORM_SHAPES),
@@ -94,29 +102,31 @@ RACES = (
         Race("gated_mlp", (8192, *sizes), _MLP_PRODUCTS)
         for sizes in ((1024, 3072), (2048, 8192), (4096, 12288))
     ),
-    *(
-        Race("moe_mlp", (8192, *sizes), _MLP_PRODUCTS, options=tuple(options.items()))
-        for sizes, options in _MIXTURES.values()
-    ),
+    _mixture(8192, 2048, 768, experts=128, k=8),  # Qwen3-30B-A3B
+    _mixture(8192, 4096, 14336, experts=8, k=2),  # Mixtral-8x7B
+    _mixture(8192, 2880, 2880, experts=32, k=4, activation=_GPT_OSS, interleaved=True),  # gpt-oss-20b
+    _mixture(8192, 2048, 1408, experts=64, k=6),  # DeepSeek-V2-Lite
 )
 
-_OTHER_MODELS = {  # Tokens, hidden size, inner size and vocabulary.
-    "Qwen2.5-0.5B": (12345, 896, 4864, 151936),
-    "Gemma-3-1B": (7001, 1152, 6912, 262144),
-    "Qwen2.5-1.5B": (9999, 1536, 8960, 151936),
-    "Gemma-3-4B": (5555, 2560, 10240, 262208),
-    "Phi-3-mini": (6200, 3072, 8192, 32064),
-    "Qwen2.5-7B": (4321, 3584, 18944, 152064),
-    "Mistral-Nemo": (2777, 5120, 14336, 131072),
-    "Llama-3.1-70B": (3500, 8192, 28672, 128256),
-}
-OTHER_RACES = tuple(
-    Race(op, (tokens, hidden, width), products, ("torch.compile", "quack"))
-    for tokens, hidden, inner, classes in _OTHER_MODELS.values()
-    for op, width, products in (
-        ("fused_linear_cross_entropy", classes, 3),
-        ("gated_mlp", inner, _MLP_PRODUCTS),
-    )
+OTHER_RACES = (
+    *_dense(12345, 896, 4864, 151936),  # Qwen2.5-0.5B
+    *_dense(7001, 1152, 6912, 262144),  # Gemma-3-1B
+    *_dense(9999, 1536, 8960, 151936),  # Qwen2.5-1.5B
+    *_dense(5555, 2560, 10240, 262208),  # Gemma-3-4B
+    *_dense(6200, 3072, 8192, 32064),  # Phi-3-mini
+    *_dense(4321, 3584, 18944, 152064),  # Qwen2.5-7B
+    *_dense(2777, 5120, 14336, 131072),  # Mistral-Nemo
+    *_dense(3500, 8192, 28672, 128256),  # Llama-3.1-70B
+)
+
+# No tile or rule is chosen by these. If one ever is, draw others.
+FRESH_RACES = (
+    *_dense(14000, 960, 2560, 49152),  # SmolLM2-360M
+    *_dense(10240, 2048, 11008, 128256),  # SmolLM3-3B
+    *_dense(4700, 4096, 11008, 100352),  # OLMo-2-7B
+    *_dense(3900, 5120, 17920, 100352),  # Phi-4
+    _mixture(12000, 2048, 1024, experts=64, k=8),  # OLMoE-1B-7B
+    _mixture(5000, 4096, 6400, experts=16, k=2),  # Phi-3.5-MoE
 )
 
 # The cases of the chart and of the overall mean: those for which some peer has a kernel of its own.

@@ -159,6 +159,9 @@ def test_the_eager_peer_computes_the_same_op(race):
     [
         ("--op conv", "invalid choice"),
         ("--repeats 3", "at least 21"),
+        ("--other-models --op rope", "--op: these models have only fused_linear_cross_entropy, gated_mlp\n"),
+        ("--fresh-models --op rope", "have only fused_linear_cross_entropy, gated_mlp, moe_mlp\n"),
+        ("--fresh-models --other-models", "not allowed with"),
         ("--show absent.json", "cannot show"),
         ("", "needs an NVIDIA GPU"),
     ],
