@@ -65,7 +65,7 @@ LARGE_PLANS = [
     FUSED_LINEAR_JSD.case(32, 128256, options={"chunk_size": 16}),
     case(GROUP_NORM, (4, 512, 16, 16), views={"x": "channels-last"}),
     case(GROUP_NORM, (4, 1280, 16, 16), views={"x": "channels-last"}),
-    case(GROUP_NORM, (4, 320, 64, 64), options={"num_groups": 32}),
+    *(case(GROUP_NORM, (4, 320, side, side), options={"num_groups": 32}) for side in (64, 96, 128)),
     *(op.case(32, width) for op in (FUSED_ADD_RMS_NORM, LAYER_NORM) for width in (2430, 5120, 24000)),
     *(op.case(32, 4099 + 128) for op in (*LAYER_OPS, CROSS_ENTROPY, KL_DIV, JSD)),
     *(op.case(32, 65535, dtype=torch.float32) for op in (*LAYER_OPS, LOGPROB)),

@@ -121,9 +121,12 @@ def test_staged_strips_can_lie_in_their_lines_as_in_global_memory(width):
         ((2, 512, 64, 64), 32, "sm_90", 16),
         ((2, 512, 64, 64), 32, "sm_120", 8),
         ((2, 320, 64, 64), 32, "sm_90", 10),
+        ((2, 320, 96, 96), 32, "sm_90", 10),
+        ((2, 320, 128, 128), 32, "sm_100", 10),
         ((2, 32, 8, 8), 8, "sm_90", 1),
+        ((2, 320, 95, 95), 32, "sm_90", None),  # Realigning would take more registers.
         ((2, 2048, 64, 64), 2, "sm_90", None),  # More than a cluster holds.
-        ((2, 8, 128, 128), 2, "sm_90", None),  # A channel is more than a block holds.
+        ((2, 8, 128, 136), 2, "sm_90", None),  # A channel is more than a block holds.
         ((2, 6, 7, 7), 2, "sm_90", None),  # Less than a warp.
     ],
 )

@@ -20,7 +20,7 @@ def _edges() -> Iterator[Case]:
     """One under and one over a tile or a cluster's rows; for N and K, by a vector where rows must align."""
     for tokens, inner, hidden in ((1, 88, 72), (127, 104, 8), (129, 120, 56), (255, 136, 64), (257, 8, 328)):
         yield Case(GATED_MLP, (tokens, inner), NATIVE, hidden=hidden, dtypes=without_adapters(GATED_MLP))
-    for tokens, classes, hidden in ((127, 191, 72), (129, 193, 8), (257, 384, 56)):
+    for tokens, classes, hidden in ((127, 191, 72), (129, 193, 8), (257, 384, 56), (300, 1271, 8192)):
         yield Case(FUSED_LINEAR_CROSS_ENTROPY, (tokens, classes), NATIVE, hidden=hidden, dtypes=_NO_BIAS)
     for hidden in (2048, 4096):  # Each has a tile of its own.
         yield Case(GATED_MLP, (300, 392), NATIVE, hidden=hidden)

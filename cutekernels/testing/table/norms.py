@@ -180,6 +180,9 @@ def _group_norm_cases() -> Iterator[Case]:
         yield case((2, 32, 64, 64), 2, dtype=dtype)
         yield case((3, 10, 75, 75), 2, dtype=dtype)
         yield case((3, 96, 14, 14), 2, dtype=dtype)
+        yield case((2, 20, 96, 96), 2, dtype=dtype)  # Only in 16 bits does a block hold these channels.
+    yield case((1, 20, 128, 128), 2)
+    yield case((1, 40, 96, 96), 2, views={"x": "one-in"})
     for shape in (
         (2, 20, 64, 64),
         (3, 6, 7, 7),

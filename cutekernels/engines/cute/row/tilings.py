@@ -113,8 +113,14 @@ def _holding_pairs(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     return [replace(tile, max_registers=128)]
 
 
-def _pooling(width: int, itemsize: int, arch: Arch, elements: int = 64) -> list[Tile]:
-    return [make_tile(width, itemsize, arch, elements, threads=128)]
+def _pooling(
+    width: int, itemsize: int, arch: Arch, usual: tuple[int, int], wide: tuple[int, int]
+) -> list[Tile]:
+    """Each pair is a thread's elements and its registers. Only aligned 16-bit rows may be wide."""
+    if width > BLOCK_COLUMNS and (itemsize != 2 or _is_ragged(width, itemsize)):
+        return []
+    elements, registers = wide if width > BLOCK_COLUMNS else usual
+    return [_capped(make_tile(width, itemsize, arch, elements, threads=128), itemsize, registers)]
 
 
 def _heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
@@ -216,8 +222,10 @@ REREADING_PAIRS = Tiling(_rereading_pairs)
 HOLDING = Tiling(_holding)
 HOLDING_PAIRS = Tiling(_holding_pairs)
 # For kernels that sum over several rows together.
-POOLING = Tiling(_pooling, lambda arch: BLOCK_COLUMNS, "block", pools=True).capped(128)
-POOLING_PAIRS = POOLING._replace(tiles=functools.partial(_pooling, elements=32)).capped(80)
+POOLING = Tiling(
+    functools.partial(_pooling, usual=(64, 128), wide=(72, 128)), lambda arch: 16384, "block", pools=True
+)
+POOLING_PAIRS = POOLING._replace(tiles=functools.partial(_pooling, usual=(32, 80), wide=(48, 128)))
 # For kernels that only sum rows, of any width: a block goes through its columns of a row in parts.
 SCANNING = Tiling(_scanning)
 SCANNING_LONG_FORMULA = Tiling(functools.partial(_scanning, elements=16, block_bytes=2**18))
