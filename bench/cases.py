@@ -83,6 +83,7 @@ RACES = (
     Race("fused_add_rms_norm", (8192, 8192), 8),
     *(Race("layer_norm", shape, 5) for shape in _RMS_NORM_SHAPES[:4]),
     Race("group_norm", (32, 512, 64, 64), 5),
+    Race("group_norm", (16, 320, 96, 96), 5, ("eager", "torch.compile", "liger-triton")),  # A UNet's.
     *(Race("softmax", shape, 5) for shape in ((16384, 4096), (4096, 32768), (2048, 131072))),
     Race("swiglu", (8192, 14336), 8),
     Race("geglu", (8192, 14336), 8),

@@ -21,6 +21,7 @@ _REPORTS = {
     "h200-heads.json": heads.main,
     "h100-products.json": races.main,
     "h100-experts.json": races.main,
+    "h100-fresh.json": races.main,
     "h100-step.json": steps.main,
     "h100-fp8.json": steps.main,
     "h100-convergence.json": convergence.main,
