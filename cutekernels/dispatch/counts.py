@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cutekernels.dispatch import signal
 from cutekernels.dispatch.caller import caller, in_module
+from cutekernels.dispatch.explain import rehearsal
 from cutekernels.dispatch.records import Call, Reason
 from cutekernels.dispatch.tables import Footnotes, Tabular
 
@@ -59,8 +60,8 @@ def counter_for(call: Call) -> Counter:
 
 
 def lose_fusion(op: str, reason: str, warns: bool = True) -> None:
-    """Count it, and warn once. A compiled graph can do neither."""
-    if is_dynamo_compiling():
+    """Count it, and warn once. A compiled graph can do neither, and `explain` runs nothing."""
+    if is_dynamo_compiling() or rehearsal.get():
         return
     _lost[LostFusion(op, caller.get(), reason)] += 1
     if warns and (op, reason) not in signal.warned:

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+import cutekernels as ck
 from cutekernels._source import SOURCE_HASH
 from cutekernels.cli import workers
 from cutekernels.testing.table import ALL_CASES
@@ -64,6 +65,12 @@ def test_it_prints_totals_by_op_and_cells_only_on_request(command, card):
     assert [row.split()[0] for row in brief if row.strip("- ")][:3] == ["op", "swiglu", "geglu"]
     assert len(brief) == 6
     assert "max abs" in command(f"{line} --verbose").out
+
+
+def test_a_cell_whose_weight_keeps_its_precision_gives_no_warning(command, no_gpu, recwarn):
+    command("check --backend torch --op linears --all --dtype bf16 --workers 1")
+    assert {each.op for each in ck.summary().lost} == {"fp8", "mxfp8"}
+    assert not recwarn
 
 
 def test_it_fails_where_nothing_can_run_on_the_backend(command, no_gpu):
