@@ -39,18 +39,11 @@ def explain(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kw
     dry = Rehearsal(device, arch_of(device) if arch is None else Arch.parse(arch), [])
     args, kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
 
-    def run_model() -> None:
-        with WithoutValues(device.type), torch.compiler.set_stance("force_eager"):
-            outputs = tuple(_differentiable(op(*args, **kwargs)))
-            # `torch.autograd.backward` would leave the mode, and a checkpoint would recompute without it.
-            upstream = tuple(map(torch.empty_like, outputs))
-            run_backward(outputs, upstream, False, False, (), allow_unreachable=True, accumulate_grad=True)
-
     token = rehearsal.set(dry)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             if isinstance(op, Module):
-                with_meta_state(op, run_model)
+                with_meta_state(op, lambda: _run_model(op, args, kwargs, device))
             elif (outputs := _differentiable(op(*args, **kwargs))) and (
                 inputs := _differentiable((args, kwargs))
             ):
@@ -58,6 +51,20 @@ def explain(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kw
     finally:
         rehearsal.reset(token)
     return Trace(dry.calls)
+
+
+def _run_model(model: Module, args: Any, kwargs: Any, device: torch.device) -> None:
+    try:
+        with WithoutValues(device.type), torch.compiler.set_stance("force_eager"):
+            outputs = tuple(_differentiable(model(*args, **kwargs)))
+            # `torch.autograd.backward` would leave the mode, and a checkpoint would recompute without it.
+            upstream = tuple(map(torch.empty_like, outputs))
+            run_backward(outputs, upstream, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    except RuntimeError as error:
+        error.add_note(
+            "explain ran the model on meta tensors. If it needs real ones, use cutekernels.trace()."
+        )
+        raise
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

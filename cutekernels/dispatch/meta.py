@@ -1,6 +1,8 @@
 """Runs a model on meta tensors, which have shapes and no values."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -36,9 +38,33 @@ def on_meta(tensor: Tensor) -> Tensor:
 
 def with_meta_state(model: Module, function: Callable[[], None]) -> None:
     """Call `function` while meta tensors stand in for the model's parameters and buffers."""
-    holder = _Holder(model, function)
-    state = {name: on_meta(tensor) for name, tensor in (*holder.named_parameters(), *holder.named_buffers())}
-    torch.func.functional_call(holder, state, ())
+    holder, stand_in = _Holder(model, function), functools.cache(on_meta)
+    # Each module comes once. One that is swapped under two names would be left with its stand-ins.
+    state = {
+        name: stand_in(tensor)
+        for prefix, module in holder.named_modules()
+        for named in (module.named_parameters, module.named_buffers)
+        for name, tensor in named(prefix, recurse=False, remove_duplicate=False)
+    }
+    with _attributes_kept(model):
+        torch.func.functional_call(holder, state, (), tie_weights=False)
+
+
+@contextlib.contextmanager
+def _attributes_kept(model: Module) -> Iterator[None]:
+    """Drops what the modules store meanwhile, such as a table that they would use again."""
+    modules = [(each, type(each), dict(vars(each))) for each in model.modules()]
+    for module, _, attributes in modules:
+        vars(module).update(
+            {name: each.copy() for name, each in attributes.items() if type(each) in (dict, list)}
+        )
+    try:
+        yield
+    finally:
+        for module, kind, attributes in modules:
+            object.__setattr__(module, "__class__", kind)
+            vars(module).clear()
+            vars(module).update(attributes)
 
 
 class _Holder(Module):

@@ -98,6 +98,55 @@ def test_explain_foretells_a_real_models_calls(family, autocasts, pair, batch):
     assert {call.phase for call in foretold} == {"forward", "backward"}
 
 
+def test_explain_leaves_a_lost_fusions_count_and_warning_to_the_real_call(pair, batch):
+    _, model = pair()
+    model.model.layers[1].self_attn.k_norm.register_forward_hook(lambda *args: None)
+    with warnings.catch_warnings(action="error"):
+        foretold = ck.explain(model, **batch())
+    assert {call.module for call in foretold if call.op == "qk_norm"} == {"model.layers.0.self_attn"}
+    assert not ck.summary().lost
+    with pytest.warns(UserWarning, match="the norm has a hook"):
+        model(**batch())
+
+
+def test_explain_leaves_a_module_with_two_names_its_tensors():
+    shared, tied = torch.nn.Sequential(ck.nn.RMSNorm(8), torch.nn.BatchNorm1d(8)), ck.nn.RMSNorm(8)
+    tied.weight = shared[0].weight
+    model = torch.nn.Sequential(shared, tied, shared)
+    before = model.state_dict(keep_vars=True)
+    assert len(ck.explain(model, torch.ones(2, 8))) == 6
+    assert all(tensor is before[name] for name, tensor in model.state_dict(keep_vars=True).items())
+    assert shared[1].num_batches_tracked == 0
+
+
+def test_explain_drops_what_a_model_stores_for_later():
+    class Caching(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.by_length, self.history = None, {}, []
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = x + 1
+            if not hasattr(self, "first"):
+                self.register_buffer("first", x + 2)
+            self.history.append(x + 3)
+            return self.table + self.first + self.history[0] + self.by_length.setdefault(len(x), x + 4)
+
+    ck.explain(model := Caching(), torch.zeros(2))
+    assert model(torch.zeros(2)).tolist() == [10, 10]
+
+
+def test_explain_names_the_cause_of_a_failure_on_meta_tensors():
+    class Mixing(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.ones(2)
+
+    with pytest.raises(RuntimeError, match=r"on meta tensors.*cutekernels\.trace"):
+        ck.explain(model := Mixing(2, 2), torch.ones(2))
+    assert not model.weight.is_meta
+
+
 def test_explain_says_when_a_model_needs_values():
     class Counting(torch.nn.Module):
         def forward(self, x):
