@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 import cutekernels as ck
 from cutekernels.cli.arguments import Recipe
 from cutekernels.cli.workers import Failure
+from cutekernels.core.precision import UNFIT
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL, TRITON
 from cutekernels.testing import parity
@@ -51,7 +53,9 @@ def examine(setting: Setting, source: Source) -> dict[str, Any]:
     errors: dict[str, dict[str, Any]] = {}
     problem = None
     try:
-        with plans_for(setting.planned):
+        with plans_for(setting.planned), warnings.catch_warnings():
+            if isinstance(source, int):  # The table has such weights on purpose.
+                warnings.filterwarnings("ignore", f".*{UNFIT}")
             with ck.trace() as calls:
                 results = parity.run(case, backend, device)
             triton = parity.run(case, TRITON, device) if backend == CUTEDSL else None

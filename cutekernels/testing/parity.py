@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from cutekernels._compat import tree_leaves
-from cutekernels.core.precision import UNFIT
 from cutekernels.dispatch.choice import CUTEDSL, TRITON, use_backend
 from cutekernels.dispatch.records import Call
 from cutekernels.dispatch.signal import FallbackWarning
@@ -57,7 +56,6 @@ def run(case: Case, backend: str, device: str) -> Results:
     before = {name: storage_of(tensor).clone() for name, tensor in kept.items()}
     with use_backend(backend), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
-        warnings.filterwarnings("ignore", f".*{UNFIT}")  # Some cases have such a weight on purpose.
         with declared_path(case, backend, "forward") as forward:
             outputs = named_outputs(case, case.op.function(**arguments))
         gradients = {}

@@ -6,7 +6,7 @@ import pytest
 
 import cutekernels as ck
 from cutekernels._source import SOURCE_HASH
-from cutekernels.cli import workers
+from cutekernels.cli import cells, workers
 from cutekernels.testing.table import ALL_CASES
 
 ONE_CELL = "check --op fused_add_rms_norm --shape 33x1024 --check-grad"
@@ -67,10 +67,18 @@ def test_it_prints_totals_by_op_and_cells_only_on_request(command, card):
     assert "max abs" in command(f"{line} --verbose").out
 
 
-def test_a_cell_whose_weight_keeps_its_precision_gives_no_warning(command, no_gpu, recwarn):
-    command("check --backend torch --op linears --all --dtype bf16 --workers 1")
-    assert {each.op for each in ck.summary().lost} == {"fp8", "mxfp8"}
+def test_only_the_users_own_shape_warns_that_it_keeps_its_precision(command, no_gpu, recwarn):
+    unfit = next(
+        index
+        for index, case in enumerate(ALL_CASES)
+        if (case.op.name, case.shape, case.options.get("precision")) == ("linears", (37, 96), "fp8")
+    )
+    assert not cells.examine(cells.Setting("torch", "cpu", True, None), unfit)["problem"]
+    assert [each.op for each in ck.summary().lost] == ["fp8"]
     assert not recwarn
+    ck.reset_summary()
+    with pytest.warns(UserWarning, match="does not run fp8"):
+        command("check --backend torch --op linear --shape 8x24x24 --option precision=fp8")
 
 
 def test_it_fails_where_nothing_can_run_on_the_backend(command, no_gpu):
