@@ -1,8 +1,7 @@
 """Runs a model on meta tensors, which have shapes and no values."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
+
+from cutekernels.dispatch.attributes import attributes_kept
 
 
 def _no_indices(tensor: Tensor, as_tuple: bool = False) -> Any:
@@ -46,25 +47,11 @@ def with_meta_state(model: Module, function: Callable[[], None]) -> None:
         for named in (module.named_parameters, module.named_buffers)
         for name, tensor in named(prefix, recurse=False, remove_duplicate=False)
     }
-    with _attributes_kept(model):
+    with attributes_kept(model):
+        for module in model.modules():  # What it stores for later, such as a table, goes into copies.
+            own = vars(module)
+            own.update({name: each.copy() for name, each in own.items() if type(each) in (dict, list)})
         torch.func.functional_call(holder, state, (), tie_weights=False)
-
-
-@contextlib.contextmanager
-def _attributes_kept(model: Module) -> Iterator[None]:
-    """Drops what the modules store meanwhile, such as a table that they would use again."""
-    modules = [(each, type(each), dict(vars(each))) for each in model.modules()]
-    for module, _, attributes in modules:
-        vars(module).update(
-            {name: each.copy() for name, each in attributes.items() if type(each) in (dict, list)}
-        )
-    try:
-        yield
-    finally:
-        for module, kind, attributes in modules:
-            object.__setattr__(module, "__class__", kind)
-            vars(module).clear()
-            vars(module).update(attributes)
 
 
 class _Holder(Module):

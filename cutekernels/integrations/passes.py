@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from cutekernels._compat import accumulation_hooks
 from cutekernels.core.sharded import is_sharded
 from cutekernels.core.tensors import autocast_dtype
+from cutekernels.dispatch.attributes import attributes_kept
 
 _LARGEST_COPIED_BUFFER = 2**22  # Elements. Larger ones are quantised weights or tables, which no pass writes.
 
@@ -138,18 +139,13 @@ def _on_hidden_states(function: Callable[[Tensor], Tensor], values: Any) -> Any:
 @contextlib.contextmanager
 def state_kept(model: Module) -> Iterator[None]:
     """Each module gets back its class, its attributes and its buffers."""
-    modules = [
-        (each, type(each), dict(vars(each)), dict(each.named_buffers(recurse=False)))
-        for each in model.modules()
-    ]
+    modules = [(each, dict(each.named_buffers(recurse=False))) for each in model.modules()]
     contents = [(each, each.clone()) for each in model.buffers() if each.numel() <= _LARGEST_COPIED_BUFFER]
     try:
-        yield
+        with attributes_kept(model):
+            yield
     finally:
-        for module, kind, attributes, buffers in modules:
-            object.__setattr__(module, "__class__", kind)
-            vars(module).clear()
-            vars(module).update(attributes)
+        for module, buffers in modules:
             for name, buffer in buffers.items():
                 setattr(module, name, buffer)
         for buffer, before in contents:
