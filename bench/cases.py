@@ -61,6 +61,12 @@ _FUSED = (
     Race("fused_linear_jsd", (4096, 4096, 128256), 4),
 )
 
+_CLOSEST = (
+    "cutekernels-library",
+    "torch.compile",
+    "liger-sm90",
+    "quack",
+)  # The other rivals take far longer.
 _MLP_PRODUCTS = 6
 
 
@@ -94,11 +100,8 @@ RACES = (
     *(Race("kl_div", (4096, classes), 4) for classes in (32000, 128256)),
     *(Race("jsd", (4096, classes), 5) for classes in (32000, 128256)),
     *_FUSED,
-    Race("fused_linear_logprob", (8192, 4096, 128256), 4, ("eager", "torch.compile", "liger-sm90")),
-    *(
-        race._replace(shape=(65536, *race.shape[1:]), rivals=("torch.compile", "liger-sm90", "quack"))
-        for race in _FUSED
-    ),
+    Race("fused_linear_logprob", (8192, 4096, 128256), 4, ("eager", *_CLOSEST)),
+    *(race._replace(shape=(65536, *race.shape[1:]), rivals=_CLOSEST) for race in _FUSED),
     *(
         Race("gated_mlp", (8192, *sizes), _MLP_PRODUCTS)
         for sizes in ((1024, 3072), (2048, 8192), (4096, 12288))

@@ -26,6 +26,7 @@ class Contender(NamedTuple):
     backend: str | None = None  # Of cutekernels; None for a peer.
     effort: int = 0  # Its claim on the workers beyond one each, by how long it takes to compile.
     interleaved: str = ""  # An argument whose two halves it takes in alternate rows.
+    library_form: bool = False  # Whether our GEMM is kept out, as it is on other cards.
 
 
 def _cutekernels() -> Ops:
@@ -37,6 +38,10 @@ def _unfused() -> Ops:
         return ck.rope(*ck.qk_norm(q, k, **weights), cos, sin)
 
     return {"qk_norm": qk_norm}
+
+
+def _fused_losses_with_gemms() -> Ops:
+    return {op.__name__: op for op in (ck.fused_linear_cross_entropy, ck.fused_linear_logprob)}
 
 
 def _chunked(chunk_size: int) -> Ops:
@@ -190,6 +195,9 @@ CONTENDERS = {
     OURS: Contender("cutekernels", _cutekernels, "nvidia-cutedsl", effort=1),
     "cutekernels-triton": Contender("triton", _cutekernels, "nvidia-triton"),
     "cutekernels-unfused": Contender("cutekernels", _unfused, "nvidia-cutedsl"),
+    "cutekernels-library": Contender(
+        "cutekernels", _fused_losses_with_gemms, "nvidia-cutedsl", library_form=True
+    ),
     "chunk-256": Contender("cutekernels", functools.partial(_chunked, 256), "nvidia-cutedsl"),
     "chunk-128": Contender("cutekernels", functools.partial(_chunked, 128), "nvidia-cutedsl"),
     "eager": Contender("torch", _eager),

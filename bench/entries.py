@@ -12,6 +12,13 @@ import cutekernels as ck
 from bench.cases import HOST_RACE, Race
 from bench.checks import check_results
 from bench.contenders import CONTENDERS, OURS, ops_of
+from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.gemm.plan import GemmPlan
+from cutekernels.engines.cute.gemm.tile import Tile
+from cutekernels.engines.cute.plan import Key
+from cutekernels.testing.builds import launches
+from cutekernels.testing.cases import Case
 from cutekernels.testing.parity import named_outputs, trainable
 from cutekernels.testing.table import LOSSES
 from cutekernels.testing.timing import device_microseconds, extra_mebibytes, host_microseconds
@@ -23,11 +30,13 @@ HOST_ROUNDS = 9
 
 class Entry:
     def __init__(self, name: str, race: Race) -> None:
-        self.backend, self.interleaved = CONTENDERS[name].backend, CONTENDERS[name].interleaved
+        contender = CONTENDERS[name]
+        self.backend, self.interleaved = contender.backend, contender.interleaved
         if self.interleaved and race.op == "moe_mlp":  # The op has an option for that.
             race, self.interleaved = race._replace(options=(*race.options, ("interleaved", True))), ""
         self.case = race.case
         self.op = ops_of(name)[race.op]
+        self.tiles = library_tiles(self.case, arch_of(torch.device("cuda"))) if contender.library_form else {}
         self.arguments = {
             name: value for name, value in self.case.arguments("cuda").items() if value is not None
         }
@@ -48,7 +57,11 @@ class Entry:
     @contextlib.contextmanager
     def selected(self) -> Iterator[None]:
         """Strictness asserts the path of every call of ours."""
-        with ck.use_backend(self.backend or "auto", strict=True), warnings.catch_warnings(action="ignore"):
+        with (
+            ck.use_backend(self.backend or "auto", strict=True),
+            tuning.trying(self.tiles) if self.tiles else contextlib.nullcontext(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
 
     def forward(self) -> Any:
@@ -67,6 +80,12 @@ class Entry:
             results[name] = torch.cat([rows[0::2], rows[1::2]])
         self.restore()
         check_results(self.case, self.arguments, self.upstream, results)
+
+
+def library_tiles(case: Case, arch: Arch | None) -> dict[Key, Tile]:
+    """For each of the case's GEMMs, the tile that leaves its product to the library form."""
+    plans = (plan for plan, *_ in launches(case, str(arch)))
+    return {plan.key: Tile(library=True) for plan in plans if isinstance(plan, GemmPlan)}
 
 
 def takes_part(name: str, race: Race) -> bool:

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 
-from bench import chart, convergence, publish, sweep
+from bench import chart, convergence, entries, publish, sweep
 from bench.__main__ import main
 from bench.cases import RACES, Race
 from bench.checks import check_results
@@ -17,6 +17,9 @@ from bench.publish import DOCS
 from bench.step import __main__ as step_command
 from bench.step import chart as step_chart
 from bench.step import training
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute import tuning
+from cutekernels.testing.builds import explained
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, expect, named_outputs
 from cutekernels.testing.table import LOSSES
@@ -152,6 +155,18 @@ def test_the_eager_peer_computes_the_same_op(race):
     for name, result in results.items():
         with pytest.raises(AssertionError, match=f"{name} is wrong"):
             check_results(case, arguments, list(upstream.values()), results | {name: 1.03 * result})
+
+
+@pytest.mark.parametrize(
+    "race", [race for race in RACES if entries.takes_part("cutekernels-library", race)], ids=str
+)
+def test_the_library_contender_takes_the_library_form(race):
+    def forms():
+        return {call.form for call in explained(race.case, "sm_90")}
+
+    assert "epilogue" in forms()
+    with tuning.trying(entries.library_tiles(race.case, Arch(9, 0))):
+        assert forms() == {"library"}
 
 
 @pytest.mark.parametrize(
