@@ -33,6 +33,8 @@ def _every_loss(op: OpSpec) -> Iterator[Case]:
         yield case((3, 11, 1271), dtype=dtype)
     for shape in ((300, 1), (300, 3), (37, 1024), (9, 50257), (5, 262144), (1024,), (0, 1024), (2, 0, 1024)):
         yield case(shape)
+    for width in (93, 135):  # Short realigned rows have the fewest lanes.
+        yield case((67, width))
     yield case((5, 32000), dtype=float32)
     yield case((100_000, 64))
     yield case((300, 1271), dtype=float32, spread=30.0)  # Probabilities underflow.

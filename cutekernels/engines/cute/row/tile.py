@@ -65,16 +65,27 @@ def vector_for(width: int, itemsize: int, arch: Arch) -> int:
 
 
 def make_tile(
-    width: int, itemsize: int, arch: Arch, elements: int, *, threads: int, cluster: int = 1, parts: int = 1
+    width: int,
+    itemsize: int,
+    arch: Arch,
+    elements: int,
+    *,
+    threads: int,
+    cluster: int = 1,
+    parts: int = 1,
+    step_bytes: int = 128,
 ) -> Tile:
-    """Each thread holds one vector or at most `elements`. Narrow rows share blocks of up to `threads`."""
+    """Each thread holds one vector or at most `elements`. Narrow rows share blocks of up to `threads`.
+
+    A row has enough lanes that one step covers `step_bytes` of it: by default, a line.
+    """
     vector = vector_for(width, itemsize, arch)
     vectors = ceil_div(max(width, 1), vector * cluster * parts)
     lanes = ceil_div(vectors, max(elements // vector, 1))
     if lanes > WARP:
         lanes = round_up(lanes, WARP)
-    else:  # Enough lanes that one step covers a 128-byte line.
-        lanes = next_power_of_two(max(lanes, min(vectors, 128 // (vector * itemsize))))
+    else:
+        lanes = next_power_of_two(max(lanes, min(vectors, step_bytes // (vector * itemsize))))
     rows = 1 if cluster > 1 else min(max(threads // lanes, 1), MAX_BLOCK_ROWS)
     return Tile(vector, ceil_div(vectors, lanes), lanes, rows, cluster, parts=parts)
 

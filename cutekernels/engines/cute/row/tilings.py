@@ -47,6 +47,11 @@ def _needs_long_strips(width: int, itemsize: int) -> bool:
     return itemsize == 2 and _is_ragged(width, itemsize)
 
 
+def _step_bytes(width: int, itemsize: int) -> int:
+    """Each lane pays for realigning, so a short row gets fewer lanes than would cover a line in one step."""
+    return 64 if _needs_long_strips(width, itemsize) else 128
+
+
 # Short-lived blocks, which hold a row whole.
 
 
@@ -143,8 +148,10 @@ def _scanning(
         elements = 48 if width <= 384 else 32
         lanes = 8 if width <= 2048 else 16 if width <= 4096 else lanes
     cluster = 1 if width * itemsize <= block_bytes else 2 if width * itemsize <= 3 * block_bytes else 8
-    parts = ceil_div(width, cluster * lanes * elements) or 1
-    return [make_tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts)]
+    parts, step = ceil_div(width, cluster * lanes * elements) or 1, _step_bytes(width, itemsize)
+    return [
+        make_tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts, step_bytes=step)
+    ]
 
 
 def _scanning_many(width: int, itemsize: int, arch: Arch) -> list[Tile]:
