@@ -16,9 +16,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 # In the order of their tables, each with the command that shows it.
 _REPORTS = {
-    "h200.json": races.main,
-    "h200-fused.json": races.main,
-    "h200-heads.json": heads.main,
+    "h100-rows.json": races.main,
+    "h100-fused.json": races.main,
+    "h100-heads.json": heads.main,
     "h100-products.json": races.main,
     "h100-experts.json": races.main,
     "h100-fresh.json": races.main,
@@ -27,7 +27,7 @@ _REPORTS = {
     "h100-convergence.json": convergence.main,
 }
 _CHARTS = {
-    ("h200.json", "h200-fused.json", "h200.svg"): chart.main,
+    ("h100-rows.json", "h100-fused.json", "h100-ops.svg"): chart.main,
     ("h100-step.json", "h100-fp8.json", "h100-step.svg"): step_chart.main,
 }
 _TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)

@@ -53,14 +53,14 @@ def test_publishing_renews_a_table_and_its_chart_and_keeps_the_prose(tmp_path, m
 
 
 def test_the_documented_count_is_that_of_the_stored_sweep(capsys):
-    assert sweep.main(["--show", str(DOCS / "h200-sweep.json")]) == 0
+    assert sweep.main(["--show", str(DOCS / "h100-sweep.json")]) == 0
     [count] = re.findall(r"\d+ of \d+ cases are within .* the floor", capsys.readouterr().out)
     assert count in (DOCS / "speed.md").read_text()
 
 
-@pytest.mark.parametrize(("name", "card"), [("h100", "NVIDIA H100 80GB HBM3"), ("h200", "NVIDIA H200")])
-def test_the_stored_reports_are_of_the_card_in_their_name(name, card):
-    assert {json.loads(path.read_text())["card"] for path in DOCS.glob(f"{name}*.json")} == {card}
+def test_the_stored_reports_are_of_the_card_in_their_name():
+    cards = {json.loads(path.read_text())["card"] for path in DOCS.glob("h100*.json")}
+    assert cards == {"NVIDIA H100 80GB HBM3"}
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_a_damaged_report_is_named(damage, message, stored, tmp_path, capsys):
 
 
 def test_a_report_shows_where_the_output_is_ascii(python):
-    script = f"from bench.__main__ import main; main(['--show', {str(DOCS / 'h200.json')!r}])"
+    script = f"from bench.__main__ import main; main(['--show', {str(DOCS / 'h100-rows.json')!r}])"
     assert "geometric mean" in python(script, PYTHONIOENCODING="ascii")()
 
 
@@ -235,10 +235,11 @@ def test_the_chart_is_that_of_the_stored_report(tmp_path):
         return sorted(re.findall(r">([^<>]*[a-z]{3}[^<>]*)</text>", path.read_text()))
 
     assert (
-        chart.main([str(DOCS / "h200.json"), str(DOCS / "h200-fused.json"), str(tmp_path / "chart.svg")]) == 0
+        chart.main([str(DOCS / "h100-rows.json"), str(DOCS / "h100-fused.json"), str(tmp_path / "chart.svg")])
+        == 0
     )
-    assert labels(tmp_path / "chart.svg") == labels(DOCS / "h200.svg")
-    assert sum("×" in label for label in labels(DOCS / "h200.svg")) == 33
+    assert labels(tmp_path / "chart.svg") == labels(DOCS / "h100-ops.svg")
+    assert sum("×" in label for label in labels(DOCS / "h100-ops.svg")) == 33
 
 
 def test_the_chart_of_steps_is_that_of_the_stored_reports(tmp_path):
