@@ -5,6 +5,8 @@ BIN := .venv/bin
 # Without these, glibc maps and unmaps each large tensor, and the tests wait for page faults.
 MALLOC := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824
 PYTEST := $(MALLOC) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# Most installed modules are never imported, so pip compiles none, and Python must keep those that it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo lint bench sanitize
 
@@ -27,5 +29,5 @@ sanitize: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' --editable '.[dev]'
 	touch $@
