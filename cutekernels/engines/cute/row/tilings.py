@@ -47,11 +47,6 @@ def _needs_long_strips(width: int, itemsize: int) -> bool:
     return itemsize == 2 and _is_ragged(width, itemsize)
 
 
-def _step_bytes(width: int, itemsize: int) -> int:
-    """Each lane pays for realigning, so a short row gets fewer lanes than would cover a line in one step."""
-    return 64 if _needs_long_strips(width, itemsize) else 128
-
-
 # Short-lived blocks, which hold a row whole.
 
 
@@ -144,11 +139,13 @@ def _scanning(
     A row of over `block_bytes` gets several blocks, so that a few hundred rows fill the GPU.
     """
     lanes = WARP if width <= BLOCK_COLUMNS else 128
+    step = 128  # Bytes: a line.
     if _needs_long_strips(width, itemsize):
         elements = 48 if width <= 384 else 32
         lanes = 8 if width <= 2048 else 16 if width <= 4096 else lanes
+        step //= 2  # Each lane pays for realigning, so a short row gets fewer.
     cluster = 1 if width * itemsize <= block_bytes else 2 if width * itemsize <= 3 * block_bytes else 8
-    parts, step = ceil_div(width, cluster * lanes * elements) or 1, _step_bytes(width, itemsize)
+    parts = ceil_div(width, cluster * lanes * elements) or 1
     return [
         make_tile(width, itemsize, arch, elements, threads=128, cluster=cluster, parts=parts, step_bytes=step)
     ]
