@@ -61,12 +61,8 @@ _FUSED = (
     Race("fused_linear_jsd", (4096, 4096, 128256), 4),
 )
 
-_CLOSEST = (
-    "cutekernels-library",
-    "torch.compile",
-    "liger-sm90",
-    "quack",
-)  # The other rivals take far longer.
+# The other rivals take far longer.
+_CLOSEST = ("cutekernels-library", "torch.compile", "liger-sm90", "quack")
 _MLP_PRODUCTS = 6
 
 
