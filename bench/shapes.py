@@ -47,6 +47,7 @@ SHAPES: dict[str, Sizes] = {
     "Qwen3-8B": _dense(36, 4096, 12288, 32) | _QWEN3 | {"tie_word_embeddings": False},
     "Qwen3-30B-A3B": _dense(48, 2048, 6144, 32) | _QWEN3 | _EXPERTS,
     "Qwen3.5-2B": _dense(24, 2048, 6144, 8, head_size=256) | _HYBRID,
+    "Llama-3.1-8B": _dense(32, 4096, 14336, 32) | _LLAMA3 | {"tie_word_embeddings": False},
     "Llama-3.2-1B": _dense(16, 2048, 8192, 32, head_size=64) | _LLAMA3,
     "Llama-3.2-3B": _dense(28, 3072, 8192, 24) | _LLAMA3,
 }

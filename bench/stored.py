@@ -70,7 +70,9 @@ class JobResult(TypedDict, total=False):
     random_adapters: bool  # Whether dropout or another start makes its gradients differ from any other run's.
     profile: Profile | str  # An error's text, if the profiler failed.
     profiled_tokens: float  # For each step under the profiler.
-    summary: str
+    summary: str  # This and the next two are for ours.
+    recomputed: int  # Calls of layers, in the timed steps.
+    largest_pass: int  # The most tokens that the decoder computed for one batch.
     error: str
 
 

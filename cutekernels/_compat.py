@@ -5,6 +5,7 @@ and no CUDA build of PyTorch.
 """
 
 import importlib.util
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -77,6 +78,17 @@ def is_in_backward() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: call this when it has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def count_collectives() -> float:
+    """Those that this process has started so far. NaN, which equals no count, if a backend does not say."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0
+    groups: list[Any] = [each for each in torch.distributed.distributed_c10d._world.pg_map if each.size() > 1]
+    try:
+        return sum(each._get_sequence_number_for_group() for each in groups)
+    except RuntimeError:
+        return math.nan
 
 
 def is_dynamo_watching() -> bool:

@@ -73,7 +73,7 @@ def test_each_job_trains_as_stock(name, measure):
 
 @pytest.mark.optional
 @pytest.mark.parametrize(
-    ("name", "contender"), [("chat-lora", "cutekernels-by-hand"), ("dpo-lora", "cutekernels")]
+    ("name", "contender"), [("chat-lora", "cutekernels-least"), ("dpo-lora", "cutekernels")]
 )
 def test_a_job_in_nf4_trains_as_stock(name, contender, measure):
     pytest.importorskip("bitsandbytes")

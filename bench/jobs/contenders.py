@@ -66,16 +66,17 @@ class Contender:
 
 
 class _Ours(Contender):
+    def __init__(self, memory: str) -> None:
+        super().__init__()
+        self.memory = memory
+
     def load(self) -> None:
         import_problem(CUTEDSL)  # The quick way to import it.
-
-    def unpads(self, job: Job) -> bool:
-        return False  # The patch does that.
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
         ck.set_backend(CUTEDSL if trainer.model.device.type == "cuda" else "torch", strict=True)
         has_gated_norms = "linear_num_value_heads" in job.sizes  # Under strict, their skip would raise.
-        ck.patch(trainer, norm=None if has_gated_norms else True)
+        ck.patch(trainer, norm=None if has_gated_norms else True, memory=self.memory)
 
 
 class _Liger(Contender):
@@ -179,8 +180,13 @@ def is_ours(name: str) -> bool:
     return isinstance(CONTENDERS[name], _Ours)
 
 
-CONTENDERS = {OURS: _Ours(), f"{OURS}-by-hand": _Ours(by_hand=True), STOCK: Contender()} | {
-    f"{name}{suffix}": kind(by_hand=bool(suffix))
-    for name, kind in (("liger", _Liger), ("torch.compile", _Compiled), ("unsloth", _Unsloth))
-    for suffix in ("", "-by-hand")
-}
+_POLICIES = {OURS: "auto", f"{OURS}-stock": "stock", f"{OURS}-least": "least"}
+CONTENDERS = (
+    {name: _Ours(memory) for name, memory in _POLICIES.items()}
+    | {STOCK: Contender()}
+    | {
+        f"{name}{suffix}": kind(by_hand=bool(suffix))
+        for name, kind in (("liger", _Liger), ("torch.compile", _Compiled), ("unsloth", _Unsloth))
+        for suffix in ("", "-by-hand")
+    }
+)

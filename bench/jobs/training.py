@@ -1,5 +1,6 @@
 """One contender training one job, in a process of its own: the peers change transformers for good."""
 
+import functools
 import importlib
 import itertools
 import os
@@ -33,7 +34,7 @@ class Step(NamedTuple):
 
 
 def load_libraries(name: str, job: Job) -> None:
-    """What any training script has done before it builds its model."""
+    """What any training script has imported. It stays off the card, which would look shared to the others."""
     os.environ.update(HF_HUB_OFFLINE="1", TRL_EXPERIMENTAL_SILENCE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     CONTENDERS[name].load()
     import transformers
@@ -43,14 +44,12 @@ def load_libraries(name: str, job: Job) -> None:
     getattr(trl, f"{job.trainer}Trainer")
     config = transformers.CONFIG_MAPPING[job.sizes["model_type"]]
     transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config]
-    if torch.cuda.is_available():
-        torch.zeros(1, device="cuda")
 
 
 def warm_up(name: str, job: Job, device: str) -> None:
     """Fill the disk caches. All layers have the same kernels, and all entries share the GPU's memory."""
     load_libraries(name, job)
-    _train(name, job.with_layers(2), device, job.steps(WARM_UP_STEPS), lambda done: None)
+    _train(name, job.with_layers(2), device, job.steps(WARM_UP_STEPS), id, id)
 
 
 def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobResult:
@@ -61,17 +60,24 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
     profiled = job.steps(PROFILED_STEPS) if device == "cuda" else 0
     result: JobResult = {"trl": trl.__version__}
     profiler: Profiler | str = "it did not start"
+    settled, passes = 0, list[int]()
 
     def after_step(done: int) -> None:
-        nonlocal profiler
+        nonlocal profiler, settled
+        if done == settling:
+            settled = ck.summary().layers.recomputed
         if done == total and is_ours(name):
-            result["summary"] = str(ck.summary())
+            result["summary"], result["recomputed"] = (
+                str(ck.summary()),
+                ck.summary().layers.recomputed - settled,
+            )
+            result["largest_pass"] = max(passes)
         if profiled and done == total:
             profiler = attempt(Profiler)
         elif profiled and done == total + profiled:
             result["profile"] = profiler if isinstance(profiler, str) else attempt(profiler.finish, profiled)
 
-    steps = _train(name, job, device, total + profiled, after_step)
+    steps = _train(name, job, device, total + profiled, after_step, passes.append)
     if profiled:
         result["profiled_tokens"] = (steps[-1].tokens - steps[total].tokens) / profiled
     del steps[total + 1 :]
@@ -90,7 +96,14 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
     }
 
 
-def _train(name: str, job: Job, device: str, count: int, after_step: Callable[[int], None]) -> list[Step]:
+def _train(
+    name: str,
+    job: Job,
+    device: str,
+    count: int,
+    after_step: Callable[[int], object],
+    after_pass: Callable[[int], object],
+) -> list[Step]:
     """The start, which comes before the contender's changes, and then each step."""
     from transformers import PrinterCallback, TrainerCallback, TrainerState
 
@@ -115,12 +128,27 @@ def _train(name: str, job: Job, device: str, count: int, after_step: Callable[[i
             raise RuntimeError("it did not quantise the base")
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(Clock())
+        trainer.training_step = functools.partial(_counted, trainer.training_step, after_pass)
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         note(0, 0.0, 0.0)
         CONTENDERS[name].prepare(job, trainer)
         trainer.train()
     return steps
+
+
+def _counted(
+    step: Callable[..., object], note: Callable[[int], object], model: object, batch: Any, *args: object
+) -> object:
+    """`note` gets the tokens that the decoder computes for one batch."""
+    before = ck.summary().tokens
+    loss = step(model, batch, *args)
+    after = ck.summary().tokens
+    if passes := after.passes - before.passes:
+        note((after.computed - before.computed) // passes)
+    else:
+        note(batch["input_ids"].numel() if "input_ids" in batch else 0)
+    return loss
 
 
 def _trainer(name: str, job: Job, device: str, steps: int, folder: str) -> "Trainer":

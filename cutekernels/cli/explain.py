@@ -1,4 +1,4 @@
-"""Show the path and the plan that a call would take, or all the calls of a model. Needs no GPU."""
+"""Show the path and the plan that a call would take, or a model's calls and its memory. Needs no GPU."""
 
 import argparse
 import dataclasses
@@ -6,8 +6,10 @@ import json
 import re
 import warnings
 
+import torch
+
 import cutekernels as ck
-from cutekernels.cli import arguments, models
+from cutekernels.cli import arguments, models, peaks
 from cutekernels.cli.reports import Outcome, current_card
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute.gemm.plan import GemmPlan
@@ -19,6 +21,9 @@ BLACKWELL = Arch(10, 0)
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.add_call(parser)
     models.declare(parser)
+    parser.add_argument(
+        "--lora", type=arguments.count, metavar="RANK", help="adapters on --model's linear layers"
+    )
     parser.add_argument("--arch", type=arguments.arch, help=f"default: this GPU's, or else {BLACKWELL}")
 
 
@@ -28,8 +33,11 @@ def run(args: argparse.Namespace) -> Outcome:
     facts: dict[str, object] = {"target": arch}
     parts: list[object]
     if args.model is not None:
-        report, calls = _of_model(args, arch)
-        facts["patch"], parts = models.facts_of(report), [report, "", _condensed(calls)]
+        report, calls, estimates = _of_model(args, arch)
+        facts |= {"patch": models.facts_of(report), "peaks": estimates}
+        parts = [report, "", _condensed(calls), "", peaks.table_of(estimates)]
+    elif args.lora:
+        raise arguments.UsageError("argument --lora: needs --model")
     elif missing := [f"--{name}" for name in ("op", "shape") if not getattr(args, name)]:
         raise arguments.UsageError(f"the following arguments are required: {', '.join(missing)}; or --model")
     else:
@@ -43,13 +51,18 @@ def run(args: argparse.Namespace) -> Outcome:
     return Outcome(True, verdict, facts | {"calls": json.loads(calls.to_json())["calls"]}, parts)
 
 
-def _of_model(args: argparse.Namespace, arch: str) -> tuple[ck.PatchReport, ck.Trace]:
+def _of_model(args: argparse.Namespace, arch: str) -> tuple[ck.PatchReport, ck.Trace, dict[str, float]]:
     config, dtype, shape = models.read_arguments(args, tokens=(1, 2048))
     model = models.build(config, dtype, "meta", args.trust_remote_code)
+    model = models.with_lora(model, args.lora) if args.lora else model
     with ck.use_backend(ck.get_backend()), warnings.catch_warnings(action="ignore"):  # The tables say it all.
         report = ck.patch(model)
-        with models.running():
-            return report, ck.explain(model, arch=arch, **models.random_batch(config, shape, "meta"))
+        batch = models.random_batch(config, shape, "cpu")
+        with (
+            models.running(),
+            torch.autocast("cpu", torch.bfloat16, bool(args.lora)),
+        ):  # The adapters are fp32.
+            return report, ck.explain(model, arch=arch, **batch), peaks.estimate(model, batch)
 
 
 def _condensed(calls: ck.Trace) -> ck.Trace:

@@ -75,6 +75,18 @@ def build(
         ) from error
 
 
+def with_lora(model: "PreTrainedModel", rank: int) -> "PreTrainedModel":
+    """On all its linear layers but the head."""
+    if importlib.util.find_spec("peft") is None:
+        raise UsageError("argument --lora: needs PEFT; pip install peft")
+    import peft
+
+    with running():
+        return peft.get_peft_model(
+            model, peft.LoraConfig(r=rank, target_modules="all-linear")
+        ).get_base_model()
+
+
 @contextlib.contextmanager
 def running() -> Iterator[None]:
     try:

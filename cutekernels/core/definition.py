@@ -11,6 +11,7 @@ from cutekernels.core.operands import Role, roles_in
 from cutekernels.core.passes import Pass
 from cutekernels.core.records import flatten, leaves, nest
 from cutekernels.core.tensors import Tensors, empty_like
+from cutekernels.core.tiles import Tiling
 from cutekernels.dispatch.choice import Request
 from cutekernels.replay.recording import Recording
 
@@ -60,6 +61,8 @@ class Definition(abc.ABC, Generic[Inputs, Outputs, Options]):
     public_outputs: ClassVar[int | None] = None  # So many of the first outputs reach the caller, if not all.
     # Whether the options set the number of tensors. Then no output is absent, nor a needed gradient.
     is_variadic: ClassVar[bool] = False
+    # Whether a checkpoint may keep its outputs, since they cost much for each byte. It saves all its tensors.
+    is_costly: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -107,6 +110,10 @@ class Definition(abc.ABC, Generic[Inputs, Outputs, Options]):
     def cuts(self, inputs: Inputs, options: Options) -> Sequence[Cut]:
         """The ways in which ranks can divide the work on DTensors, the best first."""
         return ()
+
+    def tiling(self, inputs: Inputs) -> Tiling | None:
+        """How it runs on tiles of tokens, if that can save memory."""
+        return None
 
     # Autograd and custom ops take flat tuples. A variadic op overrides these four.
 

@@ -4,13 +4,15 @@ The eager path goes through an `autograd.Function`, because a custom op would ta
 time. Whatever traces calls, such as `torch.compile`, takes the custom-op path.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cutekernels._compat import bare_apply, is_graph_kept
-from cutekernels.core import remade
+from cutekernels.core import remade, reuse, tiles
 from cutekernels.core.accumulation import totals_of
 from cutekernels.core.checks import check_flag
 from cutekernels.core.custom_op import CustomOps, autograd_function
@@ -30,7 +32,9 @@ class Op(Definition[Inputs, Outputs, Options]):
 
     def __init__(self, name: str, argument_names: Sequence[str] = ()) -> None:
         super().__init__(name, argument_names)
-        self._apply = bare_apply(autograd_function(name, self._eager_forward, self._eager_backward))
+        forward = self._reusing_forward if self.is_costly else self._eager_forward
+        self._apply = bare_apply(autograd_function(name, forward, self._eager_backward))
+        self._has_tiles = type(self).tiling is not Definition.tiling
         self._custom = CustomOps(self, self.differentiate)
 
     def __call__(self, inputs: Tensors, settings: Settings, in_place: bool = False) -> Tensors:
@@ -45,6 +49,8 @@ class Op(Definition[Inputs, Outputs, Options]):
         if self.updated and (apart := unaliased(inputs, self.updated)) is not inputs:
             return self(apart, settings, in_place)
         choices = request, settings, in_place
+        if self._has_tiles and tiles.are_wanted.get() and (tiling := self._tiling_for(inputs, settings)):
+            return (tiles.in_tiles(functools.partial(self._run_tile, choices), tiling, inputs),)
         if is_differentiated(inputs):
             given: list[Any] = [call, choices]
             results = self._apply(given, *inputs)
@@ -84,6 +90,18 @@ class Op(Definition[Inputs, Outputs, Options]):
                 return replay(call, tensors + totals, self.record_backward, choices)[0]
         return self._custom.backward(request, options, needs, tensors)
 
+    def _tiling_for(self, inputs: Tensors, settings: Settings) -> tiles.Tiling | None:
+        self.check_ahead(inputs, settings)
+        tiling = self.tiling(self.name_inputs(inputs, settings))
+        return tiling if tiling and inputs[0].shape[:-1].numel() > tiling.tokens else None
+
+    def _run_tile(self, choices: tuple[Any, ...], inputs: Tensors, needs_result: bool) -> Tensor:
+        given: list[Any] = [describe(inputs, self, *choices), choices]
+        [result] = self._apply(given, *inputs)
+        if needs_result and (ending := given[-1]):
+            ending()
+        return result
+
     def _check_all(self, inputs: Tensors, settings: Settings, in_place: bool = False) -> Options:
         options = self.check(self.name_inputs(inputs, settings), *settings)
         check_flag("in_place", in_place)
@@ -117,6 +135,22 @@ class Op(Definition[Inputs, Outputs, Options]):
         ctx.to_save = remade.leave_out(ctx, saved)
         ctx.module, ctx.materialize_grads = caller.get(), False
         return results
+
+    def _reusing_forward(self, ctx: Any, given: list[Any], *inputs: Any) -> Tensors:
+        if (memo := reuse.memo.get()) is None:
+            return self._eager_forward(ctx, given, *inputs)
+        if (recalled := memo.recall(given[0])) is None:
+            results = self._eager_forward(ctx, given, *inputs)
+            memo.note(given[0], ctx.to_save[len(inputs) :], (ctx.state, ctx.accumulable))
+            return results
+        outputs, (ctx.state, ctx.accumulable) = recalled
+        ctx.to_save, ctx.module, ctx.materialize_grads, given[-1] = (
+            inputs + outputs,
+            caller.get(),
+            False,
+            None,
+        )
+        return outputs[: self.count_results(ctx.state[1])]
 
     def _eager_backward(self, ctx: Any, *upstream: Any) -> Tensors:
         if ctx.module is None:

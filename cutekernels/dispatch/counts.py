@@ -48,6 +48,15 @@ class Tokens(NamedTuple):
     shared: int = 0  # Tokens of a prefix that another row has too.
 
 
+class Layers(NamedTuple):
+    """What `memory` did with the calls of checkpointed layers."""
+
+    checkpointed: int = 0
+    recomputed: int = 0
+    with_attention_kept: int = 0  # Of those that were recomputed.
+    offloaded: int = 0  # Those whose input waited on the host.
+
+
 @dataclasses.dataclass(slots=True)
 class Counter:
     calls: int = 0
@@ -58,6 +67,12 @@ _matmuls: set[str] = set()  # The names of the tasks that are matmuls.
 _caveats: dict[Path, str] = {}  # Where calls have run the plans of another architecture.
 _lost: collections.Counter[LostFusion] = collections.Counter()
 _tokens: collections.Counter[str] = collections.Counter()
+_layers: collections.Counter[str] = collections.Counter()
+
+
+def count_layers(**counts: int) -> None:
+    if not rehearsal.get():
+        _layers.update({name: int(count) for name, count in counts.items()})
 
 
 def count_tokens(computed: int, padding: int, shared: int) -> None:
@@ -88,14 +103,14 @@ class Summary(Tabular, Mapping[Path, int]):
     """The number of calls for each `(op, phase, backend, reason)`. A native call's reason is None.
 
     `lost` holds the number of times that each fusion stepped aside, by `(op, module, reason)`. `tokens` has
-    the counts of `unpad`.
+    the counts of `unpad`, and `layers` those of `memory`.
     """
 
     columns = ("op", "forward", "backward", "path")
 
     def __init__(self, counts: Mapping[Path, int], lost: Mapping[LostFusion, int] | None = None) -> None:
         self._counts, self._caveats, self.lost = dict(counts), dict(_caveats), dict(lost or {})
-        self.tokens = Tokens(**_tokens)
+        self.tokens, self.layers = Tokens(**_tokens), Layers(**_layers)
 
     def __getitem__(self, path: Path) -> int:
         return self._counts[path]
@@ -129,6 +144,13 @@ class Summary(Tabular, Mapping[Path, int]):
                 "-",
                 f"{(padding + shared) / sum(self.tokens[1:]):.0%} left out {note}",
             )
+        checkpointed, recomputed, with_attention_kept, offloaded = self.layers
+        if checkpointed:
+            note = notes.mark(
+                f"{with_attention_kept:,} recomputed layers had kept attention's output; "
+                f"{offloaded:,} inputs waited on the host"
+            )
+            yield "memory", f"{checkpointed:,}", "-", f"{recomputed:,} recomputed {note}"
         for op, why in dict.fromkeys((each.op, each.reason) for each in self.lost):
             first, *others = alike = [each for each in self.lost if (each.op, each.reason) == (op, why)]
             where = in_module(first.module) + (f" and {len(others)} more" if others else "")
@@ -148,4 +170,5 @@ def reset_summary() -> None:
         counter.calls = 0
     _lost.clear()
     _tokens.clear()
+    _layers.clear()
     signal.warned.clear()

@@ -5,7 +5,7 @@ import functools
 import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
 from cutekernels.core.checks import check_choice, check_flag, check_integer
 from cutekernels.core.precision import PRECISIONS
@@ -15,6 +15,7 @@ from cutekernels.engines.blas.scaled import must_dequantise
 from cutekernels.integrations.hf import causal_lm, trainers, trl
 from cutekernels.integrations.hf.bindings import apply_change, undo_change
 from cutekernels.integrations.lm_head.loss import LossOptions
+from cutekernels.integrations.memory import policy
 from cutekernels.integrations.report import PatchReport
 from cutekernels.integrations.rewrite.subclasses import set_name
 from cutekernels.integrations.survey import Survey
@@ -31,6 +32,7 @@ class _Choices(NamedTuple):
     parts: set[str]  # With any precision among them.
     demanded: set[str]
     options: LossOptions
+    memory: policy.Policy
 
 
 def patch(
@@ -49,6 +51,7 @@ def patch(
     precision: str | None = None,
     attention: bool | None = None,
     unpad: bool | None = None,
+    memory: str | float | bool | None = "auto",
 ) -> PatchReport:
     """Make this one model run its attention, norms, MLPs, experts, RoPE, projections and loss on cutekernels.
 
@@ -65,6 +68,9 @@ def patch(
         precision: "fp8" or "mxfp8", for the projections of attention and of dense MLPs.
         attention, unpad: As the other parts. `attention` takes the place of `eager` and `sdpa` in a pass with
             no cache. With `unpad`, the decoder computes real tokens only, and a prefix that rows share once.
+        memory: Under gradient checkpointing, "auto" recomputes only what does not fit on the card, and
+            "stock" all. "least" also tiles and offloads. A number is a limit in GiB. The last two act with
+            checkpointing off as well.
     """
     models = models_in(model)
     flags = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss, "lora": lora, "experts": experts}
@@ -79,13 +85,18 @@ def patch(
         for device in {each.device for one in models.values() for each in one.parameters()}:
             must_dequantise(precision, current.request, device)  # It raises if the card lacks it.
     check_choice("logits", logits, ("lazy", "always", "never"))
+    chosen, weights = policy.check_policy(memory), [*ModuleList(models.values()).parameters()]
+    policy.check_limit(chosen, weights)
+    parts |= {"memory"} if chosen != policy.STOCK else set()
+    demanded |= {"memory"} if memory is True or policy.saves_memory(chosen) else set()
+    chunk_size = policy.head_chunk_size(chosen, weights) if chunk_size is None else chunk_size
     options: LossOptions = {
         "logits": logits,
         "chunk_size": None if chunk_size is None else check_integer("chunk_size", chunk_size, 1),
         "skip_ignored": check_flag("skip_ignored", skip_ignored),
         "lora": "lora" in parts,
     }
-    report = _patch_all(model, _Choices(parts, demanded, options))
+    report = _patch_all(model, _Choices(parts, demanded, options, chosen))
     if trainers.LIGER in report.notes:
         warnings.warn(trainers.LIGER, stacklevel=2)
     kind = type(model).__name__
@@ -125,7 +136,9 @@ def _patch_all(target: "Module | Trainer", choices: _Choices) -> PatchReport:
     is_trainer, fuses = trainers.is_trainer(target), choices.options["logits"] != "always"
     models = models_in(target)
     surveys = {
-        name: Survey(model, choices.parts, choices.demanded, fuses, target if is_trainer else None)
+        name: Survey(
+            model, choices.parts, choices.demanded, fuses, target if is_trainer else None, choices.memory
+        )
         for name, model in models.items()
     }
     autocasts = is_trainer and trainers.autocasts(target)

@@ -12,6 +12,7 @@ from cutekernels.integrations.hf import (
     adapters,
     bindings,
     causal_lm,
+    checkpointing,
     decoders,
     expert_adapters,
     experts,
@@ -21,6 +22,7 @@ from cutekernels.integrations.hf import (
 from cutekernels.integrations.hf.labels import LabelReader
 from cutekernels.integrations.hf.rehearsal import rehearse
 from cutekernels.integrations.hf.trl_heads import TrlHead, find_head
+from cutekernels.integrations.memory.policy import AUTO, LEAST, STOCK, Policy
 from cutekernels.integrations.probes import norms
 from cutekernels.integrations.probes.activations import find_activation
 from cutekernels.integrations.report import Applied, PatchReport, Skipped
@@ -44,6 +46,15 @@ _EFFECTS = {
 }
 _DECODER_PARTS = frozenset({"attention", "unpad"})
 _KEPT = rules.Kept("activation")
+_STOCK_LAYER, _STOCK_DECODER = checkpointing.StockLayer("stock_layer"), decoders.StockDecoder("stock_decoder")
+_MEMORY_EFFECTS: dict[Policy, str] = {
+    AUTO: "recomputes what does not fit",
+    LEAST: "recomputes, tiles and offloads",
+}
+_MEMORY_FOR_TIME = (
+    "Gradient checkpointing now trades memory for time: layers keep their activations while the card has "
+    'room. Pass memory="stock" to recompute them all.'
+)
 _WIDER_ADAPTERS = (
     "The adapters are fp32 and the model is not. The fast way is autocast, as in Trainer(bf16=True), or bf16 "
     "adapters. Otherwise their projections are called as modules, and PEFT computes them in fp32."
@@ -61,6 +72,7 @@ class Survey:
         demanded: Collection[str],
         fuses: bool,
         trainer: "Trainer | None",
+        memory: Policy,
     ) -> None:
         """`fuses` says whether the loss is to be fused with the head."""
         source.forget()
@@ -77,13 +89,17 @@ class Survey:
             self._examine(module, stock_class(module))
             self._account_for_adapters(module)
         self._trust_decoders()
+        self._memory = memory
+        if memory != STOCK:
+            for module in filter(decoders.may_be_decoder, self._reasons):
+                self._examine_checkpoints(module)
 
     def report(self, prefix: str, autocasts: bool) -> PatchReport:
         modules = list(self.model.named_modules(prefix=prefix))
         applied = (
             Applied(part, name, _kind_of(module), effect)
             for name, module in modules
-            for part, effect in _effects(self._promises_of(module))
+            for part, effect in _effects(self._promises_of(module), self._memory)
         )
         skipped = (
             Skipped(part, name, _kind_of(module), reason)
@@ -139,12 +155,24 @@ class Survey:
             self._decoders[module] = decoders.prove_decoder(module, parts, reasons.get("unpad"))
             self._decoder_parts |= dict.fromkeys(module.modules(), acting)
 
+    def _examine_checkpoints(self, module: Module) -> None:
+        change, layers = self.changes.get(module, _STOCK_DECODER), checkpointing.layers_of(module)
+        if not layers or not all(takes_subclasses(stock_class(each)) for each in (module, *layers)):
+            self._skip("memory", module, "its layers do not use transformers' common checkpointing")
+        elif bindings.hiding_forward(module) is not None:
+            self._skip("memory", module, "its forward was replaced on the instance")
+        elif not isinstance(change, decoders.StockDecoder):
+            self._skip("memory", module, "its forward does more than run its layers")
+        else:
+            self.changes = dict.fromkeys(layers, _STOCK_LAYER) | self.changes
+            self.changes[module] = change.with_policy(self._memory)
+
     def _account_for_decoders(self, model: Module) -> None:
         """For a language model."""
         if any(each in self._decoders for each in model.modules()):
             self.changes.setdefault(model, LabelReader("labels"))
         elif not any(map(decoders.may_be_decoder, model.modules())):
-            for part in sorted(_DECODER_PARTS):
+            for part in sorted({*_DECODER_PARTS, "memory"}):
                 self._skip(part, model, "it has no decoder that makes its masks with transformers' functions")
 
     def _trust_decoders(self) -> None:
@@ -243,6 +271,8 @@ class Survey:
         models = (m for m, change in self.changes.items() if isinstance(change, causal_lm.LanguageModel))
         if not self._trainer and any(map(trl.forward_of, models)):
             yield _MODEL_ALONE
+        if self._memory == AUTO and any(map(self._keeps_activations, self.changes)):
+            yield _MEMORY_FOR_TIME
         awaited = bindings.awaits_hub_kernels(self.model)
         displaced = (
             type(module).__name__
@@ -253,11 +283,17 @@ class Survey:
         if names := ", ".join(dict.fromkeys(displaced)):
             yield f"Until unpatch, cutekernels runs in place of any Hub kernel for {names}."
 
+    def _keeps_activations(self, module: Module) -> bool:
+        if getattr(self.changes[module], "policy", STOCK) == STOCK:
+            return False
+        return checkpointing.is_checkpointed(module) or trainers.checkpoints(self._trainer)
 
-def _effects(promises: Collection[Promise]) -> Iterator[tuple[str, str]]:
+
+def _effects(promises: Collection[Promise], memory: Policy) -> Iterator[tuple[str, str]]:
+    effects = _EFFECTS | {"memory": _MEMORY_EFFECTS.get(memory, f"stays within {memory} GiB")}
     for part in dict.fromkeys(each.part for each in promises):
         ops = dict.fromkeys(each.op for each in promises if each.part == part)
-        yield part, " and ".join(_EFFECTS.get(op, op) for op in ops)
+        yield part, " and ".join(effects.get(op, op) for op in ops)
 
 
 def _kind_of(module: Module) -> str:

@@ -38,6 +38,15 @@ def test_explain_shows_the_patch_and_each_path_with_no_gpu(folder, capsys):
     assert "nvidia-cutedsl refused (architecture)" in " ".join(output.split())
 
 
+def test_explain_estimates_each_policys_peak(folder, capsys):
+    pytest.importorskip("peft")
+    words = "explain", "--model", folder, "--arch", "sm_80", "--shape", "2x2048"
+    full, lora = report(capsys, *words), report(capsys, *words, "--lora", "8")
+    for peaks in (full["peaks"], lora["peaks"]):
+        assert peaks["auto"] > peaks["stock"] > peaks["least"] > 0
+    assert "lora" in {entry["part"] for entry in lora["patch"]["applied"]}
+
+
 def test_check_verifies_the_first_layers_of_each_kind(folder, capsys, model_target):
     found = report(capsys, "check", "--model", folder, "--backend", model_target.backend)
     layers = {each["name"].split(".")[2] for each in found["differences"] if ".mlp." in each["name"]}
@@ -56,6 +65,7 @@ def test_check_fails_on_a_wrong_kernel(folder, capsys, plant):
         ("explain --model {0}/..", "cannot read the config"),
         ("explain --model {0} --op rope", "--op: cannot be given with --model"),
         ("explain --model {0} --shape 4", "--shape: with --model"),
+        ("explain --op rope --shape 1x4x8x64 --lora 8", "--lora: needs --model"),
         ("check --model {0} --dtype bf16 fp16", "--dtype: with --model"),
     ],
 )

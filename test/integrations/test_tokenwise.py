@@ -120,8 +120,8 @@ def test_a_decoder_with_a_forward_of_its_own_promises_nothing(tiny):
     model = tiny()
     model.model.forward = functools.partial(model.model.forward)
     report = ck.patch(model)
-    assert {each.part for each in report.skipped} == {"attention", "unpad"}
-    assert not {each.part for each in report.applied} & {"attention", "unpad"}
+    assert {each.part for each in report.skipped} == {"attention", "unpad", "memory"}
+    assert not {each.part for each in report.applied} & {"attention", "unpad", "memory"}
 
 
 def hooked(model, monkeypatch):

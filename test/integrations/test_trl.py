@@ -353,7 +353,8 @@ def test_verify_fails_a_model_whose_trainer_is_not_patched(make, batch, model_ta
 @pytest.mark.filterwarnings("error:cutekernels")
 def test_a_trainer_with_bf16_is_not_advised_to_use_it(make):
     trainer = make("GRPO", lora=True, dtype=torch.bfloat16, bf16=True, max_steps=1)
-    assert not ck.patch(trainer).notes
+    [note] = ck.patch(trainer).notes
+    assert "trades memory for time" in note
     assert "gated_mlp.adapter" in {call.op for call in logged(trainer)[1]}
 
 
@@ -370,7 +371,7 @@ def test_a_distillation_trainer_keeps_its_head_and_its_teacher_is_patched(tiny, 
 
     wanted, _ = logged(trainer())
     report = ck.patch(patched := trainer())
-    assert "keeps its own head" in report.notes[0]
+    assert "keeps its own head" in report.notes[-1]
     found, calls = logged(patched)
     assert found == [pytest.approx(step, rel=1e-3) for step in wanted]
     assert {"qk_norm", "rope"} <= {call.op for call in calls}

@@ -29,6 +29,7 @@ from cutekernels.integrations.lm_head import head as heads
 from cutekernels.integrations.lm_head.labelled import counting
 from cutekernels.integrations.lm_head.loss import LossOptions
 from cutekernels.integrations.lm_head.traced import TracedLogits
+from cutekernels.integrations.memory.budget import with_second_try
 from cutekernels.integrations.rewrite import Function, UnsafeError
 from cutekernels.integrations.rewrite.hooks import layers
 from cutekernels.integrations.rewrite.subclasses import (
@@ -185,10 +186,15 @@ def lazy_in_any_mode() -> Iterator[None]:
 
 def run(model: PreTrainedModel, forward: Function, /, *args: object, **kwargs: object) -> object:
     """A call of the model."""
-    options, call = getattr(model, OPTIONS, None), functools.partial(forward, *args, **kwargs)
-    if options is None:
-        return call()
-    place = model._cutekernels_change.labels_place
+    if (options := getattr(model, OPTIONS, None)) is None:
+        return forward(*args, **kwargs)
+    return with_second_try(functools.partial(_run, model, options, forward, args, kwargs))
+
+
+def _run(
+    model: PreTrainedModel, options: Any, forward: Function, args: tuple[object, ...], kwargs: dict[str, Any]
+) -> object:
+    call, place = functools.partial(forward, *args, **kwargs), model._cutekernels_change.labels_place
     call = functools.partial(announcing, reading_of(place, args, kwargs), call)
     if kwargs.get(trl.KEYWORD):
         return trl.run_with_head(copies_of(head_of(model))[0], options, call)

@@ -1,10 +1,10 @@
-"""The change to a decoder: its masks are described, and its loop over the layers becomes a function."""
+"""The changes to a decoder. To unpad it, its masks are described, and its loop becomes a function."""
 
 import ast
 import dataclasses
 import functools
 import inspect
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.nn import Module, ModuleList
@@ -13,19 +13,70 @@ from cutekernels._compat import is_dynamo_watching, is_transforming
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.decoder.loops import extract_loop
 from cutekernels.integrations.decoder.readers import Readers
-from cutekernels.integrations.hf import bindings, masks
+from cutekernels.integrations.hf import bindings, checkpointing, masks
 from cutekernels.integrations.hf.attention import can_reroute
 from cutekernels.integrations.hf.stacks import Stack
 from cutekernels.integrations.hf.unpadding import DecoderPass, Parts, running, through_layers
+from cutekernels.integrations.memory import budget
+from cutekernels.integrations.memory.policy import NAMES, STOCK, Policy, saves_memory
 from cutekernels.integrations.rewrite import Function, changed_since
 from cutekernels.integrations.rewrite.drafts import Draft
 from cutekernels.integrations.rewrite.guards import Guards
 from cutekernels.integrations.rewrite.source import remembered
 from cutekernels.integrations.rewrite.subclasses import Change, NewForward, Promise, stock_class
 
+_POLICY = "+memory="  # It ends the change's name.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Decoder(NewForward):
+class StockDecoder(NewForward):
+    """It keeps its forward, and has a policy for its memory."""
+
+    names = ("stock_decoder",)
+
+    policy: Policy = dataclasses.field(default=STOCK, kw_only=True)
+
+    @classmethod
+    def revived(cls, module: Module, stock: type[Module], name: str) -> Change:
+        return cls(cls.names[0]).with_policy(_policy_in(name))
+
+    def with_policy(self, policy: Policy) -> Self:
+        if policy == STOCK:
+            return self
+        promises = *self.promises, Promise("memory", "memory", False)
+        return dataclasses.replace(
+            self, name=f"{self.name}{_POLICY}{policy}", promises=promises, policy=policy
+        )
+
+    def run(
+        self, module: Module, stock: type[Module], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
+        if _is_traced():
+            return stock.forward(module, *args, **kwargs)
+        if kwargs.get("use_cache") or any(map(masks.is_cache, (*args, *kwargs.values()))):
+            if torch.is_grad_enabled():
+                self._lose("the pass is given a cache, or use_cache=True")
+            budget.drop_all()  # A pass that fills a cache can have no second try.
+            return checkpointing.with_tiles(
+                self.policy, functools.partial(stock.forward, module, *args, **kwargs)
+            )
+        forward = functools.partial(self._forward, module, stock, args)
+        if self.policy == STOCK:
+            return forward(**kwargs)
+        return checkpointing.run_decoder(self, self.policy, module, forward, args, kwargs)
+
+    def _forward(
+        self, module: Module, stock: type[Module], args: tuple[Any, ...], /, **kwargs: Any
+    ) -> object:
+        return stock.forward(module, *args, **kwargs)
+
+    def _lose(self, reason: str) -> None:
+        if saves_memory(self.policy):
+            lose_fusion("memory", reason)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decoder(StockDecoder):
     names = ("decoder",)
 
     _: dataclasses.KW_ONLY
@@ -37,7 +88,8 @@ class Decoder(NewForward):
 
     @classmethod
     def revived(cls, module: Module, stock: type[Module], name: str) -> Change:
-        return prove_decoder(module, Parts(*(each in name.split("+") for each in Parts._fields)))
+        parts = Parts(*(each in name.split("+") for each in Parts._fields))
+        return prove_decoder(module, parts).with_policy(_policy_in(name))
 
     def with_parts(self, **changes: bool) -> "Decoder":
         parts = self.parts._replace(**changes)
@@ -45,21 +97,24 @@ class Decoder(NewForward):
             self, name=_name_for(parts), promises=self.promises * parts.unpad, parts=parts
         )
 
-    def run(
-        self, module: Module, stock: type[Module], args: tuple[Any, ...], kwargs: dict[str, Any]
+    def _forward(
+        self, module: Module, stock: type[Module], args: tuple[Any, ...], /, **kwargs: Any
     ) -> object:
-        if _is_traced():
-            return stock.forward(module, *args, **kwargs)
-        if kwargs.get("use_cache") or any(map(masks.is_cache, (*args, *kwargs.values()))):
-            if torch.is_grad_enabled():
-                lose_fusion("attention", "the pass is given a cache, or use_cache=True", warns=False)
-            return stock.forward(module, *args, **kwargs)
         if self.guards.changed():
             lose_fusion("attention", changed_since("its class's forward"))
             return stock.forward(module, *args, **kwargs)
         ids = args[0] if args else kwargs.get("input_ids")
         this = DecoderPass(module, self.parts, self.stack, self.readers, ids, kwargs)
         return this.finish(running(this, functools.partial(self.forward, module, *args, **kwargs)))
+
+    def _lose(self, reason: str) -> None:
+        super()._lose(reason)
+        lose_fusion("attention", reason, warns=False)
+
+
+def _policy_in(name: str) -> Policy:
+    policy = name.partition(_POLICY)[2] or STOCK
+    return policy if policy in NAMES else float(policy)
 
 
 def _is_traced() -> bool:

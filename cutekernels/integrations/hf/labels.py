@@ -9,6 +9,7 @@ from torch.nn import Module
 from cutekernels._compat import constant_when_compiled
 from cutekernels.integrations.decoder.readers import Reading, announcing
 from cutekernels.integrations.hf import trl
+from cutekernels.integrations.memory.budget import with_second_try
 from cutekernels.integrations.rewrite.subclasses import NewForward
 
 
@@ -21,7 +22,8 @@ class LabelReader(NewForward):
         self, module: Module, stock: type[Module], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> object:
         reading = reading_of(labels_place(stock), args, kwargs)
-        return announcing(reading, functools.partial(stock.forward, module, *args, **kwargs))
+        forward = functools.partial(stock.forward, module, *args, **kwargs)
+        return with_second_try(functools.partial(announcing, reading, forward))
 
 
 @constant_when_compiled

@@ -44,6 +44,11 @@ def autocasts(trainer: Trainer) -> bool:
     return trainer.accelerator.mixed_precision != "no"
 
 
+def checkpoints(trainer: Trainer | None) -> bool:
+    """Whether it will turn gradient checkpointing on."""
+    return trainer is not None and bool(trainer.args.gradient_checkpointing)
+
+
 def install(trainer: Trainer, patch: Callable[[Module], object]) -> None:
     """For a trainer whose models are patched. `patch` serves any model that it makes later."""
     _wrap(trainer, "prediction_step", _predict)

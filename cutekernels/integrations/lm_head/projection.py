@@ -8,8 +8,11 @@ from torch import Tensor
 
 from cutekernels._compat import is_transforming, version_of
 from cutekernels.core.tensors import autocast_dtype
+from cutekernels.integrations.memory.budget import make_room
 from cutekernels.ops.linear import Adapter
 from cutekernels.ops.linear_loss.adapters import low_rank
+
+_BYTES_FOR_A_LOGIT = 16  # With the fp32 copies and the gradients that a reader's loss usually makes.
 
 
 class Interest:
@@ -61,6 +64,8 @@ class Projection:
         has_values = self._find_versions() is not None and not is_capturing
         if has_values and not torch.equal(self._find_sums(), self._sums):
             raise _too_late()
+        if has_values:
+            make_room(self.hidden.device, _BYTES_FOR_A_LOGIT * self.shape.numel())
         with self.in_its_autocast():
             logits, (low, b) = F.linear(self.hidden, self.weight, self.bias).to(self.dtype), self.term
             return logits if low is None else logits + F.linear(low, b.to(self.dtype))

@@ -26,7 +26,7 @@ def not_learning() -> Iterator[None]:
         _learns.reset(token)
 
 
-class _Mark:
+class Mark:
     """A tensor's count of changes, without its memory."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -47,7 +47,7 @@ class Watch:
 
     def __init__(self) -> None:
         self._is_trusted = self._is_overwritten = False
-        self._last: _Mark | None = None
+        self._last: Mark | None = None
 
     def safe(self, tensor: Tensor, *parameters: Tensor | None, is_result: bool = False) -> Tensor:
         """An input or its copy, for an op that also takes these parameters; or an op's result or its copy."""
@@ -64,11 +64,11 @@ class Watch:
         if not is_plain or not any(getattr(each, "requires_grad", False) for each in (tensor, *parameters)):
             return tensor
         copy = tensor.clone() if copies else tensor
-        mark = self._last = _Mark(copy if is_result else tensor)
+        mark = self._last = Mark(copy if is_result else tensor)
         if copy.requires_grad and _learns.get() and not (self._is_trusted or self._is_overwritten):
             copy.register_hook(lambda gradient: self._settle(mark))
         return copy
 
-    def _settle(self, mark: _Mark) -> None:
+    def _settle(self, mark: Mark) -> None:
         self._is_trusted = True
         self._is_overwritten |= mark.is_overwritten

@@ -122,7 +122,7 @@ def _check_boundaries(query: Tensor, key: Tensor, cu_queries: Any, cu_keys: Any)
 
 
 class _Attention(Op[_Inputs, _Outputs, AttentionOptions]):
-    public_outputs = 1
+    public_outputs, is_costly = 1, True
 
     def check(
         self,

@@ -21,6 +21,7 @@ from cutekernels.core.operands import ABSENT
 from cutekernels.core.passes import Pass
 from cutekernels.core.records import flatten
 from cutekernels.core.tensors import Tensors, empty_in_order, empty_like, working_dtype
+from cutekernels.core.tiles import Tiling, fewest_tokens
 from cutekernels.dispatch.records import LIBRARY
 from cutekernels.engines.blas.grouped import is_transposed
 from cutekernels.ops.experts import adapters, epilogue_form, passes
@@ -31,6 +32,7 @@ from cutekernels.ops.glu.gate import Gate, check_activation
 
 _ARGUMENTS: tuple[str, ...] = ("input", "gate_up_weight", "down_weight", *Inputs._fields[3:7])
 _ARGUMENTS += tuple(f"{name}.{part}" for name in adapters.NAMES for part in "ab")
+_PER_TOKEN = tuple(map(Inputs._fields.index, ("x", "top_k_weights", "top_k_index")))
 
 
 class _Experts(Op[Inputs, Outputs, Options]):
@@ -105,10 +107,15 @@ class _Experts(Op[Inputs, Outputs, Options]):
         run = run.in_form(epilogue_form.offer(run, ctx.inputs.down, ctx.outputs.pre))
         run.each_call(passes.backward, options, ctx.inputs, ctx.outputs, ctx.upstream.y, grad)
 
+    def tiling(self, inputs: Inputs) -> Tiling:
+        """A tile reads every expert's weights, so it grows until each has a quarter of a dense tile."""
+        (experts, hidden, _), k = inputs.down.shape, inputs.top_k_index.shape[-1]
+        tokens = fewest_tokens([inputs.gate_up, inputs.down], hidden) * max(experts // (4 * k), 1)
+        return Tiling(_PER_TOKEN, hidden, tokens)
+
     def cuts(self, inputs: Inputs, options: Options) -> list[Cut]:
-        return [
-            Cut((dim, None, None, dim, None, None, dim, *[None] * 4), dim) for dim in range(inputs.x.ndim - 1)
-        ]
+        places, dims = range(len(inputs)), range(inputs.x.ndim - 1)
+        return [Cut(tuple(dim if at in _PER_TOKEN else None for at in places), dim) for dim in dims]
 
 
 def _like_weight(weight: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from cutekernels.core.definition import Context
 from cutekernels.core.operands import ABSENT, Operands
 from cutekernels.core.passes import Offer, Pass
 from cutekernels.core.tensors import empty_like, halves
+from cutekernels.core.tiles import Tiling, fewest_tokens
 from cutekernels.dispatch.records import EPILOGUE, Reason
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.engines.blas import operand
@@ -97,6 +98,11 @@ class _GatedMlp(Projecting):
 
     def first(self, inputs: Inputs) -> list[Projection[Tensor]]:
         return inputs.projections[:-1]
+
+    def tiling(self, inputs: Inputs) -> Tiling:
+        x, _, projections = inputs
+        tokens = fewest_tokens([each.weight for each in projections], x.shape[-1])
+        return Tiling((0, 1), width_of(projections[-1]), tokens)
 
     def allocate(self, inputs: Inputs, options: Structure) -> Outputs:
         x, _, (*gate_up, down) = inputs

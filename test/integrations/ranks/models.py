@@ -1,8 +1,11 @@
 """Patched models under DDP and FSDP2, against a stock model that sees both ranks' batches."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
+from cards import ATTENTION, LAYER, PretendCard
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -11,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import cutekernels as ck
+from cutekernels.core import tiles
 
 
 def trained(model):
@@ -98,6 +102,41 @@ def test_ranks_unpad_on_their_own(wrapper, shard, pair, batch):
     tokens = ck.summary().tokens
     assert tokens.passes == [3, 1][dist.get_rank()]
     assert tokens.shared >= 9 * tokens.passes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("memory", ["auto", "least"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_ranks_keep_what_each_has_room_for(wrapper, memory, reentrant, shard, pair, batch, monkeypatch):
+    PretendCard(monkeypatch).leave_room_for([3 * LAYER, 1.5 * ATTENTION][dist.get_rank()])
+    monkeypatch.setattr(tiles, "FEWEST_TOKENS", 128)
+    stock, model = pair(patch={"memory": memory})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    if wrapper == "ddp":
+        model = DistributedDataParallel(model)
+    else:
+        shard(model, "with the norm")
+    assert_trains_alike(stock, model, functools.partial(batch, length=70))
+    if memory == "least":
+        assert ck.summary().layers == (6, 6, 0, 3)
+    elif wrapper == "ddp" or not reentrant:  # FSDP's hooks could tell the two kinds apart.
+        assert ck.summary().layers == [(6, 2, 0, 0), (6, 6, 2, 0)][dist.get_rank()]
+
+
+@pytest.mark.filterwarnings("ignore:cutekernels does not run")
+@pytest.mark.parametrize("target", ["torch"])
+def test_layers_that_hold_collectives_are_recomputed_on_every_rank(target, pair, batch, monkeypatch):
+    PretendCard(monkeypatch).leave_room_for([3 * LAYER, 0][dist.get_rank()])
+    (stock, model), mesh = pair("llama"), init_device_mesh("cpu", (2,))
+    model.gradient_checkpointing_enable()
+    for layer in model.model.layers:
+        tensor_parallel(layer, mesh)
+    for _ in range(2):
+        wanted, found = (each(**batch()).loss for each in (stock, model))
+        torch.autograd.backward([wanted, found])
+    torch.testing.assert_close(model.model.embed_tokens.weight.grad, stock.model.embed_tokens.weight.grad)
+    assert ck.summary().layers == (4, 4, 0, 0)
+    assert any("talks to other ranks" in each.reason for each in ck.summary().lost)
 
 
 def test_fp8_under_fsdp2(shard, tiny, batch):

@@ -1,0 +1,151 @@
+"""Hands the gradient checkpoints of a decoder's layers to `memory`, while a call of that decoder runs.
+
+A layer reads two attributes to learn whether and how to checkpoint. A patched class has them as properties,
+so the user's own settings stay on the instance, and may change at any time.
+"""
+
+import dataclasses
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module, ModuleList
+
+from cutekernels._compat import is_compiled, submodules
+from cutekernels.core import tiles
+from cutekernels.dispatch.counts import lose_fusion
+from cutekernels.integrations.memory import budget
+from cutekernels.integrations.memory.passes import PLAIN_CHECKPOINT, Pass
+from cutekernels.integrations.memory.policy import Policy, saves_memory
+from cutekernels.integrations.rewrite import Function
+from cutekernels.integrations.rewrite.subclasses import Change, Result
+
+_FLAG, _FUNCTION = "gradient_checkpointing", "_gradient_checkpointing_func"
+
+
+class _Running(NamedTuple):
+    memory: Pass
+    layers: frozenset[Module]
+    insists: bool  # Whether layers are checkpointed whatever the user's setting.
+
+
+class _Thread(threading.local):
+    running: _Running | None = None
+
+
+_this_thread = _Thread()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StockLayer(Change):
+    """It keeps its forward. Being patched only gives it the properties."""
+
+    names = ("stock_layer",)
+
+    def is_hidden_by(self, forward: Function) -> bool:
+        return False
+
+
+def layers_of(decoder: Module) -> list[Module]:
+    """Those that transformers can checkpoint."""
+    stacks = (each for each in submodules(decoder).values() if isinstance(each, ModuleList))
+    return [layer for stack in stacks for layer in stack if _is_layer(type(layer))]
+
+
+def is_checkpointed(decoder: Module) -> bool:
+    return any(vars(layer).get(_FLAG) for layer in layers_of(decoder))
+
+
+def run_decoder(
+    key: object,
+    policy: Policy,
+    decoder: Module,
+    forward: Callable[..., Result],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Result:
+    """For a call with no cache. `forward` takes the keywords, and `key` stands for the decoder as patched."""
+    layers, is_training = layers_of(decoder), decoder.training and torch.is_grad_enabled()
+    if insists := is_training and saves_memory(policy):
+        kwargs = kwargs | {"use_cache": False}  # As under transformers' own checkpointing.
+
+    def attempt() -> Result:
+        memory = Pass(key, policy, layers, _count_tokens(args, kwargs))
+        outputs = _with(_Running(memory, frozenset(layers), insists), functools.partial(forward, **kwargs))
+        memory.finish()
+        if is_training and not memory.count and any(map(is_compiled, layers)):
+            lose_fusion("memory", "its layers are compiled, with their checkpoints", warns=insists)
+        return outputs
+
+    return with_tiles(policy, functools.partial(budget.with_second_try, attempt))
+
+
+def with_tiles(policy: Policy, forward: Callable[[], Result]) -> Result:
+    """A checkpointed layer has its own choice."""
+    token = tiles.are_wanted.set(saves_memory(policy))
+    try:
+        return forward()
+    finally:
+        tiles.are_wanted.reset(token)
+
+
+def properties_for(stock: type[Module]) -> dict[str, object]:
+    """Of a patched class."""
+    if not _is_layer(stock):
+        return {}
+
+    def flag(layer: Module) -> object:
+        running = _running_for(layer)
+        return (running is not None and running.insists) or layer.__dict__.get(_FLAG, getattr(stock, _FLAG))
+
+    def function(layer: Module) -> object:
+        if (running := _running_for(layer)) is not None:
+            is_users = layer.__dict__.get(_FLAG) and _FUNCTION in layer.__dict__
+            return functools.partial(
+                _run_layer, running, layer, vars(layer)[_FUNCTION] if is_users else PLAIN_CHECKPOINT
+            )
+        if _FUNCTION not in layer.__dict__:
+            raise AttributeError(_FUNCTION)
+        return layer.__dict__[_FUNCTION]
+
+    return {_FLAG: _over_instance(_FLAG, flag), _FUNCTION: _over_instance(_FUNCTION, function)}
+
+
+def _over_instance(name: str, get: Callable[[Module], object]) -> property:
+    return property(
+        get, lambda layer, value: vars(layer).update({name: value}), lambda layer: vars(layer).pop(name)
+    )
+
+
+def _is_layer(kind: type) -> bool:
+    return issubclass(
+        kind, getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
+    )
+
+
+def _running_for(layer: Module) -> _Running | None:
+    running = None if is_dynamo_compiling() else _this_thread.running
+    return running if running is not None and layer in running.layers else None
+
+
+def _run_layer(running: _Running, layer: Module, checkpoint: Function, *args: Any) -> object:
+    """Inside, a layer sees its own settings, as it will when it is recomputed."""
+    return _with(None, functools.partial(running.memory.run_layer, layer, checkpoint, *args))
+
+
+def _with(running: _Running | None, function: Callable[[], Result]) -> Result:
+    outer, _this_thread.running = _this_thread.running, running
+    try:
+        return function()
+    finally:
+        _this_thread.running = outer
+
+
+def _count_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"), kwargs.get("hidden_states")
+    return next((each.shape[:2].numel() for each in given if isinstance(each, Tensor)), 0)
