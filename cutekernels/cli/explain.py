@@ -57,12 +57,11 @@ def _of_model(args: argparse.Namespace, arch: str) -> tuple[ck.PatchReport, ck.T
     model = models.with_lora(model, args.lora) if args.lora else model
     with ck.use_backend(ck.get_backend()), warnings.catch_warnings(action="ignore"):  # The tables say it all.
         report = ck.patch(model)
-        batch = models.random_batch(config, shape, "cpu")
-        with (
-            models.running(),
-            torch.autocast("cpu", torch.bfloat16, bool(args.lora)),
-        ):  # The adapters are fp32.
-            return report, ck.explain(model, arch=arch, **batch), peaks.estimate(model, batch)
+        batch, on_cpu = (models.random_batch(config, shape, device) for device in ("meta", "cpu"))
+        # PEFT's adapters are fp32, and are fused under a trainer's autocast.
+        with models.running(), torch.autocast("cpu", torch.bfloat16, enabled=bool(args.lora)):
+            calls = ck.explain(model, arch=arch, **on_cpu if args.lora else batch)
+            return report, calls, peaks.estimate(model, on_cpu)
 
 
 def _condensed(calls: ck.Trace) -> ck.Trace:
