@@ -78,17 +78,14 @@ def _saved_by(model: Any, batch: dict[str, Any], is_tiled: bool) -> _Saved:
     def note_weights(*_: object) -> None:
         storages.update({each.untyped_storage(): "" for each in model.parameters()})
 
-    token = tiles.are_wanted.set(is_tiled)
-    try:
-        with (
-            model.get_input_embeddings().register_forward_pre_hook(note_weights),
-            torch.autocast("cpu", torch.bfloat16),
-            torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
-            ck.use_backend("torch"),
-        ):
-            ck.explain(model, **batch)
-    finally:
-        tiles.are_wanted.reset(token)
+    with (
+        model.get_input_embeddings().register_forward_pre_hook(note_weights),
+        torch.autocast("cpu", torch.bfloat16),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+        tiles.wanted(is_tiled),
+        ck.use_backend("torch"),
+    ):
+        ck.explain(model, **batch)
     layers = collections.Counter[str]()
     for storage, layer in storages.items():
         layers[layer] += storage.nbytes() * bool(layer)

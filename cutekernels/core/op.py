@@ -49,7 +49,7 @@ class Op(Definition[Inputs, Outputs, Options]):
         if self.updated and (apart := unaliased(inputs, self.updated)) is not inputs:
             return self(apart, settings, in_place)
         choices = request, settings, in_place
-        if self._has_tiles and tiles.are_wanted.get() and (tiling := self._tiling_for(inputs, settings)):
+        if self._has_tiles and tiles.are_wanted() and (tiling := self._tiling_for(inputs, settings)):
             return (tiles.in_tiles(functools.partial(self._run_tile, choices), tiling, inputs),)
         if is_differentiated(inputs):
             given: list[Any] = [call, choices]

@@ -1,9 +1,10 @@
 """Runs an op on a tile of tokens at a time, so that its wide activations never exist whole.
 
-Only the inputs are saved. A checkpoint therefore skips the op, and tiles cost a checkpointed layer no matmul.
+Only the inputs are saved. A checkpoint that ends with the op therefore skips it, and gains no matmul.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from cutekernels._compat import saved_tensors_hooks
 from cutekernels.core import remade
 from cutekernels.core.sizes import ceil_div, round_up
 from cutekernels.core.tensors import Tensors, working_dtype
@@ -19,10 +21,24 @@ from cutekernels.dispatch.caller import call_as, caller
 FEWEST_TOKENS = 2048  # With fewer in a tile, the matmuls slow down.
 _ALIGNMENT = 128
 
-are_wanted = ContextVar("are_wanted", default=False)
+_wanted: ContextVar[tuple[object] | None] = ContextVar("wanted", default=None)  # Under these hooks.
 
 # Calls the op. Its flag is False where only the gradients are wanted, so the result may stay unfilled.
 Run = Callable[[Tensors, bool], Tensor]
+
+
+@contextlib.contextmanager
+def wanted(are_on: bool) -> Iterator[None]:
+    """It does not reach into a checkpoint that begins in the block, as that is recomputed outside it."""
+    token = _wanted.set((saved_tensors_hooks(),) if are_on else None)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+
+
+def are_wanted() -> bool:
+    return (hooks := _wanted.get()) is not None and hooks == (saved_tensors_hooks(),)
 
 
 class Tiling(NamedTuple):

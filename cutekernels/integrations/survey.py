@@ -159,8 +159,10 @@ class Survey:
         change, layers = self.changes.get(module, _STOCK_DECODER), checkpointing.layers_of(module)
         if not layers or not all(takes_subclasses(stock_class(each)) for each in (module, *layers)):
             self._skip("memory", module, "its layers do not use transformers' common checkpointing")
-        elif bindings.hiding_forward(module) is not None:
-            self._skip("memory", module, "its forward was replaced on the instance")
+        elif any(
+            map(bindings.hiding_forward, (module, *layers))
+        ):  # A subclass would lose that one's checkpoint.
+            self._skip("memory", module, "its forward, or a layer's, was replaced on the instance")
         elif not isinstance(change, decoders.StockDecoder):
             self._skip("memory", module, "its forward does more than run its layers")
         else:

@@ -12,7 +12,7 @@ import torch
 from cards import ATTENTION, LAYER, PretendCard
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import cutekernels as ck
 from cutekernels.core import tiles
@@ -293,6 +293,38 @@ def test_a_reentrant_checkpoint_still_hides_the_routers_from_their_loss(compared
     assert "reentrant" in reasons()
 
 
+def test_a_reentrant_checkpoint_still_cuts_what_layers_hand_each_other(compared, card, batch):
+    shared = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    sizes = {"vocab_size_per_layer_input": 264, "hidden_size_per_layer_input": 16, "global_head_dim": 16}
+    with ck.use_backend("torch"):
+        models = compared(family="gemma4_text", reentrant=True, **shared, **sizes)
+    for _ in range(2):
+        assert assert_same_bits(models, batch()).recomputed == LAYERS
+
+
+@pytest.mark.parametrize("memory", ["auto", "least"])
+def test_a_layer_with_a_forward_of_its_own_keeps_its_checkpoint(memory, tiny, batch):
+    model, calls = tiny(), []
+    model.gradient_checkpointing_enable()
+    layer = model.model.layers[1]
+    layer.forward = functools.partial(layer.forward)
+    layer.mlp.register_forward_pre_hook(lambda *args: calls.append(1))
+    assert "memory" in {each.part for each in ck.patch(model, memory=memory).skipped}
+    step(model, batch())
+    assert len(calls) == 2
+
+
+def test_a_pass_that_fills_the_callers_cache_is_not_run_twice(compared, card, batch, tiny):
+    (_, model), other = compared(), tiny().eval()
+    ck.patch(other, memory="stock", attention=False, unpad=False)
+    step(model, batch())
+    cache, outputs = other(**batch(), use_cache=True).past_key_values, model(**batch())
+    assert card.kept
+    other.model.register_forward_pre_hook(lambda *args: pytest.fail("it kept some") if card.kept else None)
+    other(batch()["input_ids"], None, None, cache)
+    outputs.loss.backward()
+
+
 @pytest.mark.parametrize("memory", ["auto", "least"])
 def test_the_callers_own_hooks_and_checkpoints_are_left_alone(memory, compared, card, batch):
     models = compared(memory)
@@ -344,6 +376,47 @@ def test_least_tiles_and_offloads(kind, compared, card, batch):
     assert any(vars(each).get("gradient_checkpointing") for each in models[1].modules()) == kind.get(
         "checkpoints", True
     )
+
+
+def _around_mlps(model):
+    for layer in model.model.layers:
+        layer.mlp.forward = functools.partial(checkpoint, layer.mlp.forward, use_reentrant=False)
+
+
+def _selective(model):
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": policy})
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.filterwarnings("ignore:.*the pass is given a cache")
+@pytest.mark.parametrize(
+    ("change", "given"), [(id, {"use_cache": True}), (_around_mlps, {}), (_selective, {})]
+)
+def test_least_works_with_checkpoints_that_are_not_its_own(change, given, compared, card, batch):
+    models = compared("least", family="gemma3_text")
+    for each in models:
+        change(each)
+    assert_close(models, batch(length=150) | given)
+
+
+@pytest.mark.parametrize("memory", ["least", 8])
+def test_a_checkpoint_that_the_user_did_not_ask_for_has_no_effect(memory, compared, card, batch):
+    models = compared(memory, lora=True, checkpoints=False)
+
+    def change_settings(outputs):
+        for each in models:
+            each.eval().get_decoder().layers[1].mlp.up_proj.scaling["default"] = 9.0
+
+    for each in models:
+        count_calls(each.get_decoder().layers[2])
+    results = []
+    for each in models:
+        each.train().get_decoder().layers[1].mlp.up_proj.scaling["default"] = 1.0
+        results.append(step(each, batch(), change_settings)[0])
+        assert each.get_decoder().layers[1].mlp.up_proj.scaling["default"] == 9
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+    assert [each.get_decoder().layers[2].mlp.calls for each in models] == [1, 1]
 
 
 @pytest.mark.usefixtures("small_tiles")

@@ -24,12 +24,12 @@ from cutekernels.integrations.decoder.readers import announcing
 from cutekernels.integrations.hf import lora_heads, losses, trl
 from cutekernels.integrations.hf.adapters import BY_CHOICE, base_of, copies_of, is_lora
 from cutekernels.integrations.hf.bindings import apply_change, undo_change
+from cutekernels.integrations.hf.checkpointing import with_second_try
 from cutekernels.integrations.hf.labels import labels_in, labels_place, reading_of
 from cutekernels.integrations.lm_head import head as heads
 from cutekernels.integrations.lm_head.labelled import counting
 from cutekernels.integrations.lm_head.loss import LossOptions
 from cutekernels.integrations.lm_head.traced import TracedLogits
-from cutekernels.integrations.memory.budget import with_second_try
 from cutekernels.integrations.rewrite import Function, UnsafeError
 from cutekernels.integrations.rewrite.hooks import layers
 from cutekernels.integrations.rewrite.subclasses import (
@@ -188,7 +188,7 @@ def run(model: PreTrainedModel, forward: Function, /, *args: object, **kwargs: o
     """A call of the model."""
     if (options := getattr(model, OPTIONS, None)) is None:
         return forward(*args, **kwargs)
-    return with_second_try(functools.partial(_run, model, options, forward, args, kwargs))
+    return with_second_try(functools.partial(_run, model, options, forward, args, kwargs), args, kwargs)
 
 
 def _run(

@@ -19,8 +19,9 @@ from torch.nn import Module, ModuleList
 from cutekernels._compat import is_compiled, submodules
 from cutekernels.core import tiles
 from cutekernels.dispatch.counts import lose_fusion
+from cutekernels.integrations.hf.masks import is_cache
 from cutekernels.integrations.memory import budget
-from cutekernels.integrations.memory.passes import PLAIN_CHECKPOINT, Pass
+from cutekernels.integrations.memory.passes import Pass
 from cutekernels.integrations.memory.policy import Policy, saves_memory
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.subclasses import Change, Result
@@ -82,16 +83,16 @@ def run_decoder(
             lose_fusion("memory", "its layers are compiled, with their checkpoints", warns=insists)
         return outputs
 
-    return with_tiles(policy, functools.partial(budget.with_second_try, attempt))
+    with tiles.wanted(saves_memory(policy)):  # A checkpointed layer has its own choice.
+        return budget.with_second_try(attempt)
 
 
-def with_tiles(policy: Policy, forward: Callable[[], Result]) -> Result:
-    """A checkpointed layer has its own choice."""
-    token = tiles.are_wanted.set(saves_memory(policy))
-    try:
-        return forward()
-    finally:
-        tiles.are_wanted.reset(token)
+def with_second_try(forward: Callable[[], Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
+    """For a call with these arguments. One that fills the caller's cache cannot be repeated."""
+    if torch.compiler.is_compiling() or not any(map(is_cache, (*args, *kwargs.values()))):
+        return budget.with_second_try(forward)
+    budget.drop_all()
+    return forward()
 
 
 def properties_for(stock: type[Module]) -> dict[str, object]:
@@ -106,9 +107,7 @@ def properties_for(stock: type[Module]) -> dict[str, object]:
     def function(layer: Module) -> object:
         if (running := _running_for(layer)) is not None:
             is_users = layer.__dict__.get(_FLAG) and _FUNCTION in layer.__dict__
-            return functools.partial(
-                _run_layer, running, layer, vars(layer)[_FUNCTION] if is_users else PLAIN_CHECKPOINT
-            )
+            return functools.partial(_run_layer, running, layer, vars(layer)[_FUNCTION] if is_users else None)
         if _FUNCTION not in layer.__dict__:
             raise AttributeError(_FUNCTION)
         return layer.__dict__[_FUNCTION]
@@ -133,9 +132,9 @@ def _running_for(layer: Module) -> _Running | None:
     return running if running is not None and layer in running.layers else None
 
 
-def _run_layer(running: _Running, layer: Module, checkpoint: Function, *args: Any) -> object:
+def _run_layer(running: _Running, layer: Module, users: Function | None, *args: Any) -> object:
     """Inside, a layer sees its own settings, as it will when it is recomputed."""
-    return _with(None, functools.partial(running.memory.run_layer, layer, checkpoint, *args))
+    return _with(None, functools.partial(running.memory.run_layer, layer, users, *args))
 
 
 def _with(running: _Running | None, function: Callable[[], Result]) -> Result:

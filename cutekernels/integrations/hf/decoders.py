@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module, ModuleList
 
 from cutekernels._compat import is_dynamo_watching, is_transforming
+from cutekernels.core import tiles
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.decoder.loops import extract_loop
 from cutekernels.integrations.decoder.readers import Readers
@@ -57,9 +58,8 @@ class StockDecoder(NewForward):
             if torch.is_grad_enabled():
                 self._lose("the pass is given a cache, or use_cache=True")
             budget.drop_all()  # A pass that fills a cache can have no second try.
-            return checkpointing.with_tiles(
-                self.policy, functools.partial(stock.forward, module, *args, **kwargs)
-            )
+            with tiles.wanted(saves_memory(self.policy)):
+                return stock.forward(module, *args, **kwargs)
         forward = functools.partial(self._forward, module, stock, args)
         if self.policy == STOCK:
             return forward(**kwargs)

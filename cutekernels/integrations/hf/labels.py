@@ -9,7 +9,7 @@ from torch.nn import Module
 from cutekernels._compat import constant_when_compiled
 from cutekernels.integrations.decoder.readers import Reading, announcing
 from cutekernels.integrations.hf import trl
-from cutekernels.integrations.memory.budget import with_second_try
+from cutekernels.integrations.hf.checkpointing import with_second_try
 from cutekernels.integrations.rewrite.subclasses import NewForward
 
 
@@ -23,7 +23,7 @@ class LabelReader(NewForward):
     ) -> object:
         reading = reading_of(labels_place(stock), args, kwargs)
         forward = functools.partial(stock.forward, module, *args, **kwargs)
-        return with_second_try(functools.partial(announcing, reading, forward))
+        return with_second_try(functools.partial(announcing, reading, forward), args, kwargs)
 
 
 @constant_when_compiled

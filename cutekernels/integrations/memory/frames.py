@@ -45,18 +45,12 @@ class Frame:
             self._memo.rewind()
             count_layers(recomputed=1, with_attention_kept=bool(self._memo))
         keeps_all, self._has_run = self.keeps is Keeps.EVERYTHING and not self._has_run, True
-        tiling, memo = (
-            tiles.are_wanted.set(self._is_tiled),
-            reuse.memo.set(self._memo if self.keeps else None),
-        )
+        token = reuse.memo.set(self._memo if self.keeps else None)
         try:
-            if not keeps_all:
-                return function(*args)
-            with self._keeping():
+            with self._keeping() if keeps_all else tiles.wanted(self._is_tiled):
                 return function(*args)
         finally:
-            tiles.are_wanted.reset(tiling)
-            reuse.memo.reset(memo)
+            reuse.memo.reset(token)
 
     def shed(self) -> None:
         """Keep one grade less."""

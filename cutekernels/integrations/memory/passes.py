@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import MutableMapping, MutableSequence, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.utils.checkpoint import checkpoint as torchs_checkpoint
 
-from cutekernels._compat import is_bare, is_in_backward, saved_tensors_hooks
+from cutekernels._compat import is_bare, is_in_backward, saved_tensors_hooks, tree_leaves
 from cutekernels.dispatch.counts import count_layers, lose_fusion
 from cutekernels.integrations.memory import card as cards
 from cutekernels.integrations.memory.budget import Budget, budget_of
@@ -19,9 +20,10 @@ from cutekernels.integrations.memory.frames import Frame, Keeps
 from cutekernels.integrations.memory.gauge import Gauge
 from cutekernels.integrations.memory.offload import Offloaded, can_offload, offload
 from cutekernels.integrations.memory.policy import LEAST, Policy, limit_of, saves_memory
+from cutekernels.integrations.memory.settings import AsItFirstRan
 from cutekernels.integrations.rewrite import Function, UnsafeError
 
-PLAIN_CHECKPOINT = functools.partial(torchs_checkpoint, use_reentrant=False)
+_PLAIN_CHECKPOINT = functools.partial(torchs_checkpoint, use_reentrant=False)
 _PLAIN_KEYWORDS = {"use_reentrant", "determinism_check"}
 
 
@@ -36,10 +38,10 @@ class Pass:
         self._offloads = False
         self._offloaded: weakref.ref[Offloaded] | None = None  # The last layer's input.
 
-    def run_layer(self, layer: Module, checkpoint: Function, function: Function, *args: object) -> object:
-        """In place of `checkpoint(function, *args)`."""
-        given = *args, *getattr(function, "keywords", {}).values()
-        hidden = next((each for each in given if isinstance(each, Tensor)), None)
+    def run_layer(self, layer: Module, users: Function | None, function: Function, *args: object) -> object:
+        """In place of `users(function, *args)`, if the user has checkpoints."""
+        checkpoint, keywords = users or _PLAIN_CHECKPOINT, [*getattr(function, "keywords", {}).values()]
+        hidden = next((each for each in (*args, *keywords) if isinstance(each, Tensor)), None)
         if hidden is None or not torch.is_grad_enabled():
             return checkpoint(function, *args)
         if not self.count:
@@ -47,13 +49,14 @@ class Pass:
         self.count += 1
         if not (self._gauge or saves_memory(self._policy)):
             return checkpoint(function, *args)
-        keeps = self._choose(layer, checkpoint, args)
+        is_plain, keeps = _is_plain(checkpoint), self._choose(layer, checkpoint, args, keywords)
+        function = function if users else AsItFirstRan(layer, function)
         if keeps:
             checkpoint = functools.partial(checkpoint, use_reentrant=False)
         frame = Frame(keeps, self.is_lean, functools.partial(_before_backward, self._gauge, self._offloaded))
         if self._gauge and self._gauge.learns:
             function = functools.partial(self._gauge.watch, layer, function)
-        offloaded = self._offload(layer, hidden) if args and hidden is args[0] else None
+        offloaded = self._offload(layer, hidden) if is_plain and args and hidden is args[0] else None
         count_layers(checkpointed=1, offloaded=offloaded is not None)
         with offloaded.in_place_of(hidden) if offloaded else contextlib.nullcontext():
             outputs = checkpoint(functools.partial(frame.run, function), *args)
@@ -94,13 +97,21 @@ class Pass:
             )
         return budget
 
-    def _choose(self, layer: Module, checkpoint: Function, args: Sequence[object]) -> Keeps:
-        if self._gauge is None or self._gauge.learns:
+    def _choose(
+        self, layer: Module, checkpoint: Function, args: Sequence[object], keywords: Sequence[object]
+    ) -> Keeps:
+        if not _is_plain(checkpoint):
+            problem = "its checkpoints are not PyTorch's plain ones"
+        elif self._gauge is None or self._gauge.learns:
             return Keeps.NOTHING
-        if problem := self._gauge.costs.obstacle or _why_not_kept(layer, checkpoint, args):
-            _step_aside(problem)
-            return Keeps.NOTHING
-        return Keeps.ATTENTION if self.is_lean else Keeps.EVERYTHING
+        elif self._gauge.costs.obstacle:
+            problem = self._gauge.costs.obstacle
+        elif _must_stay_reentrant(layer, checkpoint, args, keywords):
+            problem = "its checkpoints are reentrant, and others could give its layers other gradients"
+        else:
+            return Keeps.ATTENTION if self.is_lean else Keeps.EVERYTHING
+        _step_aside(problem)
+        return Keeps.NOTHING
 
     def _offload(self, layer: Module, hidden: Tensor) -> Offloaded | None:
         """The last layer's input would be wanted back at once."""
@@ -127,13 +138,23 @@ def _step_aside(reason: str) -> None:
     lose_fusion("memory", reason, warns=False)
 
 
-def _why_not_kept(layer: Module, checkpoint: Function, args: Sequence[object]) -> str | None:
-    """A reentrant checkpoint is run as a non-reentrant one, where nothing could tell."""
-    keywords = getattr(checkpoint, "keywords", {})
-    if getattr(checkpoint, "func", None) is not torchs_checkpoint or keywords.keys() - _PLAIN_KEYWORDS:
-        return "its checkpoints are not PyTorch's plain ones"
-    is_reentrant = keywords.get("use_reentrant") in (True, None)
-    has_gradient = any(isinstance(each, Tensor) and each.requires_grad for each in args)
-    if is_reentrant and not (has_gradient and all(map(is_bare, layer.modules()))):
-        return "its checkpoints are reentrant, and a layer has a hook or an input that needs no gradient"
-    return None
+def _is_plain(checkpoint: Any) -> bool:
+    return (
+        getattr(checkpoint, "func", None) is torchs_checkpoint
+        and checkpoint.keywords.keys() <= _PLAIN_KEYWORDS
+    )
+
+
+def _must_stay_reentrant(
+    layer: Module, checkpoint: Any, args: Sequence[object], keywords: Sequence[object]
+) -> bool:
+    """Such a checkpoint passes gradients only to positional tensors, and only from the layer's results."""
+    if checkpoint.keywords.get("use_reentrant") not in (True, None):
+        return False
+    may_hand_on = any(isinstance(each, (MutableMapping, MutableSequence)) for each in (*args, *keywords))
+    is_cut = not any(map(_needs_gradient, args)) or any(map(_needs_gradient, tree_leaves(keywords)))
+    return may_hand_on or is_cut or not all(map(is_bare, layer.modules()))
+
+
+def _needs_gradient(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad

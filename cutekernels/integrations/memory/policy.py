@@ -1,6 +1,7 @@
 """The values of `patch(memory=...)`."""
 
 import collections
+import math
 import numbers
 from collections.abc import Collection
 
@@ -35,7 +36,7 @@ def check_policy(value: object) -> Policy:
 
 def limit_of(policy: Policy) -> int | None:
     """In bytes."""
-    return None if isinstance(policy, str) else int(policy * GIB)
+    return None if isinstance(policy, str) else math.ceil(policy * GIB)
 
 
 def saves_memory(policy: Policy) -> bool:
