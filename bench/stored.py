@@ -70,8 +70,10 @@ class JobResult(TypedDict, total=False):
     random_adapters: bool  # Whether dropout or another start makes its gradients differ from any other run's.
     profile: Profile | str  # An error's text, if the profiler failed.
     profiled_tokens: float  # For each step under the profiler.
-    summary: str  # This and the next two are for ours.
+    summary: str  # This and the next four are for ours.
     recomputed: int  # Calls of layers, in the timed steps.
+    replayed: int  # Passes, in the timed steps.
+    graph_gibibytes: float  # What the graphs held after them. The peak leaves that out, but for a capture.
     largest_pass: int  # The most tokens that the decoder computed for one batch.
     error: str
 

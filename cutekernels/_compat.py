@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 PRIVATE_NAMES = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_flatten": "torch.utils._pytree:tree_flatten",
     "register_dataclass": "torch.utils._pytree:register_dataclass",  # The public one imports torch.export.
     "tree_map": "torch.utils._pytree:tree_map",
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
@@ -34,7 +35,8 @@ PRIVATE_NAMES = {
     "accumulates_everywhere": "torch.autograd:_is_checkpoint_valid",
     "run_backward": "torch.autograd.graph:_engine_run_backward",
     "process_group_named": "torch.distributed.distributed_c10d:_resolve_process_group",
-    "copy_each": "torch:_foreach_copy_",  # This and the next take one launch.
+    "copy_each": "torch:_foreach_copy_",  # This and the next two take one launch.
+    "zero_each": "torch:_foreach_zero_",
     "add_each": "torch:_foreach_add_",
     "scaled_mm": "torch:_scaled_mm",  # The public one has no `out=`.
     "sleep_on_gpu": "torch.cuda:_sleep",
@@ -54,6 +56,7 @@ PRIVATE_NAMES = {
 }
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl  # `Module.__call__`, whoever has replaced that.
+CONVERSION = "_apply"  # The method of a module behind `to`, `cpu` and their like.
 AUTOCAST_CAST = "_cast"  # The function of `torch.amp.autocast_mode` that some norms call.
 DYNAMO = "torch._dynamo."  # The package that holds the wrappers of torch.compile.
 # The modules whose frames lie between a call of a tensor's method and its `__torch_function__`.
@@ -69,6 +72,16 @@ def __getattr__(name: str) -> Any:
 def has_dual_level() -> bool:
     """Whether tensors may carry forward-mode tangents."""
     return forward_ad._current_level >= 0
+
+
+def has_function_modes() -> bool:
+    """Beside the one that sets a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(each).__module__ != "torch.utils._device" for each in modes)
+
+
+def caches_parametrisations() -> bool:
+    return bool(torch.nn.utils.parametrize._cache_enabled)
 
 
 def is_in_backward() -> bool:

@@ -18,6 +18,7 @@ from bench.jobs.profile import Profiler
 from bench.jobs.table import Job
 from bench.schedule import attempt
 from bench.stored import JobResult
+from cutekernels.integrations.memory.budget import budgets
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -60,16 +61,18 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
     profiled = job.steps(PROFILED_STEPS) if device == "cuda" else 0
     result: JobResult = {"trl": trl.__version__}
     profiler: Profiler | str = "it did not start"
-    settled, passes = 0, list[int]()
+    settled, passes = ck.summary(), list[int]()
 
     def after_step(done: int) -> None:
         nonlocal profiler, settled
         if done == settling:
-            settled = ck.summary().layers.recomputed
+            settled = ck.summary()
         if done == total and is_ours(name):
-            result["summary"], result["recomputed"] = (
-                str(ck.summary()),
-                ck.summary().layers.recomputed - settled,
+            result["summary"] = str(summary := ck.summary())
+            result["recomputed"] = summary.layers.recomputed - settled.layers.recomputed
+            result["replayed"] = summary.passes.replayed - settled.passes.replayed
+            result["graph_gibibytes"] = (
+                sum(pool.size for each in budgets.values() for pool in each.pools) / 2**30
             )
             result["largest_pass"] = max(passes)
         if profiled and done == total:

@@ -57,6 +57,15 @@ class Layers(NamedTuple):
     offloaded: int = 0  # Those whose input waited on the host.
 
 
+class Passes(NamedTuple):
+    """What `graphs` did with the passes of decoders."""
+
+    replayed: int = 0
+    captures: int = 0
+    tokens: int = 0  # Of the replayed passes.
+    spare: int = 0  # The tokens that filled up their buckets.
+
+
 @dataclasses.dataclass(slots=True)
 class Counter:
     calls: int = 0
@@ -65,9 +74,14 @@ class Counter:
 _counters: dict[Path, Counter] = {}
 _matmuls: set[str] = set()  # The names of the tasks that are matmuls.
 _caveats: dict[Path, str] = {}  # Where calls have run the plans of another architecture.
-_lost: collections.Counter[LostFusion] = collections.Counter()
+lost_fusions: collections.Counter[LostFusion] = collections.Counter()
 _tokens: collections.Counter[str] = collections.Counter()
 _layers: collections.Counter[str] = collections.Counter()
+_passes: collections.Counter[str] = collections.Counter()
+
+
+def count_passes(**counts: int) -> None:
+    _passes.update(counts)
 
 
 def count_layers(**counts: int) -> None:
@@ -93,7 +107,7 @@ def lose_fusion(op: str, reason: str, warns: bool = True) -> None:
     """Count it, and warn once. A compiled graph can do neither, and `explain` runs nothing."""
     if is_dynamo_compiling() or rehearsal.get():
         return
-    _lost[LostFusion(op, caller.get(), reason)] += 1
+    lost_fusions[LostFusion(op, caller.get(), reason)] += 1
     if warns and (op, reason) not in signal.warned:
         message = f"cutekernels does not run {op}{in_module(caller.get())}: {reason}"
         signal.warn((op, reason), message, UserWarning)
@@ -103,14 +117,14 @@ class Summary(Tabular, Mapping[Path, int]):
     """The number of calls for each `(op, phase, backend, reason)`. A native call's reason is None.
 
     `lost` holds the number of times that each fusion stepped aside, by `(op, module, reason)`. `tokens` has
-    the counts of `unpad`, and `layers` those of `memory`.
+    the counts of `unpad`, `layers` those of `memory`, and `passes` those of `graphs`.
     """
 
     columns = ("op", "forward", "backward", "path")
 
     def __init__(self, counts: Mapping[Path, int], lost: Mapping[LostFusion, int] | None = None) -> None:
         self._counts, self._caveats, self.lost = dict(counts), dict(_caveats), dict(lost or {})
-        self.tokens, self.layers = Tokens(**_tokens), Layers(**_layers)
+        self.tokens, self.layers, self.passes = Tokens(**_tokens), Layers(**_layers), Passes(**_passes)
 
     def __getitem__(self, path: Path) -> int:
         return self._counts[path]
@@ -133,6 +147,14 @@ class Summary(Tabular, Mapping[Path, int]):
             else:
                 how = f"{backend} {'matrix product' if op in _matmuls else 'native'}"
             yield op, *(f"{self[path]:,}" if path in self else "-" for path in paths), how
+        yield from self._decoder_rows(notes)
+        for op, why in dict.fromkeys((each.op, each.reason) for each in self.lost):
+            first, *others = alike = [each for each in self.lost if (each.op, each.reason) == (op, why)]
+            where = in_module(first.module) + (f" and {len(others)} more" if others else "")
+            count = sum(self.lost[each] for each in alike)
+            yield op, f"{count:,}", "-", f"fusion lost {notes.mark(f'lost{where}: {why}')}"
+
+    def _decoder_rows(self, notes: Footnotes) -> Iterator[tuple[str, ...]]:
         passes, computed, padding, shared = self.tokens
         if passes:
             note = notes.mark(
@@ -151,24 +173,21 @@ class Summary(Tabular, Mapping[Path, int]):
                 f"{offloaded:,} inputs waited on the host"
             )
             yield "memory", f"{checkpointed:,}", "-", f"{recomputed:,} recomputed {note}"
-        for op, why in dict.fromkeys((each.op, each.reason) for each in self.lost):
-            first, *others = alike = [each for each in self.lost if (each.op, each.reason) == (op, why)]
-            where = in_module(first.module) + (f" and {len(others)} more" if others else "")
-            count = sum(self.lost[each] for each in alike)
-            yield op, f"{count:,}", "-", f"fusion lost {notes.mark(f'lost{where}: {why}')}"
+        replayed, captures, tokens, spare = self.passes
+        if replayed:
+            note = notes.mark(f"{captures:,} captures; {spare:,} spare tokens beside {tokens:,} real ones")
+            yield "graphs", f"{replayed:,}", "-", f"replayed {note}"
 
 
 def summary() -> Summary:
     """A snapshot of the counts since the process started, or since `reset_summary`."""
     counts = {path: counter.calls for path, counter in _counters.copy().items() if counter.calls}
-    return Summary(counts, _lost)
+    return Summary(counts, +lost_fusions)
 
 
 def reset_summary() -> None:
     """Zero the counts, and let each fallback and lost fusion warn once more."""
     for counter in _counters.copy().values():
         counter.calls = 0
-    _lost.clear()
-    _tokens.clear()
-    _layers.clear()
-    signal.warned.clear()
+    for each in (lost_fusions, _tokens, _layers, _passes, signal.warned):
+        each.clear()

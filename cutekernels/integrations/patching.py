@@ -52,6 +52,7 @@ def patch(
     attention: bool | None = None,
     unpad: bool | None = None,
     memory: str | float | bool | None = "auto",
+    graphs: bool | None = None,
 ) -> PatchReport:
     """Make this one model run its attention, norms, MLPs, experts, RoPE, projections and loss on cutekernels.
 
@@ -71,14 +72,17 @@ def patch(
         memory: Under gradient checkpointing, "auto" recomputes only what does not fit on the card, and
             "stock" all. "least" also tiles and offloads. A number is a limit in GiB. The last two act with
             checkpointing off as well.
+        graphs: As the other parts. A decoder whose passes wait for the host is replayed from CUDA graphs.
+            Under `attention=False` its None is False.
     """
     models = models_in(model)
     flags = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss, "lora": lora, "experts": experts}
-    flags |= {"projections": projections, "attention": attention, "unpad": unpad}
+    flags |= {"projections": projections, "attention": attention, "unpad": unpad, "graphs": graphs}
     demanded = {part for part, wanted in flags.items() if wanted is not None and check_flag(part, wanted)}
     parts = demanded | {part for part, wanted in flags.items() if wanted is None}
-    if projections is None and "rope" not in parts:
-        parts.remove("projections")
+    for part, needed in (("projections", "rope"), ("graphs", "attention")):
+        if flags[part] is None and needed not in parts:
+            parts.remove(part)
     check_choice("precision", precision, (None, *PRECISIONS))
     if precision:
         parts |= {"precision", precision}

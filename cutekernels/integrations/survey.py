@@ -22,7 +22,7 @@ from cutekernels.integrations.hf import (
 from cutekernels.integrations.hf.labels import LabelReader
 from cutekernels.integrations.hf.rehearsal import rehearse
 from cutekernels.integrations.hf.trl_heads import TrlHead, find_head
-from cutekernels.integrations.memory.policy import AUTO, LEAST, STOCK, Policy
+from cutekernels.integrations.memory.policy import AUTO, LEAST, STOCK, Policy, saves_memory
 from cutekernels.integrations.probes import norms
 from cutekernels.integrations.probes.activations import find_activation
 from cutekernels.integrations.report import Applied, PatchReport, Skipped
@@ -43,6 +43,7 @@ _EFFECTS = {
     "cross_entropy": "cross_entropy on the full logits",
     trl.OP: f"{trl.OP} for TRL",
     "unpad": "real tokens only",
+    "graphs": "replayed while the host is the limit",
 }
 _DECODER_PARTS = frozenset({"attention", "unpad"})
 _KEPT = rules.Kept("activation")
@@ -77,6 +78,7 @@ class Survey:
         """`fuses` says whether the loss is to be fused with the head."""
         source.forget()
         self.model, self._parts, self._fuses, self._trainer = model, parts, fuses, trainer
+        self._memory = memory
         self.changes: dict[Module, Change] = {}
         self.trl_heads: dict[Module, TrlHead | str] = {}  # Each that a trainer added, or why it is skipped.
         self._reasons: dict[Module, dict[str, str]] = {module: {} for module in model.modules()}
@@ -89,10 +91,11 @@ class Survey:
             self._examine(module, stock_class(module))
             self._account_for_adapters(module)
         self._trust_decoders()
-        self._memory = memory
         if memory != STOCK:
             for module in filter(decoders.may_be_decoder, self._reasons):
                 self._examine_checkpoints(module)
+        for module in filter(decoders.may_be_decoder, self._reasons):
+            self._account_for_graphs(module)
 
     def report(self, prefix: str, autocasts: bool) -> PatchReport:
         modules = list(self.model.named_modules(prefix=prefix))
@@ -151,7 +154,8 @@ class Survey:
         for part, reason in reasons.items():
             self._skip(part, module, reason)
         if acting := (_DECODER_PARTS & {*self._parts}) - reasons.keys():
-            parts = decoders.Parts("attention" in acting, "unpad" in self._parts, insists)
+            replays = "graphs" in self._parts and "attention" in acting and not saves_memory(self._memory)
+            parts = decoders.Parts("attention" in acting, "unpad" in self._parts, insists, graphs=replays)
             self._decoders[module] = decoders.prove_decoder(module, parts, reasons.get("unpad"))
             self._decoder_parts |= dict.fromkeys(module.modules(), acting)
 
@@ -169,12 +173,21 @@ class Survey:
             self.changes = dict.fromkeys(layers, _STOCK_LAYER) | self.changes
             self.changes[module] = change.with_policy(self._memory)
 
+    def _account_for_graphs(self, module: Module) -> None:
+        promises = getattr(self.changes.get(module), "promises", ())
+        if saves_memory(self._memory):
+            self._skip("graphs", module, "its memory is limited, and a graph keeps all activations")
+        elif (promise := next((each for each in promises if each.part == "graphs"), None)) is None:
+            self._skip("graphs", module, "a graph needs the part attention")
+        elif promise.obstacle:
+            self._skip("graphs", module, promise.obstacle)
+
     def _account_for_decoders(self, model: Module) -> None:
         """For a language model."""
         if any(each in self._decoders for each in model.modules()):
             self.changes.setdefault(model, LabelReader("labels"))
         elif not any(map(decoders.may_be_decoder, model.modules())):
-            for part in sorted({*_DECODER_PARTS, "memory"}):
+            for part in sorted({*_DECODER_PARTS, "graphs", "memory"}):
                 self._skip(part, model, "it has no decoder that makes its masks with transformers' functions")
 
     def _trust_decoders(self) -> None:

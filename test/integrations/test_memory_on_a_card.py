@@ -125,9 +125,12 @@ def test_each_limit_is_met_and_a_higher_one_recomputes_less(train):
     assert not recomputed[-1]
 
 
-def test_a_limit_that_cannot_be_met_names_the_least(train):
+def test_a_limit_below_the_weights_is_refused(train):
     with pytest.raises(ValueError, match=r"memory=0.1 cannot be met: the weights alone take 0.3"):
         train(0.1, ())
+
+
+def test_a_limit_that_cannot_be_met_names_the_least(train):
     with pytest.warns(UserWarning, match=r"memory=0.5 cannot be met") as caught:
         train(0.5, (4000, 4000))
     least = float([str(each.message) for each in caught if "least" in str(each.message)][-1].split()[-2])

@@ -80,7 +80,7 @@ def test_one_part_alone_replaces_the_earlier_choices(part, ops, pair, batch, ass
     stock, patched = pair()
     parts = "norm", "mlp", "rope", "projections", "loss", "attention", "unpad", "memory"
     report = ck.patch(patched, **{name: name == part for name in parts})
-    assert {entry.part for entry in report.applied} == {part}
+    assert {entry.part for entry in report.applied} == {part} | ({"graphs"} if part == "attention" else set())
     assert assert_alike(stock, patched, batch()) == ops
 
 
@@ -139,7 +139,7 @@ def test_the_names_in_pickles_stay(pair):
     names = {m.__reduce_ex__(2)[1][-1] for f in ("llama", "gemma2") for m in pair(f)[1].modules()}
     assert names >= {"llama_norm", "gemma_norm", "layer", "language_model", "head"}
     assert names >= {"gated_mlp+lora", "attention+projections+lora+boundaries"}
-    assert "decoder+attention+unpad+labelled+unlabelled+memory=auto" in names
+    assert "decoder+attention+unpad+labelled+unlabelled+graphs+memory=auto" in names
     assert vars(pair()[1])["_cutekernels_loss"] == {
         "logits": "lazy",
         "chunk_size": None,

@@ -111,7 +111,7 @@ def test_a_layer_that_mixes_tokens_is_reported_and_is_an_error_on_demand(tiny, i
     with ck.use_backend("torch", strict=True):
         with pytest.raises(ck.PatchError, match=r"unpad of model .* its roll may mix tokens"):
             ck.patch(model, unpad=True)
-        assert [each.part for each in ck.patch(model, attention=True).skipped] == ["unpad"]
+        assert [each.part for each in ck.patch(model, attention=True).skipped] == ["unpad", "graphs"]
     assert "attention" not in assert_alike(stock, model, inputs)
     assert "attention" in assert_alike(stock, model, batch())
 
@@ -120,8 +120,8 @@ def test_a_decoder_with_a_forward_of_its_own_promises_nothing(tiny):
     model = tiny()
     model.model.forward = functools.partial(model.model.forward)
     report = ck.patch(model)
-    assert {each.part for each in report.skipped} == {"attention", "unpad", "memory"}
-    assert not {each.part for each in report.applied} & {"attention", "unpad", "memory"}
+    assert {each.part for each in report.skipped} == {"attention", "unpad", "memory", "graphs"}
+    assert not {each.part for each in report.applied} & {"attention", "unpad", "memory", "graphs"}
 
 
 def hooked(model, monkeypatch):

@@ -331,7 +331,7 @@ def test_a_flash_implementation_is_handed_the_boundaries(tiny, monkeypatch, asse
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "flash_attention_2", flash)
     stock, model = tiny(), tiny()
     model.config._attn_implementation = "flash_attention_2"
-    assert [each.part for each in ck.patch(model).skipped] == ["attention"]
+    assert [each.part for each in ck.patch(model).skipped] == ["attention", "graphs"]
     assert_alike(stock, model, with_prefixes())
 
 

@@ -62,7 +62,7 @@ class Packing:
 
     def with_prefixes(self, heads: Tensor) -> Tensor:
         """Packed keys or values, `[1, heads, tokens, size]`, in which each sample has its whole prefix."""
-        return self._to_samples(heads[0].transpose(0, 1)).transpose(0, 1)[None] if self.shared else heads
+        return self._to_samples.on_heads(heads) if self.shared else heads
 
     def cu_seqlens_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """For the queries, and for the keys `with_prefixes`."""
@@ -71,13 +71,13 @@ class Packing:
 
     @functools.cached_property
     def _cu_seqlens(self) -> tuple[Tensor, Tensor]:
-        queries, keys = (np.append(0, each.cumsum()) for each in self._lengths)
+        queries, keys = (np.append(0, each.cumsum()) for each in self.lengths)
         first = _uploaded(queries, self._device)
         return first, _uploaded(keys, self._device) if self.shared else first
 
     @functools.cached_property
     def max_seqlen(self) -> tuple[int, int]:
-        queries, keys = self._lengths
+        queries, keys = self.lengths
         return int(queries.max()), int(keys.max())
 
     @functools.cached_property
@@ -85,38 +85,52 @@ class Packing:
         return np.bincount(self._samples[self._is_kept], minlength=self._samples[-1] + 1)
 
     @functools.cached_property
-    def _lengths(self) -> tuple[Indices, Indices]:
-        """A sample that is all prefix has no query, and is left out."""
+    def lengths(self) -> tuple[Indices, Indices]:
+        """Each sample's queries and keys. One that is all prefix has no query, and is left out."""
         return self._queries[self._queries > 0], np.bincount(self._samples)[self._queries > 0]
+
+    @property
+    def key_sources(self) -> Indices:
+        """Where each of those keys is in the packed row."""
+        return self._sources[self._queries[self._samples] > 0]
 
     @functools.cached_property
     def _kept(self) -> Tensor:
         return _uploaded(self._places[self._is_kept], self._device)
 
     @functools.cached_property
-    def _to_batch(self) -> "_Copier":
+    def _to_batch(self) -> "Copier":
         sources = np.full(self.batch * self.length, -1)
         sources[self._places] = self._sources
-        return _Copier(sources, self._device)
+        return _copier_for(sources, self._device)
 
     @functools.cached_property
-    def _to_samples(self) -> "_Copier":
-        return _Copier(self._sources[self._queries[self._samples] > 0], self._device)
+    def _to_samples(self) -> "Copier":
+        return _copier_for(self.key_sources, self._device)
 
 
-class _Copier:
+class Copier:
     """Copies rows by index, with zeros for -1. The gradients of a row's copies add up in a fixed order."""
 
-    def __init__(self, sources: Indices, device: torch.device) -> None:
-        is_zero = sources < 0
-        self._sources = _uploaded(sources.clip(0), device)
-        self._zeros = _uploaded(np.flatnonzero(is_zero), device).long() if is_zero.any() else None
-        self._copies = _uploaded(sources.argsort(kind="stable")[is_zero.sum() :], device)
-        counts = np.bincount(sources[~is_zero])
-        self._offsets = _uploaded(counts.cumsum() - counts, device)
+    def __init__(self, sources: Tensor, copies: Tensor, offsets: Tensor, zeros: Tensor | None = None) -> None:
+        self._sources, self._copies, self._offsets, self._zeros = sources, copies, offsets, zeros
+
+    @staticmethod
+    def tables_for(sources: Indices) -> list[Indices]:
+        """Its first three arguments: the sources, each row's copies in turn, and where those begin."""
+        counts = np.bincount(sources[sources >= 0])
+        return [
+            sources.clip(0),
+            sources.argsort(kind="stable")[(sources < 0).sum() :],
+            counts.cumsum() - counts,
+        ]
 
     def __call__(self, rows: Tensor) -> Tensor:
         return _Copy.apply(rows, self)
+
+    def on_heads(self, heads: Tensor) -> Tensor:
+        """For `[1, heads, tokens, size]`."""
+        return self(heads[0].transpose(0, 1)).transpose(0, 1)[None]
 
     def copies(self, rows: Tensor) -> Tensor:
         copied = rows.index_select(0, self._sources.to(rows.device))
@@ -131,13 +145,21 @@ class _Copier:
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, copier: _Copier) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, copier: Copier) -> Tensor:
         ctx.copier = copier
         return copier.copies(rows)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         return ctx.copier.sums(upstream), None
+
+
+def _copier_for(sources: Indices, device: torch.device) -> Copier:
+    tables, zeros = (
+        (_uploaded(each, device) for each in Copier.tables_for(sources)),
+        np.flatnonzero(sources < 0),
+    )
+    return Copier(*tables, *[_uploaded(zeros, device).long()] if zeros.size else [])
 
 
 def _uploaded(indices: Indices, device: torch.device) -> Tensor:

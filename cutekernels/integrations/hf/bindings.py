@@ -11,7 +11,7 @@ from typing import Any
 from torch.nn import Module
 
 from cutekernels._compat import registered_hooks
-from cutekernels.integrations.hf.checkpointing import properties_for
+from cutekernels.integrations.hf.checkpointing import members_for
 from cutekernels.integrations.probes.trials import Proof
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.guards import home_of
@@ -126,4 +126,4 @@ def _methods(stock: type[Module]) -> dict[str, object]:
         vars(module).pop(_HUB_KERNEL, None)
         return getattr(stock, "kernel_condition", lambda module: True)(module)
 
-    return {"__setattr__": set_attribute, "kernel_condition": kernel_condition} | properties_for(stock)
+    return {"__setattr__": set_attribute, "kernel_condition": kernel_condition, **members_for(stock)}

@@ -6,9 +6,10 @@ so the user's own settings stay on the instance, and may change at any time.
 
 import dataclasses
 import functools
+import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch.nn import Module, ModuleList
 from cutekernels._compat import is_compiled, submodules
 from cutekernels.core import tiles
 from cutekernels.dispatch.counts import lose_fusion
+from cutekernels.integrations.hf import walks
 from cutekernels.integrations.hf.masks import is_cache
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.memory.passes import Pass
@@ -37,6 +39,7 @@ class _Running(NamedTuple):
 
 class _Thread(threading.local):
     running: _Running | None = None
+    is_capturing = False
 
 
 _this_thread = _Thread()
@@ -91,12 +94,31 @@ def with_second_try(forward: Callable[[], Result], args: tuple[Any, ...], kwargs
     """For a call with these arguments. One that fills the caller's cache cannot be repeated."""
     if torch.compiler.is_compiling() or not any(map(is_cache, (*args, *kwargs.values()))):
         return budget.with_second_try(forward)
-    budget.drop_all()
+    budget.clear_the_way()
     return forward()
 
 
-def properties_for(stock: type[Module]) -> dict[str, object]:
-    """Of a patched class."""
+def is_left_to_stock(decoder: Module) -> bool:
+    """Whether the running decoder has checkpoints that `memory` does not see."""
+    return _this_thread.running is None and decoder.training and is_checkpointed(decoder)
+
+
+def keeps_all() -> bool:
+    """Whether `memory` has left no layer of the running decoder to be recomputed."""
+    return _this_thread.running is None or _this_thread.running.memory.keeps_all
+
+
+def without_checkpoints(forward: Callable[[], Result]) -> Result:
+    """For a graph of layers that keep all."""
+    _this_thread.is_capturing = True
+    try:
+        return forward()
+    finally:
+        _this_thread.is_capturing = False
+
+
+def members_for(stock: type[Module]) -> Mapping[str, object]:
+    """Of a patched class, if it is a layer's."""
     if not _is_layer(stock):
         return {}
 
@@ -106,13 +128,16 @@ def properties_for(stock: type[Module]) -> dict[str, object]:
 
     def function(layer: Module) -> object:
         if (running := _running_for(layer)) is not None:
+            if _this_thread.is_capturing:
+                return operator.call
             is_users = layer.__dict__.get(_FLAG) and _FUNCTION in layer.__dict__
             return functools.partial(_run_layer, running, layer, vars(layer)[_FUNCTION] if is_users else None)
         if _FUNCTION not in layer.__dict__:
             raise AttributeError(_FUNCTION)
         return layer.__dict__[_FUNCTION]
 
-    return {_FLAG: _over_instance(_FLAG, flag), _FUNCTION: _over_instance(_FUNCTION, function)}
+    quick = {"train": walks.train} if stock.train is Module.train else {}
+    return quick | {_FLAG: _over_instance(_FLAG, flag), _FUNCTION: _over_instance(_FUNCTION, function)}
 
 
 def _over_instance(name: str, get: Callable[[Module], object]) -> property:

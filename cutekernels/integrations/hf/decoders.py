@@ -9,13 +9,14 @@ from typing import Any, Self
 import torch
 from torch.nn import Module, ModuleList
 
-from cutekernels._compat import is_dynamo_watching, is_transforming
+from cutekernels._compat import CONVERSION, is_dynamo_watching, is_transforming
 from cutekernels.core import tiles
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.decoder.loops import extract_loop
 from cutekernels.integrations.decoder.readers import Readers
 from cutekernels.integrations.hf import bindings, checkpointing, masks
 from cutekernels.integrations.hf.attention import can_reroute
+from cutekernels.integrations.hf.replaying import Replayer
 from cutekernels.integrations.hf.stacks import Stack
 from cutekernels.integrations.hf.unpadding import DecoderPass, Parts, running, through_layers
 from cutekernels.integrations.memory import budget
@@ -24,7 +25,7 @@ from cutekernels.integrations.rewrite import Function, changed_since
 from cutekernels.integrations.rewrite.drafts import Draft
 from cutekernels.integrations.rewrite.guards import Guards
 from cutekernels.integrations.rewrite.source import remembered
-from cutekernels.integrations.rewrite.subclasses import Change, NewForward, Promise, stock_class
+from cutekernels.integrations.rewrite.subclasses import Change, NewForward, Promise, change_of, stock_class
 
 _POLICY = "+memory="  # It ends the change's name.
 
@@ -57,12 +58,12 @@ class StockDecoder(NewForward):
         if kwargs.get("use_cache") or any(map(masks.is_cache, (*args, *kwargs.values()))):
             if torch.is_grad_enabled():
                 self._lose("the pass is given a cache, or use_cache=True")
-            budget.drop_all()  # A pass that fills a cache can have no second try.
+            budget.clear_the_way()
             with tiles.wanted(saves_memory(self.policy)):
                 return stock.forward(module, *args, **kwargs)
         forward = functools.partial(self._forward, module, stock, args)
         if self.policy == STOCK:
-            return forward(**kwargs)
+            return budget.with_second_try(functools.partial(forward, **kwargs))
         return checkpointing.run_decoder(self, self.policy, module, forward, args, kwargs)
 
     def _forward(
@@ -85,17 +86,27 @@ class Decoder(StockDecoder):
     guards: Guards
     stack: Stack
     readers: Readers = dataclasses.field(default_factory=Readers)
+    replayer: Replayer = dataclasses.field(default_factory=Replayer)
 
     @classmethod
     def revived(cls, module: Module, stock: type[Module], name: str) -> Change:
         parts = Parts(*(each in name.split("+") for each in Parts._fields))
         return prove_decoder(module, parts).with_policy(_policy_in(name))
 
+    @classmethod
+    def attributes(cls, stock: type[Module]) -> dict[str, object]:
+        def convert(module: Module, *args: object, **kwargs: object) -> object:
+            """A model that leaves its card must leave no graphs there."""
+            if isinstance(change := change_of(module), Decoder):
+                change.replayer.forget()
+            return getattr(stock, CONVERSION)(module, *args, **kwargs)
+
+        return super().attributes(stock) | {CONVERSION: convert}
+
     def with_parts(self, **changes: bool) -> "Decoder":
         parts = self.parts._replace(**changes)
-        return dataclasses.replace(
-            self, name=_name_for(parts), promises=self.promises * parts.unpad, parts=parts
-        )
+        promises = tuple(each for each in self.promises if getattr(parts, each.part))
+        return dataclasses.replace(self, name=_name_for(parts), promises=promises, parts=parts)
 
     def _forward(
         self, module: Module, stock: type[Module], args: tuple[Any, ...], /, **kwargs: Any
@@ -104,7 +115,7 @@ class Decoder(StockDecoder):
             lose_fusion("attention", changed_since("its class's forward"))
             return stock.forward(module, *args, **kwargs)
         ids = args[0] if args else kwargs.get("input_ids")
-        this = DecoderPass(module, self.parts, self.stack, self.readers, ids, kwargs)
+        this = DecoderPass(module, self.parts, self.stack, self.readers, self.replayer, ids, kwargs)
         return this.finish(running(this, functools.partial(self.forward, module, *args, **kwargs)))
 
     def _lose(self, reason: str) -> None:
@@ -143,9 +154,11 @@ def _makes_masks(module: Module) -> bool:
 
 
 def prove_decoder(module: Module, parts: Parts, obstacle: str | None = None) -> Decoder:
-    """`obstacle` is what keeps it from being unpadded for now."""
+    """`obstacle` is what keeps its layers from taking one row of tokens for now."""
     forward, guards, children = rewritten(module)
-    promises = (Promise("unpad", "unpad", False, obstacle),) * parts.unpad
+    promises = tuple(
+        Promise(each, each, False, obstacle) for each in ("unpad", "graphs") if getattr(parts, each)
+    )
     return Decoder(
         _name_for(parts), promises, parts=parts, forward=forward, guards=guards, stack=Stack(children)
     )

@@ -14,6 +14,14 @@ from cutekernels.integrations.rewrite.hooks import has_bound_forward, layers
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
 SETTLED = frozenset({Linear, Identity, ModuleDict, ParameterDict})  # No setting changes what they do.
+LIBRARIES = (
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "torchao",
+    "kernels",
+    "cutekernels",
+)  # Their layers are known.
 COMPILED = "its attention is compiled"
 _HOOKED = "a module among its layers has a hook or a forward of its own, which may expect the padded shape"
 _HARMLESS_HOOKS = ("torch.distributed.fsdp", "transformers.utils.output_capturing", "cutekernels.")
@@ -29,7 +37,7 @@ class Look(NamedTuple):
 def look_at(decoder: Module, children: Collection[str]) -> Look:
     """Each pass does this, for thousands of modules."""
     pending = [child for name, child in submodules(decoder).items() if name in children]
-    settings: list[Any] = [_settings_of(decoder), _settings_of(decoder.config)]
+    settings: list[Any] = [_settings_of(decoder)[:-1], _settings_of(decoder.config)]  # Its change keeps this.
     obstacle = _HOOKED if has_global_hooks() else None
     for module in pending:
         if module is None:
@@ -58,7 +66,7 @@ def has_only(packages: tuple[str, ...], module: Module) -> bool:
     return all(home_of(hook).startswith(packages) for hook in registered_hooks(module))
 
 
-def _settings_of(holder: object) -> Hashable:
+def _settings_of(holder: object) -> tuple[Hashable, ...]:
     """With the lists, which name the active adapters, and the patch's own change."""
     own = vars(holder)
     scalars = [value for value in own.values() if type(value) in SCALARS]

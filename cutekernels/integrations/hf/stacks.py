@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections import UserDict
 from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,9 +20,10 @@ from cutekernels.integrations.hf import attention, experts
 from cutekernels.integrations.hf.adapters import weight_like
 from cutekernels.integrations.hf.attention import AttentionCall
 from cutekernels.integrations.hf.dequantising import is_quantised
-from cutekernels.integrations.hf.looks import SCALARS, SETTLED, Look
+from cutekernels.integrations.hf.looks import LIBRARIES, SCALARS, SETTLED, Look
 from cutekernels.integrations.hf.masks import DENSE, LazyMask, Mask, is_cache, read_choice
-from cutekernels.integrations.probes.tokenwise import TOKENS, Tokenwise, prove_tokenwise
+from cutekernels.integrations.probes.purity import package_of
+from cutekernels.integrations.probes.tokenwise import FEW_TOKENS, prove_rowwise, prove_tokenwise
 from cutekernels.integrations.probes.trials import isolated
 from cutekernels.integrations.probes.twins import twin_of, without_values
 from cutekernels.integrations.rewrite import Function, UnsafeError
@@ -38,6 +39,11 @@ def has_tokens(value: object, shape: torch.Size) -> bool:
     return type(value) is Tensor and value.shape[:2] in (shape, (1, shape[1]))
 
 
+class Proof(NamedTuple):
+    is_random: bool  # Whether the layers draw numbers for the tokens, as dropout does.
+    guards: Guards  # Once they fail, there is another proof.
+
+
 class Stack:
     """The proofs for one decoder."""
 
@@ -46,12 +52,12 @@ class Stack:
     ) -> None:
         """`children` are those of the decoder that its loop reads."""
         self.children, self._is_rerouted = children, is_rerouted or _is_rerouted
-        self._outcomes: dict[Hashable, tuple[Guards, Tokenwise | str]] = {}
+        self._outcomes: dict[Hashable, tuple[Guards, Proof | str]] = {}
         self._count = 0
 
     def prove(
         self, decoder: Module, look: Look, loop: Function, variables: dict[str, Any], shape: torch.Size
-    ) -> Tokenwise:
+    ) -> Proof:
         """For a batch of this shape. Raises UnsafeError if the loop may not treat its tokens apart."""
         if look.obstacle:
             raise UnsafeError(look.obstacle)
@@ -79,24 +85,28 @@ class Stack:
 
     def _try(
         self, decoder: Module, guards: Guards, loop: Function, variables: dict[str, Any], shape: torch.Size
-    ) -> Tokenwise | str:
+    ) -> Proof | str:
         route = _Rehearsal(guards)
 
-        def trial(tokens: int) -> tuple[object, object]:
-            given = tree_map(functools.partial(_stand_in, route, shape, tokens), variables)
-            results = loop(twins[tokens != TOKENS], **given)
+        def trial(tokens: int, rows: int = 1) -> tuple[object, object]:
+            given = tree_map(functools.partial(_stand_in, route, shape, (rows, tokens)), variables)
+            results = loop(twins.pop(), **given)
             # In these, layers hand each other keys and values.
             return results, [each for each in given.values() if not isinstance(each, UserDict)]
 
         try:
             # A trial may change its twin, as PEFT's cache of DoRA's norms does.
             twin, _ = twins = [self.twin_of(decoder, self.children) for _ in range(2)]
-            for kind in {type(each) for each in twin.modules() if each is not twin}:
+            for kind in (kinds := {type(each) for each in twin.modules() if each is not twin}):
                 if kind.__module__.startswith("torch.distributed.fsdp.fully_sharded"):
                     return "its layers are wrapped by FSDP1"
                 guards.read_methods(kind)
             with autocast_for_meta("cpu"):
-                return Tokenwise(prove_tokenwise(trial).is_random or route.has_dropout)
+                is_random = prove_tokenwise(trial).is_random
+                if not {*map(package_of, kinds)} <= {*LIBRARIES, "torch"}:
+                    twins += [self.twin_of(decoder, self.children) for _ in range(2)]
+                    prove_rowwise(functools.partial(trial, FEW_TOKENS))
+            return Proof(is_random or route.has_dropout, guards)
         except UnsafeError as error:
             return str(error)
         except Exception as error:  # Code that we do not know can raise anything.
@@ -135,13 +145,13 @@ def _form_of(value: object, shape: torch.Size) -> Hashable:
     return min(value, 2) if type(value) is int else value if type(value) in SCALARS else type(value)
 
 
-def _stand_in(route: "_Rehearsal", shape: torch.Size, tokens: int, value: Any) -> object:
+def _stand_in(route: "_Rehearsal", shape: torch.Size, trial: tuple[int, int], value: Any) -> object:
     if isinstance(value, LazyMask):
         mask = copy.copy(value.mask)
         mask.route = route
         return mask
     if isinstance(value, Tensor):
-        return without_values(value, (1, tokens, *value.shape[2:]) if has_tokens(value, shape) else None)
+        return without_values(value, (*trial, *value.shape[2:]) if has_tokens(value, shape) else None)
     if is_cache(value):
         return _NoCache()
     if isinstance(value, UserDict) and not value:

@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from cutekernels.integrations.hf import trl
+from cutekernels.integrations.hf import trl, walks
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
+from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
+from cutekernels.integrations.rewrite.guards import home_of
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -53,14 +55,17 @@ def install(trainer: Trainer, patch: Callable[[Module], object]) -> None:
     """For a trainer whose models are patched. `patch` serves any model that it makes later."""
     _wrap(trainer, "prediction_step", _predict)
     _wrap(trainer, "call_model_init", _make_model, patch)
-    _wrap(trainer, "train", _train_without_liger, trainer)
+    _wrap(trainer, "train", _train, trainer)
+    if home_of(trainer.floating_point_ops) == "transformers.trainer":
+        _wrap(trainer, "floating_point_ops", walks.count_operations, trainer, {})
     if _has_trls_sft_loss(trainer):
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
 
 def uninstall(trainer: Trainer) -> None:
+    wrappers = _predict, _make_model, _train, _compute_sft_loss, walks.count_operations
     for name, wrapper in list(vars(trainer).items()):
-        if getattr(wrapper, "func", None) in (_predict, _make_model, _train_without_liger, _compute_sft_loss):
+        if getattr(wrapper, "func", None) in wrappers:
             inner = wrapper.args[0]
             if getattr(inner, "__func__", None) is getattr(type(trainer), name):
                 del vars(trainer)[name]
@@ -175,9 +180,11 @@ def _make_model(
     return model
 
 
-def _train_without_liger(train: Function, trainer: Trainer, *args: object, **kwargs: object) -> object:
+def _train(train: Function, trainer: Trainer, *args: object, **kwargs: object) -> object:
+    """Without Liger-Kernel. What follows it may need the memory of the graphs."""
     asked, trainer.args.use_liger_kernel = trainer.args.use_liger_kernel, False
     try:
         return train(*args, **kwargs)
     finally:
         trainer.args.use_liger_kernel = asked
+        budget.drop_pools()

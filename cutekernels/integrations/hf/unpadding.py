@@ -1,5 +1,6 @@
-"""One pass of a decoder: whether it leaves out its padding, and how its attention runs."""
+"""One pass of a decoder: whether it is unpadded and replayed, and how its attention runs."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch.nn import Module
 
 from cutekernels._compat import submodules, tree_leaves, tree_map_only
 from cutekernels.dispatch.counts import count_tokens, lose_fusion
-from cutekernels.integrations.decoder import readers
+from cutekernels.integrations.decoder import capture, readers
 from cutekernels.integrations.decoder.batches import Batch, read_batch
 from cutekernels.integrations.decoder.loops import given_to, replaced
 from cutekernels.integrations.decoder.packing import Packing, packings
@@ -18,9 +19,11 @@ from cutekernels.integrations.decoder.readers import Readers
 from cutekernels.integrations.hf.attention import Route
 from cutekernels.integrations.hf.built_masks import with_masks_recognised
 from cutekernels.integrations.hf.looks import COMPILED, has_only, look_at
-from cutekernels.integrations.hf.masks import DENSE, LazyMask, Mask, as_stock, is_cache, masks_in
+from cutekernels.integrations.hf.masks import DENSE, Mask, as_stock, masks_in
 from cutekernels.integrations.hf.outputs import HIDDEN, ROUTER, Outputs
-from cutekernels.integrations.hf.stacks import Stack, has_tokens
+from cutekernels.integrations.hf.packed_loops import PackedLoop, packed
+from cutekernels.integrations.hf.replaying import Replayer, Stance, step_aside
+from cutekernels.integrations.hf.stacks import Proof, Stack, has_tokens
 from cutekernels.integrations.rewrite import Function, UnsafeError
 from cutekernels.integrations.rewrite.subclasses import Result
 
@@ -37,6 +40,7 @@ class Parts(NamedTuple):
     # The calls whose outputs may have zeros at the padding, beside those through TRL's head.
     labelled: bool = False
     unlabelled: bool = False
+    graphs: bool = False
 
 
 class _Thread(threading.local):
@@ -61,9 +65,16 @@ def through_layers(decoder: Module, loop: Function, variables: dict[str, object]
 
 class DecoderPass:
     def __init__(
-        self, decoder: Module, parts: Parts, stack: Stack, known: Readers, ids: object, kwargs: dict[str, Any]
+        self,
+        decoder: Module,
+        parts: Parts,
+        stack: Stack,
+        known: Readers,
+        replayer: Replayer,
+        ids: object,
+        kwargs: dict[str, Any],
     ) -> None:
-        self._decoder, self._parts, self._stack = decoder, parts, stack
+        self._decoder, self._parts, self._stack, self._replayer = decoder, parts, stack, replayer
         self._ids, self._reading = ids, (reading := readers.current_reading())
         may_zero = (
             parts.labelled if reading.labels is not None else parts.unlabelled and not _is_frozen(decoder)
@@ -73,6 +84,7 @@ class DecoderPass:
         )
         self._outputs = Outputs(decoder.config, kwargs, known, trusted)
         self._packing: Packing | None = None  # Set where the layers held the packed row.
+        self._replayable: tuple[Stance, Proof, Packing] | None = None
 
     def run(self, loop: Function, variables: dict[str, Any]) -> object:
         variables = with_masks_recognised(self._decoder.config, variables, self._reading)
@@ -82,6 +94,8 @@ class DecoderPass:
         except UnsafeError as error:
             for part in (part for part in ("attention", "unpad") if getattr(self._parts, part)):
                 lose_fusion(part, str(error), warns=False)
+            if self._parts.graphs and capture.can_capture(next(self._decoder.parameters()).device):
+                step_aside(str(error))
             route = None
         if route is None:
             return loop(self._decoder, **replaced(variables, as_stock))
@@ -90,8 +104,11 @@ class DecoderPass:
         if route.packing and (noted := packings.get()) is not None:
             noted.append(route.packing)
         if route.packing and route.is_packed:
-            return self._run_packed(loop, variables, route.packing)
-        return loop(self._decoder, **variables)
+            self._packing, variables = route.packing, packed(variables, route.packing)
+            count_tokens(route.packing.tokens, route.packing.padding, route.packing.shared)
+        layers = functools.partial(loop, self._decoder, **variables)
+        results = self._replay(loop, variables, route, layers) if self._replayable else layers()
+        return tree_map_only(Tensor, self._packing.unpack, results) if self._packing else results
 
     def finish(self, outputs: object) -> object:
         return self._outputs.finish(outputs, self._packing)
@@ -106,24 +123,32 @@ class DecoderPass:
             return None
         if self._outputs.has_attentions:
             raise UnsafeError("the attention weights are asked for")
-        if (look := look_at(self._decoder, self._stack.children)).obstacle == COMPILED:
+        shape, device, children = mask.embeddings.shape[:2], mask.embeddings.device, self._stack.children
+        stance = (
+            self._replayer.stance_of(self._decoder, children, device) if parts.graphs and attends else None
+        )
+        if (look := stance.look if stance else look_at(self._decoder, children)).obstacle == COMPILED:
             raise UnsafeError(COMPILED)
-        shape = mask.embeddings.shape[:2]
         scored, marked = self._reading.scored(shape), self._marked(variables, shape)
-        batch = read_batch(mask.embeddings, mask.real, mask.restarts, scored, marked)
-        if batch.is_reduced:
-            try:
+        batch, proof = read_batch(mask.embeddings, mask.real, mask.restarts, scored, marked), None
+        try:
+            if batch.is_reduced or stance:
                 _check_windows(batch, masks)
                 proof = self._stack.prove(self._decoder, look, loop, variables, shape)
                 self._outputs.admit(batch, mask.real)
                 batch = batch.unshared() if proof.is_random else batch
-            except UnsafeError:
-                if batch.has_padding:
-                    raise
-                batch = batch.unshared()
-        is_packed = parts.unpad and batch.is_reduced
-        route = Route(batch.packing(mask.embeddings.device), is_packed, attends, parts.insists)
-        return route if attends or is_packed else None
+        except UnsafeError as error:
+            if batch.has_padding:
+                raise
+            if stance:
+                step_aside(str(error))
+            batch, proof = batch.unshared(), None
+        route = Route(batch.packing(device), parts.unpad and batch.is_reduced, attends, parts.insists)
+        if stance and proof and batch.is_reduced and not parts.unpad:
+            step_aside("the batch has padding, and unpad is off")
+        elif stance and proof:
+            self._replayable = stance, proof, route.packing or Packing(batch.real, batch.starts, None, device)
+        return route if attends or route.is_packed else None
 
     def _marked(self, variables: dict[str, Any], shape: torch.Size) -> list[Tensor]:
         """The tensors in which rows must agree to share a prefix, or none if they may not share one.
@@ -138,18 +163,18 @@ class DecoderPass:
         tensors: dict[int, Any] = {id(each): each for each in (self._ids, *tree_leaves(variables))}
         return [each for each in tensors.values() if has_tokens(each, shape)]
 
-    def _run_packed(self, loop: Function, variables: dict[str, Any], packing: Packing) -> object:
-        self._packing, shape = packing, torch.Size((packing.batch, packing.length))
-        count_tokens(packing.tokens, packing.padding, packing.shared)
-
-        def packed(value: Any) -> object:
-            if isinstance(value, LazyMask):
-                return value.mask
-            if is_cache(value):
-                return _PaddedCache(value, packing)
-            return packing.pack(value) if has_tokens(value, shape) else value
-
-        return tree_map_only(Tensor, packing.unpack, loop(self._decoder, **replaced(variables, packed)))
+    def _replay(
+        self, loop: Function, variables: dict[str, Any], route: Route, eager: Callable[[], object]
+    ) -> object:
+        """A batch with no padding is made one row only for a graph."""
+        assert self._replayable
+        stance, proof, packing = self._replayable
+        given = variables if route.is_packed else packed(variables, packing)
+        results, was_replayed = stance.run(
+            proof, PackedLoop(self._decoder, loop, given, packing, route), eager
+        )
+        self._packing = packing if was_replayed else self._packing
+        return results
 
 
 def _is_frozen(decoder: Module) -> bool:
@@ -162,14 +187,3 @@ def _check_windows(batch: Batch, masks: list[Mask]) -> None:
         raise UnsafeError("the batch is all padding")
     if batch.has_holes and any(each.window and each.window < batch.real.shape[1] for each in masks):
         raise UnsafeError("its sliding window counts the padding within a sample")
-
-
-class _PaddedCache:
-    """A model makes a cache unless it is told not to. That gets the keys and values in their padded shape."""
-
-    def __init__(self, cache: Any, packing: Packing) -> None:
-        self._cache, self._packing = cache, packing
-
-    def update(self, key: Tensor, value: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
-        self._cache.update(self._packing.unpack(key, 2), self._packing.unpack(value, 2), *args, **kwargs)
-        return key, value

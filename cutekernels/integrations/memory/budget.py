@@ -4,6 +4,7 @@ import collections
 import math
 import weakref
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
@@ -17,11 +18,18 @@ from cutekernels.integrations.memory.frames import Frame
 from cutekernels.integrations.memory.policy import GIB
 from cutekernels.integrations.rewrite.subclasses import Result
 
-_MARGIN, _SMALLEST_MARGIN = (
-    0.1,
-    GIB,
-)  # Of what the process may use, for fragments and for what is not foreseen.
+_MARGIN = 0.1  # Of what the process may use, for fragments and for what is not foreseen.
+_SMALLEST_MARGIN = GIB
 _MARGIN_OF_LIMIT = 1 / 32
+
+
+class Held(Protocol):
+    """Memory that the allocator counts as free and cannot hand out, as that of CUDA graphs."""
+
+    @property
+    def size(self) -> int: ...
+
+    def drop(self) -> None: ...
 
 
 class Budget:
@@ -29,18 +37,20 @@ class Budget:
         self.card, self.is_shared = card, False
         self.costs = weakref.WeakKeyDictionary[object, Costs]()  # By decoder.
         self._frames = collections.deque[weakref.ref[Frame]]()  # Those that keep something, the oldest first.
-        self._usable, self._limit = 0, math.inf
+        self.pools = weakref.WeakSet[Held]()
+        self.usable, self._limit = 0, math.inf
         self._caution = 0  # It widens the margins after each surprise.
         self._peak = 0  # When the limit was last checked.
         self._least = 0.0  # In GiB, once the limit has been out of reach.
 
     def renew(self, limit: int | None) -> None:
         """For a new pass. With no limit, another process on the card gets all that can be spared."""
-        self._usable, is_shared = self.card.capacity()
+        self.usable, is_shared = self.card.capacity()
         if (limit or math.inf) != self._limit:
             self._limit, self._caution, self._least = limit or math.inf, 0, 0.0
         if (is_shared := is_shared and limit is None) and not self.is_shared:
             self.drop_all()
+            self.drop_pools()
             self.card.give_back()
         self.is_shared = is_shared
         self._frames = collections.deque(map(weakref.ref, self._keepers()))
@@ -50,12 +60,20 @@ class Budget:
         self._frames.append(weakref.ref(frame))
 
     def room(self, usage: Usage) -> float:
-        on_card = self._usable - max(_MARGIN * self._usable, _SMALLEST_MARGIN) - usage.stranded
-        return min(on_card, self._limit * (1 - _MARGIN_OF_LIMIT)) - self._caution - usage.allocated
+        on_card = self.usable - max(_MARGIN * self.usable, _SMALLEST_MARGIN) - usage.stranded
+        used = usage.allocated + sum(each.size for each in self.pools)
+        return min(on_card, self._limit * (1 - _MARGIN_OF_LIMIT)) - self._caution - used
+
+    def can_hold(self, size: float) -> bool:
+        """Whether a pool of this size would still leave room for the most that the process has ever used."""
+        usage = self.card.usage()
+        return not self.is_shared and self.room(usage) >= size + usage.peak - usage.allocated
 
     def make_room(self, size: int, usage: Usage | None = None) -> Usage:
         """As far as it can. Every layer gives up the rest before any gives up attention's output."""
         usage = usage or self.card.usage()
+        if self.room(usage) < size:
+            self.drop_pools()
         while self.room(usage) < size and (keepers := self._keepers()):
             max(keepers, key=lambda frame: frame.keeps).shed()
             usage = self.card.usage()
@@ -70,8 +88,8 @@ class Budget:
 
     def back_off(self) -> bool:
         """After running out of memory. Returns whether that freed any. The next pass learns anew."""
-        if was_keeping := self.drop_all():
-            self._caution += int(_MARGIN * self._usable / 2)
+        if was_keeping := self.drop_all() | self.drop_pools():
+            self._caution += int(_MARGIN * self.usable / 2)
             self.costs.clear()
         return was_keeping
 
@@ -88,6 +106,12 @@ class Budget:
             message = f"memory={self._limit / GIB:.4g} cannot be met. The least so far is {least} GiB"
             lose_fusion("memory", message, warns=False)
             signal.warn(message, f"cutekernels.patch: {message}", UserWarning)
+
+    def drop_pools(self) -> bool:
+        """Returns whether there were any. The allocator takes their memory back when it runs short."""
+        for each in (pools := [*self.pools]):
+            each.drop()
+        return bool(pools)
 
     def _keepers(self) -> list[Frame]:
         return [frame for each in tuple(self._frames) if (frame := each()) is not None and frame.keeps]
@@ -108,17 +132,27 @@ def make_room(device: torch.device, size: int) -> None:
         budget.make_room(size)
 
 
-def drop_all() -> None:
+def drop_pools() -> None:
+    for budget in tuple(budgets.values()):
+        budget.drop_pools()
+
+
+def clear_the_way() -> None:
+    """For a pass that can have no second try. Graphs may stay while half of the card is free."""
     for budget in tuple(budgets.values()):
         budget.drop_all()
+        if budget.pools:
+            budget.make_room(budget.usable // 2)
 
 
 def with_second_try(forward: Callable[[], Result]) -> Result:
-    """If it runs out of memory while layers keep some, it runs again without, on the same random numbers.
+    """If it runs out of memory while some is kept, it runs again without, on the same random numbers.
 
     It cannot if it has talked to other ranks, which would not repeat their part.
     """
-    if torch.compiler.is_compiling() or not (used := {d: each for d, each in budgets.items() if each.costs}):
+    if torch.compiler.is_compiling():
+        return forward()
+    if not (used := {device: each for device, each in budgets.items() if each.costs or each.pools}):
         return forward()
     cuda = [device for device in used if device.type == "cuda"]
     if cuda and torch.cuda.is_current_stream_capturing():

@@ -35,8 +35,14 @@ class Pass:
         self._decoder, self._policy, self._layers, self._tokens = decoder, policy, layers, max(tokens, 1)
         self.is_lean, self.count = saves_memory(policy), 0
         self._gauge: Gauge | None = None
+        self._frames: list[Frame] = []
         self._offloads = False
         self._offloaded: weakref.ref[Offloaded] | None = None  # The last layer's input.
+
+    @property
+    def keeps_all(self) -> bool:
+        """Whether no layer so far will be recomputed."""
+        return sum(each.keeps is Keeps.EVERYTHING for each in self._frames) == self.count
 
     def run_layer(self, layer: Module, users: Function | None, function: Function, *args: object) -> object:
         """In place of `users(function, *args)`, if the user has checkpoints."""
@@ -54,6 +60,7 @@ class Pass:
         if keeps:
             checkpoint = functools.partial(checkpoint, use_reentrant=False)
         frame = Frame(keeps, self.is_lean, functools.partial(_before_backward, self._gauge, self._offloaded))
+        self._frames.append(frame)
         if self._gauge and self._gauge.learns:
             function = functools.partial(self._gauge.watch, layer, function)
         offloaded = self._offload(layer, hidden) if is_plain and args and hidden is args[0] else None

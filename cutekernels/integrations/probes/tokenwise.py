@@ -16,7 +16,7 @@ from cutekernels._compat import DispatchMode, schema_of, tree_leaves
 from cutekernels.integrations.rewrite import UnsafeError
 
 TOKENS = 1_000_003
-_FEW_TOKENS = 3
+FEW_TOKENS = 3
 
 _UNIFORM = """empty empty_strided zeros ones full rand randn new_empty new_empty_strided new_zeros new_ones
     new_full"""
@@ -83,10 +83,21 @@ def prove_tokenwise(trial: Callable[[int], tuple[object, object]]) -> Tokenwise:
     if follower.made:
         raise UnsafeError("it keeps an activation for others to read")
     with torch.no_grad(), torch.random.fork_rng([]), _Log() as short:
-        trial(_FEW_TOKENS)
+        trial(FEW_TOKENS)
     if short.steps != follower.steps:
         raise UnsafeError("what it computes depends on the number of tokens")
     return Tokenwise(follower.is_random)
+
+
+def prove_rowwise(trial: Callable[[int], object]) -> None:
+    """`trial(rows)` runs the code on a batch, whose size must not go into its results."""
+    numbers = []
+    for rows in (1, 2):
+        with torch.no_grad(), torch.random.fork_rng([]), _Log() as log:
+            trial(rows)
+        numbers.append([step for step in log.steps if step[1:]])
+    if numbers[0] != numbers[1]:
+        raise UnsafeError("what it computes depends on the number of rows")
 
 
 class _Log(DispatchMode):
@@ -157,7 +168,10 @@ class _Follower(_Log):
         if axes and name != "unsafe_view" and (name in _RULES or not op.is_view):
             _admit(op, name, args, kwargs or {}, axes)
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.is_random = True
+            if any(each.shape[:1] == (1,) and not _token_dims(each) for each in _tensors(result)):
+                raise UnsafeError("it draws a random number for a whole sample")
         for output in _tensors(result):
             if axes and _is_view_of(output, inputs) and not schema_of(op).is_mutable:
                 self.axis_of(output)

@@ -1,15 +1,17 @@
 """What a proof read, in a form that each call can check in about a microsecond."""
 
+import contextlib
 import copy
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 ABSENT = type("Absent", (), {})  # A class, since torch.compile can compare those.
 _DATA = (int, float, str, tuple, list, dict, set)  # Compared by value.
 _Holder = TypeVar("_Holder")
+_consulted: "list[set[Guards]]" = []
 
 
 class Guards:
@@ -23,6 +25,8 @@ class Guards:
 
     def changed(self, module: object = None) -> str | None:
         """The name of something that is no longer as it was read."""
+        for each in _consulted:
+            each.add(self)
         for holder, name, value in self._attributes:
             if (found := getattr(holder, name, ABSENT)) is not value and not _is_equal(found, value):
                 return name
@@ -39,6 +43,21 @@ class Guards:
             if getattr(type(module), name, None) is not function or name in module.__dict__:
                 return name
         return None
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        """Take over what all guards that are checked in the block have noted of code."""
+        _consulted.append(others := set[Guards]())
+        try:
+            yield
+        finally:
+            _consulted.remove(others)
+        attributes, scopes = zip(*(each.of_code for each in (self, *others)), strict=True)
+        self._attributes, self._globals = _distinct(attributes), _distinct(scopes)
+
+    @property
+    def of_code(self) -> tuple[list[Any], list[Any]]:
+        return self._attributes, self._globals
 
     def read_attribute(self, holder: object, name: str) -> Any:
         return _noted(self._attributes, holder, name, getattr(holder, name, ABSENT))
@@ -127,6 +146,10 @@ def _is_from(function: object, library: str) -> bool:
 
 def _is_equal(found: object, value: object) -> bool:
     return isinstance(found, _DATA) and isinstance(value, _DATA) and found == value
+
+
+def _distinct(lists: Iterable[list[Any]]) -> list[Any]:
+    return [*{(id(each[0]), each[1], id(each[2])): each for entries in lists for each in entries}.values()]
 
 
 def _noted(entries: list[tuple[_Holder, str, object]], holder: _Holder, name: str, value: object) -> object:

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from cutekernels.integrations.hf.trainers import Trainer
 
 _DITHERED_PASSES = 3
-_BY_BATCH = "attention", "unpad", "memory"  # Whether these act depends on the batch, so none is ever missing.
+# Whether these act depends on the batch, so none is ever missing.
+_BY_BATCH = "attention", "unpad", "memory", "graphs"
 _Place = tuple[str, str | None]  # An op, and the module that calls it.
 
 

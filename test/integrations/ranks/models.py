@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cards import ATTENTION, LAYER, PretendCard
+from replays import EAGER_PASSES, wait_for_the_host
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -121,6 +122,21 @@ def test_ranks_keep_what_each_has_room_for(wrapper, memory, reentrant, shard, pa
         assert ck.summary().layers == (6, 6, 0, 3)
     elif wrapper == "ddp" or not reentrant:  # FSDP's hooks could tell the two kinds apart.
         assert ck.summary().layers == [(6, 2, 0, 0), (6, 6, 2, 0)][dist.get_rank()]
+
+
+@pytest.mark.parametrize("target", ["torch"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+def test_one_rank_may_replay_while_the_other_does_not(wrapper, target, shard, pair, batch, monkeypatch):
+    wait_for_the_host(monkeypatch, "cpu").is_shared = bool(dist.get_rank())
+    stock, model = pair()
+    if wrapper == "ddp":
+        model = DistributedDataParallel(model)
+    else:
+        shard(model, "with the norm")
+    for _ in range(3):
+        assert_trains_alike(stock, model, batch)
+    assert ck.summary().passes.replayed == (9 - EAGER_PASSES) * (wrapper == "ddp" and not dist.get_rank())
+    assert wrapper == "ddp" or any(each.op == "graphs" for each in ck.summary().lost)
 
 
 @pytest.mark.filterwarnings("ignore:cutekernels does not run")
