@@ -1,6 +1,6 @@
 """GPU kernels for training language models, written in CuTe DSL for Blackwell."""
 
-from cutekernels import _source, nn, testing  # noqa: F401  The source is noted before any of it is run.
+from cutekernels import _source, nn, optim, testing  # noqa: F401  The source is noted before any of it is run.
 from cutekernels.dispatch.choice import get_backend, set_backend, use_backend
 from cutekernels.dispatch.counts import Summary, reset_summary, summary
 from cutekernels.dispatch.explain import explain
@@ -62,6 +62,7 @@ __all__ = [
     "logprob",
     "moe_mlp",
     "nn",
+    "optim",
     "patch",
     "qk_norm",
     "reset_summary",

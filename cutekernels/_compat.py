@@ -7,6 +7,7 @@ and no CUDA build of PyTorch.
 import importlib.util
 import math
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -220,6 +221,12 @@ def accumulation_hooks(parameter: torch.Tensor) -> dict[int, Any]:
 def has_gradient_hooks(leaf: torch.Tensor) -> bool:
     """Of either kind that a tensor takes."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    scope = vars(sys.modules[torch.optim.Optimizer.__module__])
+    shared = scope["_global_optimizer_pre_hooks"] or scope["_global_optimizer_post_hooks"]
+    return bool(shared or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def is_replica(module: torch.nn.Module) -> bool:

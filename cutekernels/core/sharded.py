@@ -90,3 +90,13 @@ def _on_meta(tensor: Tensor | None) -> Tensor | None:
     if tensor is None:
         return None
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def sum_over_shards(value: Tensor, like: Any) -> Tensor:
+    """From a number for this rank's shard of `like`, the sum for the whole tensor."""
+    if not is_sharded(like):
+        return value
+    from torch.distributed.tensor import DTensor, Partial
+
+    parts = [each if each.is_replicate() else Partial() for each in like.placements]
+    return DTensor.from_local(value, like.device_mesh, parts).full_tensor()

@@ -12,11 +12,11 @@ from cutekernels.core.precision import PRECISIONS
 from cutekernels.dispatch.choice import current
 from cutekernels.dispatch.signal import FallbackError
 from cutekernels.engines.blas.scaled import must_dequantise
-from cutekernels.integrations.hf import causal_lm, trainers, trl
+from cutekernels.integrations.hf import causal_lm, optimizers, trainers, trl
 from cutekernels.integrations.hf.bindings import apply_change, undo_change
 from cutekernels.integrations.lm_head.loss import LossOptions
 from cutekernels.integrations.memory import policy
-from cutekernels.integrations.report import PatchReport
+from cutekernels.integrations.report import Applied, PatchReport, Skipped
 from cutekernels.integrations.rewrite.subclasses import set_name
 from cutekernels.integrations.survey import Survey
 
@@ -53,6 +53,7 @@ def patch(
     unpad: bool | None = None,
     memory: str | float | bool | None = "auto",
     graphs: bool | None = None,
+    optimizer: bool | None = None,
 ) -> PatchReport:
     """Make this one model run its attention, norms, MLPs, experts, RoPE, projections and loss on cutekernels.
 
@@ -74,10 +75,17 @@ def patch(
             checkpointing off as well.
         graphs: As the other parts. A decoder whose passes wait for the host is replayed from CUDA graphs.
             Under `attention=False` its None is False.
+        optimizer: As the other parts. A trainer's default AdamW and its clipping run on our kernels.
     """
     models = models_in(model)
     flags = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss, "lora": lora, "experts": experts}
-    flags |= {"projections": projections, "attention": attention, "unpad": unpad, "graphs": graphs}
+    flags |= {
+        "projections": projections,
+        "attention": attention,
+        "unpad": unpad,
+        "graphs": graphs,
+        "optimizer": optimizer,
+    }
     demanded = {part for part, wanted in flags.items() if wanted is not None and check_flag(part, wanted)}
     parts = demanded | {part for part, wanted in flags.items() if wanted is None}
     for part, needed in (("projections", "rope"), ("graphs", "attention")):
@@ -119,6 +127,13 @@ def patch(
 
 def unpatch(model: "Module | Trainer") -> None:
     """Undo `patch`. A model or trainer that is not patched stays as it is."""
+    _unpatch(model)
+    if trainers.is_trainer(model):
+        optimizers.restore(model)
+
+
+def _unpatch(model: "Module | Trainer") -> None:
+    """A trainer keeps its optimiser, as one that is patched again should."""
     for each in models_in(model).values():
         for module in each.modules():
             causal_lm.uninstall(module)
@@ -147,17 +162,28 @@ def _patch_all(target: "Module | Trainer", choices: _Choices) -> PatchReport:
     }
     autocasts = is_trainer and trainers.autocasts(target)
     reports = (survey.report(name, autocasts) for name, survey in surveys.items())
-    report = functools.reduce(PatchReport.joined, reports)
+    report = functools.reduce(PatchReport.joined, reports).joined(_optimizer_report(target, choices))
     for skip in report.skipped if current.request.strict else ():
         if skip.part in choices.demanded:
             raise PatchError(
                 f"cannot patch the {skip}. Pass {skip.part}=False to leave that part alone, "
                 f"{skip.part}=None to patch it where it applies, or use strict=False."
             )
-    unpatch(target)
+    _unpatch(target)
     for survey in surveys.values():
         _apply(survey, choices.options)
     return _patch_trainer(target, list(surveys.values()), choices, report) if is_trainer else report
+
+
+def _optimizer_report(target: "Module | Trainer", choices: _Choices) -> PatchReport:
+    if "optimizer" not in (choices.demanded if isinstance(target, Module) else choices.parts):
+        return PatchReport((), ())
+    entry = "optimizer", "", type(target).__name__
+    if isinstance(target, Module):
+        return PatchReport((), (Skipped(*entry, "only a trainer has one. Use cutekernels.optim.AdamW"),))
+    if problem := optimizers.problem_of(target):
+        return PatchReport((), (Skipped(*entry, problem),))
+    return PatchReport((Applied(*entry, "adamw, with its clipping"),), ())
 
 
 def _apply(survey: Survey, options: LossOptions) -> None:
@@ -171,7 +197,9 @@ def _apply(survey: Survey, options: LossOptions) -> None:
 def _patch_trainer(
     trainer: "Trainer", surveys: list[Survey], choices: _Choices, report: PatchReport
 ) -> PatchReport:
-    trainers.install(trainer, functools.partial(_patch_all, choices=choices))
+    optimizes = any(each.part == "optimizer" for each in report.applied)
+    for_models = choices._replace(demanded=choices.demanded - {"optimizer"})
+    trainers.install(trainer, functools.partial(_patch_all, choices=for_models), optimizes)
     heads = {model: head for survey in surveys for model, head in survey.trl_heads.items()}
     trains = any(causal_lm.trains_head(model) for model in surveys[0].trl_heads)
     for model, head in heads.items():

@@ -9,6 +9,7 @@ import pytest
 import torch
 from barriers import divergent_barriers
 
+import cutekernels as ck
 from bench.budget import row_function
 from bench.machine_code import machine_codes, tool
 from cutekernels import ops
@@ -21,9 +22,10 @@ from cutekernels.engines.cute.gemm.kernel import GemmKernel
 from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping
 from cutekernels.engines.cute.gemm.tile import THREADS, WARPGROUP
 from cutekernels.engines.cute.kernel import KERNELS
+from cutekernels.engines.cute.lists.plan import ListPlan
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.engines.cute.thin.plan import ThinPlan
-from cutekernels.testing.builds import launches, representatives
+from cutekernels.testing.builds import launches, launches_in, representatives
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import (
     FUSED_ADD_RMS_NORM,
@@ -147,7 +149,23 @@ def classes(name):
     """A launch of each class of plan. sm_103 has the plans of sm_100, as ops/test_plan.py asserts."""
     if name == "sm_103":
         return classes("sm_100")
-    return [launch for _, new in representatives(cases_on(Arch.parse(name)), name) for launch in new]
+    tabled = [launch for _, new in representatives(cases_on(Arch.parse(name)), name) for launch in new]
+    return tabled + optimizer_launches(name)
+
+
+def optimizer_launches(name):
+    def step():
+        for compensated in (False, True):
+            weights = [
+                torch.empty(9, dtype=each, device="meta")
+                for each in (torch.float32, torch.bfloat16, torch.float16)
+            ]
+            for each in weights:
+                each.grad = torch.empty_like(each)
+            ck.optim.AdamW(weights, max_grad_norm=1.0, compensated=compensated).step()
+
+    with ck.use_backend("nvidia-cutedsl"):
+        return launches_in(ck.explain(step, arch=name))
 
 
 def check_any_build(plans, code, arch):
@@ -253,6 +271,19 @@ def check_thin_build(plans, code, arch):
     assert not re.search(r"\b(ATOM|RED)\w*\b", opcodes)  # Their order would vary.
 
 
+def check_list_build(plans, code, arch):
+    """Each list is moved once, in vectors, and most loads are in flight before the first store."""
+    [plan], [function] = plans, code.functions
+    vectors = [
+        each.opcode[:3] for each in function.instructions if re.fullmatch(r"(LD|ST)G\S*\.128", each.opcode)
+    ]
+    lists = len(plan.constants["lists"]) if plan.key.kernel == "adamw.step" else 1
+    assert sorted(vectors) == ["LDG"] * 4 * lists + ["STG"] * 4 * (lists - 1)
+    assert "STG" not in vectors[: 3 * lists]
+    assert function.registers <= 128
+    assert not any(each.opcode.startswith(("ATOM", "RED")) for each in function.instructions)
+
+
 # A new kind of plan fails without an entry.
 CHECKS = {
     RowPlan: check_row_build,
@@ -260,6 +291,7 @@ CHECKS = {
     ElementPlan: check_element_build,
     CastPlan: check_cast_build,
     ThinPlan: check_thin_build,
+    ListPlan: check_list_build,
 }
 
 

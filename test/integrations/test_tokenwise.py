@@ -197,3 +197,20 @@ def test_a_hook_that_reads_the_mask_gets_the_stock_one(pair, batch, assert_alike
         )
     assert_alike(stock, model, batch())
     torch.testing.assert_close(*seen)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.jit.script(torch.nn.ReLU()),
+        lambda: torch.nn.LazyLinear(3),
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    ],
+)
+def test_a_layer_that_cannot_be_copied_stays_padded(make, tiny, batch):
+    model = tiny()
+    wanted = model(**batch()).loss
+    model.model.layers[0].extra = make()
+    assert "unpad" in {each.part for each in ck.patch(model).skipped}
+    torch.testing.assert_close(model(**batch()).loss, wanted)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from cutekernels.core.layout import Layout, addressable, lay_out, numbers_per_row, zero_outputs
+from cutekernels.core.lists import CHUNK_BYTES, SUMS_FOR_A_CHUNK
 from cutekernels.core.operands import PER_ROW, Role
 from cutekernels.core.sizes import ceil_div, next_power_of_two
 from cutekernels.dispatch.arch import Arch
@@ -115,3 +116,21 @@ class RowKernel:
         options = signature.options._asdict() if signature.options else {}
         arguments = {"TABLE_WIDTH": 0} | options | arguments | vars(signature.operands)
         return Grid(signature.kernel_name, tiles, blocks, residents, arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class ListKernel:
+    """Kernels that take lists of tensors, with a program for each chunk."""
+
+    function: str  # As for a RowKernel.
+
+    def plan(self, signature: Signature, arch: Arch | None) -> TritonPlan:
+        block = CHUNK_BYTES // signature.first.dtype.itemsize
+        return TritonPlan(block, block, 1, SUMS_FOR_A_CHUNK, True, ())
+
+    def launch(self, plan: TritonPlan, signature: Signature, steps: Recording) -> None:
+        if chunks := signature.operands.places.shape[0]:
+            sizes = {"BLOCK": plan.block, "LISTS": len(signature.options.lists), "num_warps": plan.warps}
+            arguments = signature.options._asdict() | sizes | vars(signature.operands)
+            launch = on_device(signature.device, pkgutil.resolve_name(self.function))
+            steps.add(launch, Grid(signature.kernel_name, chunks, 1, 0, arguments), signature.operands)

@@ -52,6 +52,8 @@ def reroute(draft: Draft) -> bool:
 
 
 def can_reroute(module: Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     forward = stock_forward(module)
     names = getattr(getattr(inspect.unwrap(forward), "__code__", None), "co_names", ())
     return TABLE in names and rerouted(forward) is not None

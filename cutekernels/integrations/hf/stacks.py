@@ -77,7 +77,10 @@ class Stack:
         return outcome
 
     def twin_of(self, decoder: Module, children: Collection[str] | None = None) -> Module:
-        twin = twin_of(decoder, self._forward_for, children)
+        try:
+            twin = twin_of(decoder, self._forward_for, children)
+        except (RuntimeError, AttributeError) as error:
+            raise UnsafeError("it holds TorchScript, or a tensor that has no plain shape") from error
         layer: Any
         for layer in filter(is_quantised, twin.modules()):  # DoRA reads the weight, and needs it unpacked.
             layer.weight = Parameter(without_values(layer.weight, weight_like(layer).shape), False)

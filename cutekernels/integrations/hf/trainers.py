@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from cutekernels.integrations.hf import trl, walks
+from cutekernels.integrations.hf import optimizers, trl, walks
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
@@ -51,19 +51,32 @@ def checkpoints(trainer: Trainer | None) -> bool:
     return trainer is not None and bool(trainer.args.gradient_checkpointing)
 
 
-def install(trainer: Trainer, patch: Callable[[Module], object]) -> None:
+def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool) -> None:
     """For a trainer whose models are patched. `patch` serves any model that it makes later."""
     _wrap(trainer, "prediction_step", _predict)
     _wrap(trainer, "call_model_init", _make_model, patch)
     _wrap(trainer, "train", _train, trainer)
     if home_of(trainer.floating_point_ops) == "transformers.trainer":
         _wrap(trainer, "floating_point_ops", walks.count_operations, trainer, {})
+    if optimizes:
+        _wrap(trainer, optimizers.CREATE, optimizers.create, trainer)
+        _wrap(trainer, optimizers.CLIP, optimizers.clip, trainer)
+    else:
+        optimizers.restore(trainer)
     if _has_trls_sft_loss(trainer):
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
 
 def uninstall(trainer: Trainer) -> None:
-    wrappers = _predict, _make_model, _train, _compute_sft_loss, walks.count_operations
+    wrappers = (
+        _predict,
+        _make_model,
+        _train,
+        _compute_sft_loss,
+        walks.count_operations,
+        optimizers.create,
+        optimizers.clip,
+    )
     for name, wrapper in list(vars(trainer).items()):
         if getattr(wrapper, "func", None) in wrappers:
             inner = wrapper.args[0]

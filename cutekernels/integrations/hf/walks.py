@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from cutekernels._compat import own_parameters, submodules
 from cutekernels.integrations.rewrite.subclasses import stock_class
@@ -23,11 +23,15 @@ def count_operations(
     name = getattr(trainer.model, "main_input_name", "input_ids")
     if name not in inputs or not (tokens := inputs[name]).numel():
         return count(inputs)
-    weights = (weight for each in _within(trainer.model) for weight in own_parameters(each).values())
-    sizes = [(id(each), each.numel()) for each in weights if each is not None]
+    sizes = [(id(each), each.numel()) for each in parameters_of(trainer.model)]
     if sizes != last.get("sizes"):
         last.update(sizes=sizes, per_token=count(inputs) // tokens.numel())
     return last["per_token"] * tokens.numel()
+
+
+def parameters_of(model: Module) -> list[Parameter]:
+    """In any order, and perhaps with some twice."""
+    return [one for each in _within(model) for one in own_parameters(each).values() if one is not None]
 
 
 def _within(root: Module) -> list[Module]:

@@ -124,6 +124,25 @@ def test_ranks_keep_what_each_has_room_for(wrapper, memory, reentrant, shard, pa
         assert ck.summary().layers == [(6, 2, 0, 0), (6, 6, 2, 0)][dist.get_rank()]
 
 
+def test_adamw_clips_by_the_norm_of_all_shards_and_resumes_from_them(shard, tiny, batch):
+    whole, model = tiny(), tiny()
+    shard(model, "apart")
+    stock, saved = torch.optim.AdamW(whole.parameters(), 0.01, eps=1e-3), None
+    for step in range(3):
+        optimizer = ck.optim.AdamW(model.parameters(), 0.01, eps=1e-3, max_grad_norm=0.5)
+        if saved:
+            optimizer.load_state_dict(saved)
+        for each in (whole, model):
+            each.zero_grad()
+            each(**batch(step)).loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.5)
+        stock.step()
+        optimizer.step()
+        torch.testing.assert_close(optimizer.grad_norm, norm)
+        saved = optimizer.state_dict()
+    torch.testing.assert_close([each.full_tensor() for each in model.parameters()], [*whole.parameters()])
+
+
 @pytest.mark.parametrize("target", ["torch"])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 def test_one_rank_may_replay_while_the_other_does_not(wrapper, target, shard, pair, batch, monkeypatch):
@@ -225,7 +244,9 @@ def test_projections_that_ranks_divide_are_called_as_modules(divide, moment, sha
         gradient = other.grad.full_tensor() if isinstance(other.grad, DTensor) else other.grad
         assert (gradient - one.grad).norm() <= 1e-4 * one.grad.norm()
     assert {call.op for call in calls} >= {"swiglu", "rope"}
-    reasons = [each.reason for each in (*report.skipped, *ck.summary().lost) if each[0] != "unpad"]
+    reasons = [
+        each.reason for each in (*report.skipped, *ck.summary().lost) if each[0] not in ("unpad", "graphs")
+    ]
     assert reasons
     assert all("tensor parallelism or as an FSDP unit" in reason for reason in reasons)
 

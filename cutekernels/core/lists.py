@@ -1,0 +1,65 @@
+"""Describes lists of tensors to a kernel, so that one launch serves them all.
+
+The tensors at one place in the lists have the same size. Each is cut into chunks, one for a block.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cutekernels.core.operands import Lookup, Operands, Read, RowInput, T
+
+CHUNK_BYTES = 8192
+SUMS_FOR_A_CHUNK = 4  # A kernel may divide a chunk's sum among them in any fixed way.
+SIZE, FIRST_CHUNK, ADDRESSES = range(3)  # The table's columns. Each list then has one, in order.
+
+Lists = Mapping[str, Sequence[Tensor]]
+described: ContextVar[Lists] = ContextVar("described")  # For the `torch` backend, which follows no address.
+
+
+class ListOperands(Operands[T]):
+    shown = ("elements",)
+
+    elements: Read[
+        T
+    ]  # It stands for one whole list, with its dtype and its number of elements. None is read.
+    table: Lookup[T]  # int64, with a row for each place.
+    places: RowInput[T]  # int32: each chunk's.
+
+
+class Table:
+    """For lists whose tensors have these sizes. It keeps none of them alive."""
+
+    def __init__(self, sizes: Sequence[int], lists: int, dtype: torch.dtype, device: torch.device) -> None:
+        chunks = -(np.array(sizes) // -(CHUNK_BYTES // dtype.itemsize))
+        self._host = np.zeros((len(sizes), ADDRESSES + lists), np.int64)
+        self._host[:, SIZE], self._host[:, FIRST_CHUNK] = sizes, chunks.cumsum() - chunks
+        self._addresses: list[list[int]] = []
+        self.operands = {
+            "elements": torch.empty((), dtype=dtype, device=device).expand(sum(sizes)),
+            "table": torch.empty(self._host.shape, dtype=torch.int64, device=device),
+            "places": _uploaded(np.arange(len(sizes), dtype=np.int32).repeat(chunks), device),
+        }
+
+    def point_to(self, lists: Lists) -> None:
+        """Its tensors must be contiguous."""
+        if (addresses := [[*map(Tensor.data_ptr, each)] for each in lists.values()]) != self._addresses:
+            self._addresses, self._host[:, ADDRESSES:] = addresses, np.array(addresses).T
+            self.operands["table"].copy_(torch.from_numpy(self._host), non_blocking=True)
+
+
+@contextlib.contextmanager
+def describing(lists: Lists) -> Iterator[None]:
+    token = described.set(lists)
+    try:
+        yield
+    finally:
+        described.reset(token)
+
+
+def _uploaded(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)

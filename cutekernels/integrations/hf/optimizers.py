@@ -1,0 +1,129 @@
+"""Puts a trainer's default AdamW, and its clipping, on our kernels."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import Module, Parameter
+
+from cutekernels._compat import has_step_hooks
+from cutekernels.dispatch.choice import TORCH, current
+from cutekernels.dispatch.counts import lose_fusion
+from cutekernels.integrations.hf import walks
+from cutekernels.integrations.rewrite import Function
+from cutekernels.integrations.rewrite.guards import home_of
+from cutekernels.optim import UNSERVED, AdamW
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+CREATE, CLIP, _NORM = "create_optimizer", "_clip_grad_norm", "_get_grad_norm"  # The trainer's methods.
+_EVENTS = "on_pre_optimizer_step", "on_optimizer_step"  # A callback can read clipped gradients in these.
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
+
+
+class _TrainersAdamW(AdamW):
+    """The one that `unpatch` may turn back."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """A scheduler keeps hold of this function, also when the optimiser is PyTorch's again."""
+        step: Any = (AdamW if isinstance(self, AdamW) else torch.optim.AdamW).step
+        return (step.__wrapped__ if getattr(step, "hooked", False) else step)(
+            self, closure
+        )  # Hooks run once.
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return object.__new__, (torch.optim.AdamW,), torch.optim.AdamW.__getstate__(self)
+
+
+_TrainersAdamW.__name__ = AdamW.__name__  # A trainer logs it.
+
+
+def problem_of(trainer: Trainer) -> str | None:
+    """Why its optimiser is left alone."""
+    if trainer.args.optim not in ("adamw_torch", "adamw_torch_fused") or trainer.optimizer_cls_and_kwargs:
+        return "it is not the default AdamW"
+    if trainer.optimizer is not None and not isinstance(_inner(trainer), _TrainersAdamW):
+        return "it has been made already"
+    methods = (
+        inspect.unwrap(getattr(trainer, each, id), stop=_is_not_ours) for each in (CREATE, CLIP, _NORM)
+    )
+    if {*map(home_of, methods)} != {"transformers.trainer"}:
+        return "this trainer makes it, or clips, in a way of its own"
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        return "DeepSpeed or FSDP has a hand in it"
+    return "its gradients are scaled for fp16" if trainer.accelerator.scaler else None
+
+
+def create(make: Function, trainer: Trainer, *args: object, **kwargs: object) -> object:
+    is_ours_to_make = trainer.optimizer is None and not problem_of(trainer)
+    stock: Any = make(*args, **kwargs)
+    if not is_ours_to_make or type(stock) is not torch.optim.AdamW:
+        return stock
+    weights = [each for group in stock.param_groups for each in group["params"]]
+    is_unserved = any(group.get(name) for group in stock.param_groups for name in UNSERVED)
+    if is_unserved or not all(type(each) is Parameter and each.dtype in _DTYPES for each in weights):
+        lose_fusion("optimizer", "it has an option or a parameter that our AdamW does not take", warns=False)
+    elif current.request.backend == TORCH or all(each.is_cuda for each in weights):
+        trainer.optimizer = _TrainersAdamW(stock.param_groups, compensated=False)
+        trainer.optimizer.defaults |= stock.defaults
+    return trainer.optimizer
+
+
+def clip(stock: Function, trainer: Trainer, model: Module) -> object:
+    """The gradients stay as they are, and the step scales them, unless anything could tell."""
+    if not isinstance(optimizer := _inner(trainer), _TrainersAdamW):
+        return stock(model)
+    groups = optimizer.param_groups
+    stepped = {id(each) for group in groups for each in group["params"] if each.grad is not None}
+    if stepped != {id(each) for each in walks.parameters_of(model) if each.grad is not None}:
+        lose_fusion("optimizer", "the trainer clips other gradients than its optimiser has", warns=False)
+    elif (
+        has_step_hooks(optimizer)
+        or _is_wrapped(optimizer)
+        or any(map(_reads_gradients, trainer.callback_handler.callbacks))
+    ):
+        lose_fusion("optimizer", "a callback or a hook may read the clipped gradients", warns=False)
+    else:
+        return optimizer.clip_next_step(trainer.args.max_grad_norm)
+    return stock(model)
+
+
+def restore(trainer: Trainer) -> None:
+    """The state is PyTorch's already, but that its unfused step counts on the host."""
+    if not isinstance(optimizer := _inner(trainer), _TrainersAdamW):
+        return
+    ours = vars(AdamW([{"params": []}])).keys() - vars(torch.optim.AdamW([{"params": []}])).keys()
+    for name in ours:
+        vars(optimizer).pop(name, None)
+    optimizer.__class__ = torch.optim.AdamW  # type: ignore[assignment]
+    for state in optimizer.state.values() if not optimizer.defaults["fused"] else ():
+        state["step"] = state["step"].cpu()
+
+
+def _is_not_ours(method: object) -> bool:
+    return home_of(method) != __name__
+
+
+def _is_wrapped(optimizer: AdamW) -> bool:
+    """By anyone but a scheduler."""
+    return "step" in vars(optimizer) and not home_of(optimizer.step).startswith("torch.optim.")
+
+
+def _inner(trainer: Trainer) -> object:
+    """Within Accelerate's wrappers."""
+    optimizer: Any = trainer.optimizer
+    while "optimizer" in getattr(optimizer, "__dict__", ()):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _reads_gradients(callback: object) -> bool:
+    base = sys.modules["transformers.trainer_callback"].TrainerCallback
+    return any(
+        getattr(getattr(callback, each), "__func__", None) is not getattr(base, each) for each in _EVENTS
+    )

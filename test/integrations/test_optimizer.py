@@ -1,0 +1,147 @@
+"""A patched trainer's AdamW gives the stock run's logs, weights and checkpoints."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+
+import cutekernels as ck
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+ALONE = dict.fromkeys(("norm", "mlp", "rope", "loss", "lora", "attention", "unpad", "memory"), False)
+
+
+@pytest.fixture
+def trainer_for(tiny, settings, batch, model_target):
+    model, rows = (
+        tiny(device=model_target.device),
+        [{k: v[0] for k, v in batch(at).items()} for at in range(16)],
+    )
+
+    def build(given=None, **changes):
+        arguments = transformers.TrainingArguments(
+            **settings | {"weight_decay": 0.1, "max_grad_norm": 0.5} | changes
+        )
+        return transformers.Trainer(copy.deepcopy(model), arguments, train_dataset=rows, **given or {})
+
+    return build
+
+
+def assert_same_run(found, wanted):
+    for name in ("loss", "grad_norm", "learning_rate"):
+        logs = ([each[name] for each in one.state.log_history if name in each] for one in (found, wanted))
+        assert next(logs) == pytest.approx(next(logs), rel=1e-4)
+    torch.testing.assert_close(found.model.state_dict(), wanted.model.state_dict(), rtol=1e-3, atol=2e-4)
+
+
+def calls():
+    return {path.op: count for path, count in ck.summary().items() if path.op.startswith("adamw")}
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"optim": "adamw_torch"}, {"max_grad_norm": 0}, {"max_grad_norm": torch.inf}]
+)
+def test_the_run_is_stocks(changes, trainer_for):
+    stock, trainer = trainer_for(**changes), trainer_for(**changes)
+    assert [each.part for each in ck.patch(trainer, **ALONE, optimizer=True).applied] == ["optimizer"]
+    for each in (stock, trainer):
+        each.train()
+    assert_same_run(trainer, stock)
+    assert calls() == {"adamw.step": 6} | ({} if changes.get("max_grad_norm") == 0 else {"adamw.norm": 6})
+    found, wanted = (each.optimizer.state_dict() for each in (trainer, stock))
+    assert found["param_groups"] == wanted["param_groups"]
+    assert found["state"][0].keys() == wanted["state"][0].keys()
+
+
+@pytest.mark.parametrize("patched", [0, 1])
+def test_a_run_resumes_across_the_patch(patched, trainer_for, settings):
+    whole, *parts = (trainer_for(max_steps=4, save_strategy="steps", save_steps=2) for _ in range(3))
+    whole.train()
+    ck.patch(parts[patched], **ALONE)
+    parts[0].train()
+    parts[1].train(resume_from_checkpoint=str(settings["output_dir"] / "checkpoint-2"))
+    assert_same_run(parts[1], whole)
+    assert calls()["adamw.step"] == [8, 4][patched]
+
+
+@pytest.mark.parametrize(
+    "change", [ck.unpatch, lambda trainer: ck.patch(trainer, **ALONE)], ids=["unpatch", "patch"]
+)
+def test_the_patch_may_change_in_mid_run(change, trainer_for):
+    stock, trainer = trainer_for(), trainer_for()
+
+    class Changing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                change(trainer)
+
+    ck.patch(trainer, **ALONE)
+    trainer.add_callback(Changing())
+    for each in (stock, trainer):
+        each.train()
+    assert_same_run(trainer, stock)
+    assert calls()["adamw.step"] == (4 if change is ck.unpatch else 6)
+
+
+def test_a_callback_sees_clipped_gradients_and_may_edit_them(trainer_for):
+    class Editing(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, model, **_):
+            assert torch.nn.utils.get_total_norm([each.grad for each in model.parameters()]) < 0.501
+            model.model.norm.weight.grad.neg_()
+
+    stock, trainer = (trainer_for({"callbacks": [Editing()]}) for _ in range(2))
+    ck.patch(trainer, **ALONE)
+    for each in (stock, trainer):
+        each.train()
+    assert_same_run(trainer, stock)
+    assert calls() == {"adamw.step": 6}
+
+
+def test_a_gradient_that_the_optimiser_lacks_counts_towards_the_norm(trainer_for):
+    class Unfreezing(transformers.TrainerCallback):
+        def on_step_end(self, *args, model, **_):
+            model.requires_grad_()
+
+    stock, trainer = (trainer_for({"callbacks": [Unfreezing()]}) for _ in range(2))
+    ck.patch(trainer, **ALONE)
+    for each in (stock, trainer):
+        each.model.lm_head.requires_grad_(False)
+        each.train()
+    assert_same_run(trainer, stock)
+
+
+@pytest.mark.parametrize("change", ["a parameter outside the model", "a wrapper on the step"])
+def test_what_could_tell_gets_stocks_clipping(change, trainer_for):
+    class Changing(transformers.TrainerCallback):
+        def on_train_begin(self, *args, optimizer, **_):
+            self.extra, inner = torch.nn.Parameter(torch.ones(3)), optimizer.optimizer
+            if "wrapper" in change:
+                inner.step = functools.wraps(inner.step)(lambda *args, step=inner.step: step(*args))
+            else:
+                self.extra.grad = torch.full((3,), 9.0)
+                inner.param_groups[0]["params"].append(self.extra)
+
+    stock, trainer = (trainer_for({"callbacks": [Changing()]}, optim="adamw_torch") for _ in range(2))
+    ck.patch(trainer, **ALONE)
+    for each in (stock, trainer):
+        each.train()
+    assert_same_run(trainer, stock)
+    assert "adamw.norm" not in calls()
+    assert type(pickle.loads(pickle.dumps(trainer.optimizer.optimizer))) is torch.optim.AdamW
+
+
+@pytest.mark.filterwarnings("ignore:cutekernels.patch changed nothing")
+def test_any_other_optimiser_is_left_alone(trainer_for):
+    other, own, clipping = trainer_for(optim="sgd"), trainer_for(), trainer_for()
+    clipping._clip_grad_norm = lambda model: 1.0
+    own.optimizer = torch.optim.AdamW(own.model.parameters())
+    for trainer in (other, own, clipping, own.model):
+        with pytest.raises(ck.PatchError, match="optimizer=False"):
+            ck.patch(trainer, optimizer=True)
+    for trainer in (other, own):
+        assert [each.part for each in ck.patch(trainer, **ALONE).skipped] == ["optimizer"]
+        trainer.train()
+    assert not calls()
