@@ -56,21 +56,13 @@ def _figures(entries: list[JobResult]) -> Table:
 
 
 def our_table(entries: list[JobResult]) -> Table:
-    table = report.table("job", "tokens a second", "peak GiB", "graphs' GiB", "first step, s", "GPU busy")
+    titles = "tokens a second", "peak GiB", "first step, s", "GPU idle"
+    table = report.table("job", *titles)
     for entry in entries:
         if entry["contender"] == OURS and isinstance(profile := entry.get("profile"), dict):
-            busy = busy_time(profile) / 1000 / entry["profiled_tokens"] * entry["tokens_per_second"]
-            figures = entry["gibibytes"], entry["graph_gibibytes"], entry["first_step_seconds"]
-            speed = f"{entry['tokens_per_second']:,.0f}"
-            table.add_row(entry["job"], speed, *(f"{each:.1f}" for each in figures), f"{busy:.0%}")
-    return table
-
-
-def memory_table(entries: list[JobResult]) -> Table:
-    table = report.table("job", "largest pass, tokens", "tokens a second", "peak GiB")
-    for entry in entries:
-        speed, peak = f"{entry['tokens_per_second']:,.0f}", f"{entry['gibibytes']:.2f}"
-        table.add_row(entry["job"], f"{entry['largest_pass']:,}", speed, peak)
+            idle = profile["kinds"]["idle"] / sum(profile["kinds"].values())
+            figures = f"{entry['tokens_per_second']:,.0f}", f"{entry['gibibytes']:.1f}"
+            table.add_row(entry["job"], *figures, f"{entry['first_step_seconds']:.1f}", f"{idle:.0%}")
     return table
 
 

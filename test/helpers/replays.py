@@ -60,9 +60,6 @@ class PretendDraws(capture.Draws):
     def count(self):
         return 0
 
-    def undo(self):
-        torch.set_rng_state(self._state)
-
 
 def wait_for_the_host(monkeypatch, device):
     """Returns the pretend card, on the CPU."""

@@ -116,12 +116,12 @@ def test_a_gradient_that_the_optimiser_lacks_counts_towards_the_norm(trainer_for
 @pytest.mark.parametrize("change", ["a parameter outside the model", "a wrapper on the step"])
 def test_what_could_tell_gets_stocks_clipping(change, trainer_for):
     class Changing(transformers.TrainerCallback):
-        def on_train_begin(self, *args, optimizer, **_):
-            self.extra, inner = torch.nn.Parameter(torch.ones(3)), optimizer.optimizer
+        def on_train_begin(self, *args, model, optimizer, **_):
+            self.extra, inner = torch.nn.Parameter(torch.ones(3, device=model.device)), optimizer.optimizer
             if "wrapper" in change:
                 inner.step = functools.wraps(inner.step)(lambda *args, step=inner.step: step(*args))
             else:
-                self.extra.grad = torch.full((3,), 9.0)
+                self.extra.grad = torch.full_like(self.extra, 9.0)
                 inner.param_groups[0]["params"].append(self.extra)
 
     stock, trainer = (trainer_for({"callbacks": [Changing()]}, optim="adamw_torch") for _ in range(2))

@@ -90,13 +90,13 @@ class Draws:
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.cuda.default_generators[device.index]
-        self._seed, self._offset = self._generator.initial_seed(), self._generator.get_offset()
+        self._state, self._offset = self._generator.get_state(), self._generator.get_offset()
 
     def count(self) -> int:
         return self._generator.get_offset() - self._offset
 
     def undo(self) -> None:
-        self._generator.manual_seed(self._seed).set_offset(self._offset)
+        self._generator.set_state(self._state)
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:

@@ -32,9 +32,8 @@ class _TrainersAdamW(AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A scheduler keeps hold of this function, also when the optimiser is PyTorch's again."""
         step: Any = (AdamW if isinstance(self, AdamW) else torch.optim.AdamW).step
-        return (step.__wrapped__ if getattr(step, "hooked", False) else step)(
-            self, closure
-        )  # Hooks run once.
+        step = step.__wrapped__ if getattr(step, "hooked", False) else step  # The hooks have been run.
+        return step(self, closure)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return object.__new__, (torch.optim.AdamW,), torch.optim.AdamW.__getstate__(self)
@@ -82,11 +81,7 @@ def clip(stock: Function, trainer: Trainer, model: Module) -> object:
     stepped = {id(each) for group in groups for each in group["params"] if each.grad is not None}
     if stepped != {id(each) for each in walks.parameters_of(model) if each.grad is not None}:
         lose_fusion("optimizer", "the trainer clips other gradients than its optimiser has", warns=False)
-    elif (
-        has_step_hooks(optimizer)
-        or _is_wrapped(optimizer)
-        or any(map(_reads_gradients, trainer.callback_handler.callbacks))
-    ):
+    elif _is_watched(optimizer) or any(map(_reads_gradients, trainer.callback_handler.callbacks)):
         lose_fusion("optimizer", "a callback or a hook may read the clipped gradients", warns=False)
     else:
         return optimizer.clip_next_step(trainer.args.max_grad_norm)
@@ -109,9 +104,10 @@ def _is_not_ours(method: object) -> bool:
     return home_of(method) != __name__
 
 
-def _is_wrapped(optimizer: AdamW) -> bool:
+def _is_watched(optimizer: AdamW) -> bool:
     """By anyone but a scheduler."""
-    return "step" in vars(optimizer) and not home_of(optimizer.step).startswith("torch.optim.")
+    is_wrapped = "step" in vars(optimizer) and not home_of(optimizer.step).startswith("torch.optim.")
+    return is_wrapped or has_step_hooks(optimizer)
 
 
 def _inner(trainer: Trainer) -> object:

@@ -181,7 +181,8 @@ def takes_subclasses(stock: type[Module]) -> bool:
 
 def has_torchs_forward(stock: type[Module]) -> bool:
     """The class's own home says nothing: `fully_shard` makes a subclass of a model's class inside torch."""
-    return (getattr(stock.forward, "__module__", None) or "").startswith("torch.")
+    forward = getattr(stock, "forward", stock)  # TorchScript's classes give none.
+    return (getattr(forward, "__module__", None) or "").startswith("torch.")
 
 
 def names_like(stock: type[Module]) -> dict[str, object]:
