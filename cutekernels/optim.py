@@ -149,7 +149,7 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _by_kind(parameters: list[Tensor]) -> dict[Hashable, list[Tensor]]:
-    """Each device is taken once, as most groups have one."""
+    """By dtype, device and sharding. Most groups have one kind, and then need no loop."""
     kinds: list[Hashable] = [*zip(map(_dtype_of, parameters), map(_device_of, parameters), strict=True)]
     if not _PLAIN.issuperset(map(type, parameters)):
         kinds = [(kind, *_placement_of(each)) for kind, each in zip(kinds, parameters, strict=True)]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cutekernels.core.operands import Lookup, Operands, Read, RowInput, T
+from cutekernels.core.sizes import ceil_div
 
 CHUNK_BYTES = 8192
 SUMS_FOR_A_CHUNK = 4  # A kernel may divide a chunk's sum among them in any fixed way.
@@ -24,9 +25,7 @@ described: ContextVar[Lists] = ContextVar("described")  # For the `torch` backen
 class ListOperands(Operands[T]):
     shown = ("elements",)
 
-    elements: Read[
-        T
-    ]  # It stands for one whole list, with its dtype and its number of elements. None is read.
+    elements: Read[T]  # It stands for one whole list, with its dtype and its size, and is never read.
     table: Lookup[T]  # int64, with a row for each place.
     places: RowInput[T]  # int32: each chunk's.
 
@@ -35,14 +34,15 @@ class Table:
     """For lists whose tensors have these sizes. It keeps none of them alive."""
 
     def __init__(self, sizes: Sequence[int], lists: int, dtype: torch.dtype, device: torch.device) -> None:
-        chunks = -(np.array(sizes) // -(CHUNK_BYTES // dtype.itemsize))
+        chunks = np.array([ceil_div(size * dtype.itemsize, CHUNK_BYTES) for size in sizes])
         self._host = np.zeros((len(sizes), ADDRESSES + lists), np.int64)
         self._host[:, SIZE], self._host[:, FIRST_CHUNK] = sizes, chunks.cumsum() - chunks
         self._addresses: list[list[int]] = []
+        places = np.arange(len(sizes), dtype=np.int32).repeat(chunks)
         self.operands = {
             "elements": torch.empty((), dtype=dtype, device=device).expand(sum(sizes)),
             "table": torch.empty(self._host.shape, dtype=torch.int64, device=device),
-            "places": _uploaded(np.arange(len(sizes), dtype=np.int32).repeat(chunks), device),
+            "places": torch.from_numpy(places).to(device, non_blocking=True),
         }
 
     def point_to(self, lists: Lists) -> None:
@@ -59,7 +59,3 @@ def describing(lists: Lists) -> Iterator[None]:
         yield
     finally:
         described.reset(token)
-
-
-def _uploaded(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)

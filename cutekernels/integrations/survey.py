@@ -84,17 +84,17 @@ class Survey:
         self._reasons: dict[Module, dict[str, str]] = {module: {} for module in model.modules()}
         self._decoder_parts: dict[Module, frozenset[str]] = {}  # For each module within a decoder.
         self._decoders: dict[Module, decoders.Decoder] = {}
+        candidates = [*filter(decoders.may_be_decoder, self._reasons)]
         if not _DECODER_PARTS.isdisjoint(parts):
-            for module in filter(decoders.may_be_decoder, self._reasons):
+            for module in candidates:
                 self._examine_decoder(module, "attention" in demanded)
         for module in reversed(self._reasons):  # A rewrite needs to know which children are patched.
             self._examine(module, stock_class(module))
             self._account_for_adapters(module)
         self._trust_decoders()
-        if memory != STOCK:
-            for module in filter(decoders.may_be_decoder, self._reasons):
+        for module in candidates:
+            if memory != STOCK:
                 self._examine_checkpoints(module)
-        for module in filter(decoders.may_be_decoder, self._reasons):
             self._account_for_graphs(module)
 
     def report(self, prefix: str, autocasts: bool) -> PatchReport:
@@ -163,9 +163,8 @@ class Survey:
         change, layers = self.changes.get(module, _STOCK_DECODER), checkpointing.layers_of(module)
         if not layers or not all(takes_subclasses(stock_class(each)) for each in (module, *layers)):
             self._skip("memory", module, "its layers do not use transformers' common checkpointing")
-        elif any(
-            map(bindings.hiding_forward, (module, *layers))
-        ):  # A subclass would lose that one's checkpoint.
+        elif any(map(bindings.hiding_forward, (module, *layers))):
+            # A subclass would lose that one's checkpoint.
             self._skip("memory", module, "its forward, or a layer's, was replaced on the instance")
         elif not isinstance(change, decoders.StockDecoder):
             self._skip("memory", module, "its forward does more than run its layers")

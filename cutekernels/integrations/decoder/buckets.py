@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cutekernels.core.sizes import ceil_div, round_up
+from cutekernels.core.sizes import ceil_div, next_power_of_two, round_up
 from cutekernels.integrations.decoder.packing import Copier, Indices, Packing
 from cutekernels.integrations.rewrite import UnsafeError
 
@@ -28,7 +28,9 @@ class Bucket(NamedTuple):
         """The smallest that takes it."""
         (queries, keys), tokens = packing.lengths, _rounded(packing.tokens)
         spread = ceil_div(int(keys.sum()), packing.tokens)
-        return cls(tokens, max(_power_of_two(len(queries) + 2), _FEWEST_SAMPLES), _power_of_two(spread))
+        return cls(
+            tokens, max(next_power_of_two(len(queries) + 2), _FEWEST_SAMPLES), next_power_of_two(spread)
+        )
 
     def joined(self, other: "Bucket") -> "Bucket":
         return Bucket(*map(max, self, other))
@@ -84,8 +86,4 @@ class FixedPacking:
 
 
 def _rounded(tokens: int) -> int:
-    return round_up(tokens, max(_power_of_two(tokens) // (2 * _STEPS_TO_DOUBLE), _SMALLEST_STEP))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    return round_up(tokens, max(next_power_of_two(tokens) // (2 * _STEPS_TO_DOUBLE), _SMALLEST_STEP))

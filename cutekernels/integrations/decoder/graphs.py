@@ -124,9 +124,8 @@ class Graphs:
         with self._lock:
             self._replay_forward(run, inputs)
             outputs = tuple(each[:, : run.tokens].clone() for each in self._outputs)
-            run.versions = self._snapshot.versions()
         if pair.backward:
-            run.storages = self._snapshot.storages()
+            run.versions, run.storages = self._snapshot.versions(), self._snapshot.storages()
             ctx.save_for_backward(*(each.clone() for each in inputs), *weights)
             ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(each for at, each in enumerate(outputs) if at not in self._upstream))

@@ -14,14 +14,8 @@ from cutekernels.integrations.rewrite.hooks import has_bound_forward, layers
 
 SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
 SETTLED = frozenset({Linear, Identity, ModuleDict, ParameterDict})  # No setting changes what they do.
-LIBRARIES = (
-    "transformers",
-    "peft",
-    "bitsandbytes",
-    "torchao",
-    "kernels",
-    "cutekernels",
-)  # Their layers are known.
+# Their layers are known.
+LIBRARIES = "transformers", "peft", "bitsandbytes", "torchao", "kernels", "cutekernels"
 COMPILED = "its attention is compiled"
 _HOOKED = "a module among its layers has a hook or a forward of its own, which may expect the padded shape"
 _HARMLESS_HOOKS = ("torch.distributed.fsdp", "transformers.utils.output_capturing", "cutekernels.")
