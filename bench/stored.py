@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, NotRequired, TypedDict, TypeVar, cast
 
 from cutekernels._json import read_json
 
@@ -53,6 +53,7 @@ class Profile(TypedDict):
 
     kinds: dict[str, float]  # With the idle time, they add up to the step.
     kernels: dict[str, float]  # The longest, by name.
+    passes: NotRequired[list[tuple[float, float]]]  # For each pass: the GPU's busy time, and all its time.
 
 
 class JobResult(TypedDict, total=False):

@@ -134,6 +134,13 @@ def test_overlapping_launches_count_once():
     assert taken == {"library matmuls": 2, "our kernels": 1, "attention": 1, "idle": 3}
 
 
+def test_marks_bound_each_pass():
+    kernels = [(2, 5, "gemm"), (6, 7, "between"), (9, 10, "gemm"), (10, 12, "gemm")]
+    spans = kernels + [(at, at, "spin_kernel") for at in (1, 5, 8, 14)]
+    found = profile.divide([profile.Launch(a * 10**6, b * 10**6, n) for a, b, n in spans], 14 * 10**6, 1)
+    assert found["passes"] == [(3, 4), (3, 6)]
+
+
 def test_a_report_opens(tmp_path, capsys):
     found = profile.divide([profile.Launch(0, 2 * 10**6, "gemm")], 9 * 10**6, 1)
     ours = {"contender": "cutekernels", "summary": "what ran", "profile": found}

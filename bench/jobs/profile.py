@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from bench.stored import Profile
+from cutekernels._compat import sleep_on_gpu
 
 _PATTERNS = {  # The first that matches a kernel's name decides.
     "our kernels": "cutekernels",
@@ -20,6 +21,7 @@ _PATTERNS = {  # The first that matches a kernel's name decides.
 }
 KINDS = (*_PATTERNS, "idle")
 _KERNELS, _NAME_CHARACTERS = 30, 200
+_MARK = "spin_kernel"
 
 
 class Launch(NamedTuple):
@@ -35,6 +37,10 @@ class Profiler:
         self._profile = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
         self._profile.__enter__()
         self._start = time.perf_counter_ns()
+
+    def mark(self) -> None:
+        """At the start of each pass, and at its end."""
+        sleep_on_gpu(1)
 
     def finish(self, steps: int) -> Profile:
         torch.cuda.synchronize()
@@ -54,11 +60,15 @@ class Profiler:
 def divide(launches: Iterable[Launch], nanoseconds: int, steps: int) -> Profile:
     """Where two launches overlap, the time counts for the first."""
     by_name: collections.Counter[str] = collections.Counter()
-    busy_until = 0
+    busy, busy_until, marks = 0, 0, []
     for start, end, name in sorted(launches):
-        by_name[name] += max(end - max(start, busy_until), 0)
-        busy_until = max(busy_until, end)
-    kinds = dict.fromkeys(KINDS, 0) | {"idle": nanoseconds - by_name.total()}
+        if _MARK in name:
+            marks.append((start, busy))
+            continue
+        taken = max(end - max(start, busy_until), 0)
+        by_name[name] += taken
+        busy, busy_until = busy + taken, max(busy_until, end)
+    kinds = dict.fromkeys(KINDS, 0) | {"idle": nanoseconds - busy}
     kernels: collections.Counter[str] = collections.Counter()
     for name, taken in by_name.items():
         kinds[next(kind for kind, words in _PATTERNS.items() if re.search(words, name.lower()))] += taken
@@ -66,6 +76,10 @@ def divide(launches: Iterable[Launch], nanoseconds: int, steps: int) -> Profile:
     return {
         "kinds": {kind: taken / steps / 1e6 for kind, taken in kinds.items()},
         "kernels": {name: taken / steps / 1e6 for name, taken in kernels.most_common(_KERNELS)},
+        "passes": [
+            ((after - before) / 1e6, (end - start) / 1e6)
+            for (start, before), (end, after) in zip(marks[::2], marks[1::2], strict=True)
+        ],
     }
 
 

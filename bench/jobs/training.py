@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import operator
 import os
 import tempfile
 import time
@@ -18,6 +19,7 @@ from bench.jobs.profile import Profiler
 from bench.jobs.table import Job
 from bench.schedule import attempt
 from bench.stored import JobResult
+from cutekernels.dispatch.counts import Tokens
 from cutekernels.integrations.memory.budget import budgets
 
 if TYPE_CHECKING:
@@ -50,7 +52,7 @@ def load_libraries(name: str, job: Job) -> None:
 def warm_up(name: str, job: Job, device: str) -> None:
     """Fill the disk caches. All layers have the same kernels, and all entries share the GPU's memory."""
     load_libraries(name, job)
-    _train(name, job.with_layers(2), device, job.steps(WARM_UP_STEPS), id, id)
+    _train(name, job.with_layers(2), device, job.steps(WARM_UP_STEPS), id, operator.call)
 
 
 def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobResult:
@@ -80,7 +82,17 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
         elif profiled and done == total + profiled:
             result["profile"] = profiler if isinstance(profiler, str) else attempt(profiler.finish, profiled)
 
-    steps = _train(name, job, device, total + profiled, after_step, passes.append)
+    def take_pass(step: Callable[..., object], model: object, batch: Any, *args: object) -> object:
+        if isinstance(profiler, str):
+            before, loss = ck.summary().tokens, step(model, batch, *args)
+            passes.append(_computed_since(before, batch))
+        else:
+            profiler.mark()
+            loss = step(model, batch, *args)
+            profiler.mark()
+        return loss
+
+    steps = _train(name, job, device, total + profiled, after_step, take_pass)
     if profiled:
         result["profiled_tokens"] = (steps[-1].tokens - steps[total].tokens) / profiled
     del steps[total + 1 :]
@@ -105,7 +117,7 @@ def _train(
     device: str,
     count: int,
     after_step: Callable[[int], object],
-    after_pass: Callable[[int], object],
+    take_pass: Callable[..., object],
 ) -> list[Step]:
     """The start, which comes before the contender's changes, and then each step."""
     from transformers import PrinterCallback, TrainerCallback, TrainerState
@@ -131,7 +143,7 @@ def _train(
             raise RuntimeError("it did not quantise the base")
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(Clock())
-        trainer.training_step = functools.partial(_counted, trainer.training_step, after_pass)
+        trainer.training_step = functools.partial(take_pass, trainer.training_step)
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         note(0, 0.0, 0.0)
@@ -140,18 +152,12 @@ def _train(
     return steps
 
 
-def _counted(
-    step: Callable[..., object], note: Callable[[int], object], model: object, batch: Any, *args: object
-) -> object:
-    """`note` gets the tokens that the decoder computes for one batch."""
-    before = ck.summary().tokens
-    loss = step(model, batch, *args)
+def _computed_since(before: Tokens, batch: Any) -> int:
+    """The tokens that the decoder has computed for one batch."""
     after = ck.summary().tokens
     if passes := after.passes - before.passes:
-        note((after.computed - before.computed) // passes)
-    else:
-        note(batch["input_ids"].numel() if "input_ids" in batch else 0)
-    return loss
+        return (after.computed - before.computed) // passes
+    return batch["input_ids"].numel() if "input_ids" in batch else 0
 
 
 def _trainer(name: str, job: Job, device: str, steps: int, folder: str) -> "Trainer":
