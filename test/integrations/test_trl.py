@@ -105,6 +105,22 @@ def test_losses_gradients_and_metrics_are_the_stock_trainers(kind, options, make
     assert tokens.shared or not (kind == "DPO" or "gradient_accumulation_steps" in options)
 
 
+@pytest.mark.parametrize("name", ["labels", "shift_labels"])
+def test_the_labelled_tokens_are_picked_with_no_sync(name, make, batch, monkeypatch):
+    ck.patch(trainer := make("SFT"))
+    inputs, model = batch(device=trainer.model.device), trainer.model
+    inputs[name] = inputs.pop("labels")
+    wanted = model(**inputs, fused_lm_head=True)
+    monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda device: True, raising=False)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = model(**inputs, fused_lm_head=True)
+    names = [each.name for each in profile.events()]
+    assert "aten::masked_scatter" in names
+    assert "aten::index" not in names
+    assert {type(each) for each in found.values()} == {torch.Tensor}
+    torch.testing.assert_close(dict(found), dict(wanted))
+
+
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "KTO", "GRPO", "RLOO"])
 def test_trl_itself_refuses_an_adapter_on_the_head(kind, make):
     """A release that admits one needs the adapter in our head too."""

@@ -109,8 +109,14 @@ class Graphs:
             self.pairs[bucket] = _Pair(rows, first, self._capture(backward) if self._upstream else None)
 
     def run(self, bucket: Bucket, packing: Packing, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        weights = (held[name] for held, name in self._trained)
-        return _Replay.apply(self, self.pairs[bucket], bucket.table_for(packing), *inputs, *weights)
+        """The GPU is at work before autograd is told, which takes long with many weights."""
+        run = _Run(self.pairs[bucket], bucket.table_for(packing), packing.tokens, capture.Draws(self._device))
+        with self._lock:
+            self._replay_forward(run, inputs)
+            outputs = [each[:, : run.tokens].clone() for each in self._outputs]
+        if not run.pair.backward:
+            return tuple(outputs)
+        return _Replay.apply(self, run, outputs, *inputs, *(held[name] for held, name in self._trained))
 
     @property
     def is_irreplaceable(self) -> bool:
@@ -118,18 +124,13 @@ class Graphs:
         owner = self._owner() if self._owner else None
         return owner is not None and owner.versions != self._snapshot.versions()
 
-    def forward(self, ctx: Any, pair: _Pair, table: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, ctx: Any, run: _Run, outputs: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs, weights = tensors[: len(self._inputs)], tensors[len(self._inputs) :]
-        ctx.run = run = _Run(pair, table, inputs[0].shape[1], capture.Draws(self._device))
-        with self._lock:
-            self._replay_forward(run, inputs)
-            outputs = tuple(each[:, : run.tokens].clone() for each in self._outputs)
-        if pair.backward:
-            run.versions, run.storages = self._snapshot.versions(), self._snapshot.storages()
-            ctx.save_for_backward(*(each.clone() for each in inputs), *weights)
-            ctx.set_materialize_grads(False)
+        ctx.run, run.versions, run.storages = run, self._snapshot.versions(), self._snapshot.storages()
+        ctx.save_for_backward(*(each.clone() for each in inputs), *weights)
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(each for at, each in enumerate(outputs) if at not in self._upstream))
-        return outputs
+        return tuple(outputs)
 
     def backward(
         self, ctx: Any, tensors: Sequence[Tensor], upstream: Sequence[Tensor | None]
@@ -171,7 +172,7 @@ class Graphs:
         """Copies of the gradients, but for those that it can add to the weights' own in a few launches."""
         found = {at: self._gradient(at, ctx.run.tokens) for at in self._gradients if at in reached}
         weights = [at for at in found if at >= len(self._inputs)]
-        if totals := totals_of(ctx, [1 + at for at in weights]):  # The table has the first edge.
+        if totals := totals_of(ctx, weights):
             add_each(totals, [*map(found.pop, weights)])
         copies = {at: torch.empty_like(each) for at, each in found.items()}
         if copies:

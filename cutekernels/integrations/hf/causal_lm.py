@@ -194,10 +194,12 @@ def run(model: PreTrainedModel, forward: Function, /, *args: object, **kwargs: o
 def _run(
     model: PreTrainedModel, options: Any, forward: Function, args: tuple[object, ...], kwargs: dict[str, Any]
 ) -> object:
-    call, place = functools.partial(forward, *args, **kwargs), model._cutekernels_change.labels_place
-    call = functools.partial(announcing, reading_of(place, args, kwargs), call)
+    place = model._cutekernels_change.labels_place
+    reading = reading_of(place, args, kwargs)
     if kwargs.get(trl.KEYWORD):
-        return trl.run_with_head(copies_of(head_of(model))[0], options, call)
+        head, call = copies_of(head_of(model))[0], functools.partial(trl.ahead, forward, args, kwargs)
+        return trl.run_with_head(head, options, functools.partial(announcing, reading, call))
+    call = functools.partial(announcing, reading, functools.partial(forward, *args, **kwargs))
     if (labels := labels_in(place, args, kwargs)) is None:
         return call()
     call = functools.partial(counting, call, labels, kwargs.get("shift_labels"))

@@ -22,6 +22,7 @@ from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.dispatch.signal import FallbackError
 from cutekernels.integrations.hf.trl_heads import OUTPUTS, SERVED, TrlHead
 from cutekernels.integrations.lm_head.loss import LossOptions
+from cutekernels.integrations.lm_head.mirrors import mirrored
 from cutekernels.integrations.rewrite.guards import home_of
 from cutekernels.integrations.rewrite.hooks import layers
 from cutekernels.integrations.rewrite.subclasses import PREFIX, as_caller
@@ -125,6 +126,15 @@ def run_with_head(head: Module, options: TrlOptions, forward: Callable[[], objec
     if not running.reached:
         as_caller(head, lose_fusion, OP, "TRL's forward is new. Call cutekernels.patch(trainer) again")
     return outputs
+
+
+def ahead(forward: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """TRL picks the labelled tokens with a mask, for which the host would wait until the layers have run."""
+    name = "labels" if kwargs.get("shift_labels") is None else "shift_labels"
+    if torch.compiler.is_compiling() or name not in kwargs:
+        return forward(*args, **kwargs)
+    with mirrored(kwargs[name]) as labels:
+        return forward(*args, **kwargs | {name: labels})
 
 
 class _Router:

@@ -19,13 +19,15 @@ def train(layer: Module, mode: bool = True) -> Module:
 def count_operations(
     count: Callable[[Any], int], trainer: Any, last: dict[str, Any], inputs: Mapping[str, Any]
 ) -> int:
-    """For `Trainer.floating_point_ops`. It counts anew only if the parameters are not those in `last`."""
+    """For `Trainer.floating_point_ops`. Once in each step, it looks whether to count anew."""
     name = getattr(trainer.model, "main_input_name", "input_ids")
     if name not in inputs or not (tokens := inputs[name]).numel():
         return count(inputs)
-    sizes = [(id(each), each.numel()) for each in parameters_of(trainer.model)]
-    if sizes != last.get("sizes"):
-        last.update(sizes=sizes, per_token=count(inputs) // tokens.numel())
+    if (step := (id(trainer.state), trainer.state.global_step)) != last.get("step"):
+        parameters = parameters_of(trainer.model)
+        if (sizes := [*map(id, parameters), *(each.numel() for each in parameters)]) != last.get("sizes"):
+            last.update(sizes=sizes, per_token=count(inputs) // tokens.numel())
+        last["step"] = step
     return last["per_token"] * tokens.numel()
 
 
