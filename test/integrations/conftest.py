@@ -73,7 +73,12 @@ def pair(tiny):
 @pytest.fixture
 def lost_fusions():
     """But for attention in fp32, which stays stock on a GPU."""
-    return lambda: [each for each in ck.summary().lost if "the model computes in fp32" not in each.reason]
+
+    def find(but=None):
+        lost = (each for each in ck.summary().lost if each.op != but)
+        return [each for each in lost if "the model computes in fp32" not in each.reason]
+
+    return find
 
 
 @pytest.fixture

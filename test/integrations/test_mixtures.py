@@ -63,7 +63,7 @@ def test_a_family_keeps_its_loss_and_gradients(
         assert "moe_mlp" in assert_alike(stock, model, inputs, tolerance=1e-4)
     assert {call.module for call in calls if call.op.startswith("moe_mlp")} == set(routed)
     assert list(model.state_dict()) == list(stock.state_dict())
-    assert not lost_fusions()
+    assert not lost_fusions(but="graphs" if family == "qwen3_5_moe_text" else None)  # It is a hybrid.
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
@@ -351,9 +351,10 @@ def test_pefts_adapters_reach_moe_mlp_and_no_update_is_formed(
     ] == wrappers_of(model)
     assert list(model.state_dict()) == list(stock.state_dict())
     assert fuses(stock, model, model_target.device)
+    assert not lost_fusions()
     monkeypatch.delattr(torch.nn.utils.parametrize, "ParametrizationList")  # PEFT adds an update with one.
     assert model(**batch(device=model_target.device)).loss.isfinite()
-    assert not lost_fusions()
+    assert not lost_fusions(but="graphs")  # Their proof runs PEFT's code.
 
 
 @pytest.mark.parametrize("autocasts", [False, True])
