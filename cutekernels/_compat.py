@@ -8,7 +8,7 @@ import importlib.util
 import math
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +40,8 @@ PRIVATE_NAMES = {
     "zero_each": "torch:_foreach_zero_",
     "add_each": "torch:_foreach_add_",
     "scaled_mm": "torch:_scaled_mm",  # The public one has no `out=`.
+    "storage_at": "torch._C:_construct_storage_from_data_pointer",
+    "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
     "sleep_on_gpu": "torch.cuda:_sleep",
     # The public forms of these four own their autograd, and give no `lse` to carry between backends.
     "aten_flash_forward": "torch:ops.aten._flash_attention_forward.default",
@@ -94,9 +96,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def count_collectives() -> float:
     """Those that this process has started so far. NaN, which equals no count, if a backend does not say."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+    if not has_ranks():
         return 0
     groups: list[Any] = [each for each in torch.distributed.distributed_c10d._world.pg_map if each.size() > 1]
     try:
@@ -227,6 +233,11 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     scope = vars(sys.modules[torch.optim.Optimizer.__module__])
     shared = scope["_global_optimizer_pre_hooks"] or scope["_global_optimizer_post_hooks"]
     return bool(shared or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether as many others have these classes, dtypes, devices, sizes and strides. It holds no tensor."""
+    return __getattr__("TensorGuards")(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_replica(module: torch.nn.Module) -> bool:

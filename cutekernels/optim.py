@@ -21,7 +21,8 @@ from cutekernels.ops.adamw.operands import LISTS
 _OWN_OPTIONS = "max_grad_norm", "compensated"
 UNSERVED = "amsgrad", "maximize", "differentiable"  # Of PyTorch's.
 _PLAIN = {Tensor, torch.nn.Parameter}
-_gradient_of, _dtype_of, _device_of = map(operator.attrgetter, ("grad", "dtype", "device"))
+_gradient_of, _dtype_of = map(operator.attrgetter, ("grad", "dtype"))
+_step_of = operator.itemgetter("step")
 
 
 class AdamW(torch.optim.AdamW):
@@ -97,7 +98,7 @@ class AdamW(torch.optim.AdamW):
             clip, measured = self._next_clip or (None, None)
             if measured is None or measured() is not self._first_gradient():
                 clip = None if self.max_grad_norm is None else self._clip(self.max_grad_norm)
-            for step in [share.ready(settings, clip) for share, settings in shares]:
+            for step in [share.ready(self.state, settings, clip) for share, settings in shares]:
                 step()
         self._next_clip = None
 
@@ -115,7 +116,7 @@ class AdamW(torch.optim.AdamW):
         try:
             with torch.inference_mode(False), torch.no_grad():
                 for key, (_, parameters) in found.items():
-                    self._shares[key].take(parameters, self.state, self.compensated)
+                    self._shares[key].take(parameters, self.compensated)
                 yield [(self._shares[key], settings) for key, (settings, _) in found.items()]
         finally:
             for each in self._shares.values():
@@ -150,14 +151,12 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _by_kind(parameters: list[Tensor]) -> dict[Hashable, list[Tensor]]:
     """By dtype, device and sharding. Most groups have one kind, and then need no loop."""
-    kinds: list[Hashable] = [*zip(map(_dtype_of, parameters), map(_device_of, parameters), strict=True)]
-    if not _PLAIN.issuperset(map(type, parameters)):
-        kinds = [(kind, *_placement_of(each)) for kind, each in zip(kinds, parameters, strict=True)]
-    if kinds and kinds.count(kinds[0]) == len(kinds):
-        return {kinds[0]: parameters}
-    found = collections.defaultdict(list)
-    for kind, each in zip(kinds, parameters, strict=True):
-        found[kind].append(each)
+    is_plain = _PLAIN.issuperset(map(type, parameters))
+    if is_plain and len({*map(_dtype_of, parameters)}) == len({*map(Tensor.get_device, parameters)}) == 1:
+        return {(parameters[0].dtype, parameters[0].device): parameters}
+    found: dict[Hashable, list[Tensor]] = collections.defaultdict(list)
+    for each in parameters:
+        found[each.dtype, each.device, *_placement_of(each)].append(each)
     return found
 
 
@@ -174,29 +173,19 @@ class _Share:
 
     def __init__(self) -> None:
         self._batch: Batch | None = None
-        self._steps, self._addresses = (
-            torch.empty(0),
-            list[int](),
-        )  # Each parameter's `step` is a view of these.
+        self._steps = torch.empty(0)  # Each parameter's `step` is a view of it, at one of the addresses.
+        self._addresses: list[int] = []
         self._weights: Sequence[Tensor] = ()
 
-    def take(self, parameters: Sequence[Tensor], state: dict[Tensor, Any], compensated: bool) -> None:
-        first, states = parameters[0], [*map(state.__getitem__, parameters)]
-        if first.dtype not in FLOATS:
+    def take(self, parameters: Sequence[Tensor], compensated: bool) -> None:
+        """Only their gradients, so that the norm can start while the rest is gathered."""
+        if (first := parameters[0]).dtype not in FLOATS:
             raise TypeError(f"params must be real floating-point tensors; got {first.dtype}")
-        names = LISTS if compensated and first.itemsize == 2 else LISTS[:-1]
-        lists = {"gradient": [*map(_gradient_of, parameters)], "weight": parameters}
-        lists |= {name: _state_of(name, states, parameters) for name in names[2:]}
-        if is_sharded(first):
-            lists = {name: [_shard_of(each, first) for each in tensors] for name, tensors in lists.items()}
-        sizes = [*map(Tensor.numel, lists["weight"])]
-        for name, tensors in lists.items():
-            _check(name, tensors, first, sizes)
-        if self._batch is None or self._batch.key != (sizes, len(names)):
-            self._batch = Batch(sizes, len(names), lists["weight"][0])
-        self._batch.take(lists)
-        self._gather_steps(states, first.device)
-        self._weights = parameters
+        self._weights, names = parameters, LISTS if compensated and first.itemsize == 2 else LISTS[:-1]
+        gradients = self._local([*map(_gradient_of, parameters)])
+        if not (self._batch and self._batch.names == names and self._batch.take("gradient", gradients)):
+            self._batch = Batch(self._local(parameters), names)
+            self._batch.admit("gradient", gradients)
 
     def release(self) -> None:
         self._weights = ()
@@ -207,9 +196,14 @@ class _Share:
         assert self._batch
         return sum_over_shards(self._batch.sum_of_squares(), self._weights[0])
 
-    def ready(self, settings: Settings, clip: Tensor | None) -> Callable[[], None]:
+    def ready(self, state: dict[Tensor, Any], settings: Settings, clip: Tensor | None) -> Callable[[], None]:
         assert self._batch
-        device, lr = self._steps.device, settings.lr
+        states, device, lr = [*map(state.__getitem__, self._weights)], self._weights[0].device, settings.lr
+        for name in self._batch.names[1:]:
+            given = self._weights if name == "weight" else _state_of(name, states, self._weights)
+            if not self._batch.take(name, tensors := self._local(given)):
+                self._batch.admit(name, tensors)
+        self._gather_steps(states, device)
         if isinstance(lr, Tensor):
             settings = settings._replace(lr=_moved(lr.reshape(()), device))
         launch = self._batch.ready(self._steps, settings, clip if clip is None else clip.to(device))
@@ -220,11 +214,15 @@ class _Share:
 
         return step
 
+    def _local(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        first = self._weights[0]
+        return [_shard_of(each, first) for each in tensors] if is_sharded(first) else tensors
+
     def _gather_steps(self, states: Sequence[dict[str, Any]], device: torch.device) -> None:
-        steps = [each.get("step") for each in states]
-        if {*map(type, steps)} == {Tensor} and [*map(Tensor.data_ptr, steps)] == self._addresses:  # type: ignore[arg-type]
-            return
-        given = [torch.as_tensor(0 if each is None else each, dtype=torch.float32) for each in steps]
+        with contextlib.suppress(KeyError, TypeError):  # One is missing, or is a number.
+            if [*map(Tensor.data_ptr, map(_step_of, states))] == self._addresses:
+                return
+        given = [torch.as_tensor(each.get("step", 0), dtype=torch.float32) for each in states]
         if len({each.device for each in given}) > 1:
             given = [_moved(each, device) for each in given]
         self._steps = _moved(torch.stack(given), device)
@@ -248,14 +246,3 @@ def _shard_of(tensor: Any, like: Any) -> Tensor:
         tensor = tensor.redistribute(placements=like.placements)
     shard = tensor.to_local()
     return shard.wait() if hasattr(shard, "wait") else shard
-
-
-def _check(name: str, tensors: Sequence[Tensor], like: Tensor, sizes: list[int]) -> None:
-    """A kernel sees only their addresses."""
-    is_alike = {*map(_dtype_of, tensors)} == {like.dtype} and {*map(Tensor.get_device, tensors)} == {
-        like.get_device()
-    }
-    if not is_alike or [*map(Tensor.numel, tensors)] != sizes:
-        raise ValueError(f"each {name} must have the size, the dtype and the device of its parameter")
-    if name == "gradient" and any(map(operator.attrgetter("is_sparse"), tensors)):
-        raise ValueError("each gradient must be dense; got a sparse one")

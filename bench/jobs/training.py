@@ -1,9 +1,7 @@
 """One contender training one job, in a process of its own: the peers change transformers for good."""
 
-import functools
 import importlib
 import itertools
-import operator
 import os
 import tempfile
 import time
@@ -52,7 +50,7 @@ def load_libraries(name: str, job: Job) -> None:
 def warm_up(name: str, job: Job, device: str) -> None:
     """Fill the disk caches. All layers have the same kernels, and all entries share the GPU's memory."""
     load_libraries(name, job)
-    _train(name, job.with_layers(2), device, job.steps(WARM_UP_STEPS), id, operator.call)
+    _train(name, job.with_layers(2), device, job.steps(WARM_UP_STEPS), id, id)
 
 
 def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobResult:
@@ -63,7 +61,7 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
     profiled = job.steps(PROFILED_STEPS) if device == "cuda" else 0
     result: JobResult = {"trl": trl.__version__}
     profiler: Profiler | str = "it did not start"
-    settled, passes = ck.summary(), list[int]()
+    settled, counted, passes = ck.summary(), ck.summary().tokens, list[int]()
 
     def after_step(done: int) -> None:
         nonlocal profiler, settled
@@ -82,17 +80,15 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
         elif profiled and done == total + profiled:
             result["profile"] = profiler if isinstance(profiler, str) else attempt(profiler.finish, profiled)
 
-    def take_pass(step: Callable[..., object], model: object, batch: Any, *args: object) -> object:
-        if isinstance(profiler, str):
-            before, loss = ck.summary().tokens, step(model, batch, *args)
-            passes.append(_computed_since(before, batch))
-        else:
+    def at_edge(batch: Any) -> None:
+        nonlocal counted
+        if not isinstance(profiler, str):
             profiler.mark()
-            loss = step(model, batch, *args)
-            profiler.mark()
-        return loss
+        elif batch is not None:
+            before, counted = counted, ck.summary().tokens
+            passes.append(_computed(before, counted, batch))
 
-    steps = _train(name, job, device, total + profiled, after_step, take_pass)
+    steps = _train(name, job, device, total + profiled, after_step, at_edge)
     if profiled:
         result["profiled_tokens"] = (steps[-1].tokens - steps[total].tokens) / profiled
     del steps[total + 1 :]
@@ -117,9 +113,13 @@ def _train(
     device: str,
     count: int,
     after_step: Callable[[int], object],
-    take_pass: Callable[..., object],
+    at_edge: Callable[[Any], object],
 ) -> list[Step]:
-    """The start, which comes before the contender's changes, and then each step."""
+    """The start, which comes before the contender's changes, and then each step.
+
+    `at_edge` gets None before each pass, and its batch after. A wrapper on `training_step` would not do:
+    `patch` takes that for the user's code, which may change weights.
+    """
     from transformers import PrinterCallback, TrainerCallback, TrainerState
 
     steps: list[Step] = []
@@ -130,7 +130,16 @@ def _train(
         peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
         steps.append(Step(time.perf_counter(), tokens, loss, gradient_norm, peak))
 
+    def after_pass(batch: Any) -> int:
+        at_edge(batch)
+        if not trainer.accelerator.sync_gradients:
+            at_edge(None)
+        return count_operations(batch)
+
     class Clock(TrainerCallback):
+        def on_step_begin(self, *args: object, **kwargs: object) -> None:
+            at_edge(None)
+
         def on_log(self, args: object, state: TrainerState, control: object, logs: dict, **_: object) -> None:
             if "loss" in logs:
                 tokens = state.num_input_tokens_seen or logs["num_tokens"]
@@ -143,18 +152,17 @@ def _train(
             raise RuntimeError("it did not quantise the base")
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(Clock())
-        trainer.training_step = functools.partial(take_pass, trainer.training_step)
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         note(0, 0.0, 0.0)
         CONTENDERS[name].prepare(job, trainer)
+        count_operations, trainer.floating_point_ops = trainer.floating_point_ops, after_pass
         trainer.train()
     return steps
 
 
-def _computed_since(before: Tokens, batch: Any) -> int:
+def _computed(before: Tokens, after: Tokens, batch: Any) -> int:
     """The tokens that the decoder has computed for one batch."""
-    after = ck.summary().tokens
     if passes := after.passes - before.passes:
         return (after.computed - before.computed) // passes
     return batch["input_ids"].numel() if "input_ids" in batch else 0

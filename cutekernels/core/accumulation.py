@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutekernels._compat import accumulates_everywhere, has_gradient_hooks, is_in_backward
+from cutekernels._compat import accumulates_everywhere, has_gradient_hooks, has_ranks, is_in_backward
 
 
 def totals_of(node: Any, edges: Sequence[int]) -> tuple[Tensor, ...]:
@@ -31,8 +31,7 @@ def may_race(device: torch.device) -> bool:
 
     We cannot tell which stream that is. DDP keeps the one that it was built on, and reads the sum there.
     """
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return device.type != "cuda" or is_distributed or bool(torch.cuda.current_stream(device).cuda_stream)
+    return device.type != "cuda" or has_ranks() or bool(torch.cuda.current_stream(device).cuda_stream)
 
 
 def _is_like(total: Tensor, leaf: Any) -> bool:

@@ -100,7 +100,7 @@ class Definition(abc.ABC, Generic[Inputs, Outputs, Options]):
         """Fill each input's gradient that is present in `grad`."""
         raise NotImplementedError(f"{self.name} has no gradient")
 
-    def accumulable(self, inputs: Inputs) -> Iterable[Tensor]:
+    def accumulable(self, inputs: Inputs, options: Options) -> Iterable[Tensor]:
         """Those whose gradients `backward` adds to what is there, if its pass `accumulates`."""
         return ()
 

@@ -33,11 +33,13 @@ class ListOperands(Operands[T]):
 class Table:
     """For lists whose tensors have these sizes. It keeps none of them alive."""
 
-    def __init__(self, sizes: Sequence[int], lists: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, sizes: Sequence[int], names: tuple[str, ...], dtype: torch.dtype, device: torch.device
+    ) -> None:
         chunks = np.array([ceil_div(size * dtype.itemsize, CHUNK_BYTES) for size in sizes])
-        self._host = np.zeros((len(sizes), ADDRESSES + lists), np.int64)
+        self._host = np.zeros((len(sizes), ADDRESSES + len(names)), np.int64)
         self._host[:, SIZE], self._host[:, FIRST_CHUNK] = sizes, chunks.cumsum() - chunks
-        self._addresses: list[list[int]] = []
+        self.names, self._addresses = names, [list[int]()] * len(names)
         places = np.arange(len(sizes), dtype=np.int32).repeat(chunks)
         self.operands = {
             "elements": torch.empty((), dtype=dtype, device=device).expand(sum(sizes)),
@@ -47,8 +49,10 @@ class Table:
 
     def point_to(self, lists: Lists) -> None:
         """Its tensors must be contiguous."""
-        if (addresses := [[*map(Tensor.data_ptr, each)] for each in lists.values()]) != self._addresses:
-            self._addresses, self._host[:, ADDRESSES:] = addresses, np.array(addresses).T
+        addresses = [[*map(Tensor.data_ptr, lists[name])] for name in self.names]
+        if moved := [at for at, each in enumerate(addresses) if each != self._addresses[at]]:
+            for at in moved:
+                self._addresses[at] = self._host[:, ADDRESSES + at] = addresses[at]
             self.operands["table"].copy_(torch.from_numpy(self._host), non_blocking=True)
 
 

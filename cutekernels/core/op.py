@@ -123,7 +123,7 @@ class Op(Definition[Inputs, Outputs, Options]):
 
     def _accumulable(self, tensors: Tensors, options: Options) -> tuple[tuple[int, int], ...]:
         """Each such input's place among all, and among the tensors, which have the edges of the op's node."""
-        chosen = set(self.accumulable(self.name_inputs(tensors, options)))
+        chosen = set(self.accumulable(self.name_inputs(tensors, options), options))
         places = (at for at, each in enumerate(tensors) if each is not None)
         return tuple((at, edge) for edge, at in enumerate(places) if tensors[at] in chosen)
 

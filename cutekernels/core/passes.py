@@ -11,6 +11,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol
 import torch
 from torch import Tensor
 
+from cutekernels.core import casts
 from cutekernels.core.operands import Operands
 from cutekernels.dispatch.choice import Request
 from cutekernels.dispatch.records import EPILOGUE, TUNED_AWAY
@@ -71,6 +72,13 @@ class Pass(NamedTuple):
     def copy(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A contiguous temporary, and the step that fills it."""
         self.do(Tensor.copy_, copy := tensor.new_empty(tensor.shape, dtype=dtype), tensor)
+        return copy
+
+    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same for a copy that is only read, and so may be one that is kept."""
+        assert self.steps is not None
+        copy: Any = tensor.new_empty(tensor.shape, dtype=dtype)
+        self.steps.make(copy, casts.cast, tensor, dtype)
         return copy
 
     def each_call(

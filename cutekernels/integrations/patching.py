@@ -199,7 +199,8 @@ def _patch_trainer(
 ) -> PatchReport:
     optimizes = any(each.part == "optimizer" for each in report.applied)
     for_models = choices._replace(demanded=choices.demanded - {"optimizer"})
-    trainers.install(trainer, functools.partial(_patch_all, choices=for_models), optimizes)
+    patch_model = functools.partial(_patch_all, choices=for_models)
+    trainers.install(trainer, patch_model, optimizes, casts=choices.memory == policy.AUTO)
     heads = {model: head for survey in surveys for model, head in survey.trl_heads.items()}
     trains = any(causal_lm.trains_head(model) for model in surveys[0].trl_heads)
     for model, head in heads.items():

@@ -33,6 +33,7 @@ class _Step(NamedTuple):
     function: Callable[..., object]
     args: tuple[object, ...]
     kwargs: dict[str, object]
+    result: TensorSpec | None = None
 
 
 class Recording:
@@ -47,6 +48,10 @@ class Recording:
     def add(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> None:
         """A replay calls it with real tensors and sizes, also inside tuples, lists, dicts and dataclasses."""
         self._parts[-1].append(_Step(function, args, kwargs))
+
+    def make(self, result: TensorSpec, function: Callable[..., torch.Tensor], /, *args: object) -> None:
+        """A step that returns a new tensor, which is then not allocated."""
+        self._parts[-1].append(_Step(function, args, {}, result))
 
     def begin_ending(self) -> None:
         """A replay leaves the steps that follow to its caller."""
@@ -87,9 +92,13 @@ class _Writer:
         self._names = map("v{}".format, itertools.count())
 
     def write(self, steps: Sequence[_Step]) -> None:
-        for function, args, kwargs in steps:
+        for function, args, kwargs, result in steps:
             arguments = [*map(self.source, args), *(f"{name}={self.source(v)}" for name, v in kwargs.items())]
-            self._lines.append(f"{self._constant(function)}({', '.join(arguments)})")
+            call = f"{self._constant(function)}({', '.join(arguments)})"
+            if result is None:
+                self._lines.append(call)
+            else:
+                self._bases[result] = self._assign(call)
 
     def outcome(self, value: object) -> str:
         """A view is detached, so that autograd can keep it as a gradient."""

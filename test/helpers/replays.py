@@ -32,6 +32,9 @@ class PretendPool:
     def __init__(self, device):
         pass
 
+    def lend(self, tensor):
+        return tensor
+
     def take_turn(self):
         pass
 

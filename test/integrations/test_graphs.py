@@ -14,7 +14,7 @@ from replays import EAGER_PASSES, wait_for_the_host
 from torch import nn
 
 import cutekernels as ck
-from cutekernels.integrations.decoder import pacing
+from cutekernels.integrations.decoder import pacing, replays
 from cutekernels.integrations.memory import budget
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
@@ -656,6 +656,22 @@ def test_a_trainer_logs_what_it_logs_as_stock_and_leaves_no_graphs(twins, settin
     assert logs[1][-1]["total_flos"] == logs[0][-1]["total_flos"] > 0
     for name in ("loss", "grad_norm"):
         pair.assert_close(*(torch.tensor([each[name] for each in log[:-1]]) for log in logs))
+
+
+def test_outside_training_a_trainer_counts_the_model_as_it_is(tiny, batch, settings, fresh_accelerate):
+    transformers = pytest.importorskip("transformers")
+    ck.patch(trainer := transformers.Trainer(tiny(), transformers.TrainingArguments(**settings)))
+    before = trainer.floating_point_ops(batch())
+    del trainer.model.model.layers[1]
+    assert before > trainer.floating_point_ops(batch()) == type(trainer).floating_point_ops(trainer, batch())
+
+
+def test_large_gradients_are_replayed_unless_other_ranks_wait_for_them(twins, monkeypatch):
+    monkeypatch.setattr(replays, "_MOST_SHARED_GRADIENTS", 0)
+    assert twins(lora=None).settle(), reasons()
+    monkeypatch.setattr(replays, "has_ranks", lambda: True)
+    assert not twins(lora=None).settle()
+    assert "other ranks would wait" in reasons()
 
 
 def test_train_still_reaches_every_module(tiny):

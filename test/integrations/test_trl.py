@@ -105,9 +105,26 @@ def test_losses_gradients_and_metrics_are_the_stock_trainers(kind, options, make
     assert tokens.shared or not (kind == "DPO" or "gradient_accumulation_steps" in options)
 
 
+@pytest.mark.parametrize("wrap", ["compiled", "wrapped"])
+def test_code_before_trls_forward_gets_the_callers_labels(wrap, make, batch):
+    trainer = make("SFT")
+    inputs, inner = batch(device=trainer.model.device), trainer.model.forward
+    wanted = inner(**inputs, fused_lm_head=True).loss
+
+    @functools.wraps(inner)
+    def wrapped(**given):
+        assert given["labels"] is inputs["labels"]
+        return inner(**given)
+
+    trainer.model.forward = torch.compile(inner, backend="eager") if wrap == "compiled" else wrapped
+    ck.patch(trainer)
+    torch.testing.assert_close(trainer.model(**inputs, fused_lm_head=True).loss, wanted)
+
+
 @pytest.mark.parametrize("name", ["labels", "shift_labels"])
 def test_the_labelled_tokens_are_picked_with_no_sync(name, make, batch, monkeypatch):
-    ck.patch(trainer := make("SFT"))
+    ck.patch(trainer := make("SFT", bf16=name == "labels"))
+    trainer.accelerator.prepare_model(trainer.model)
     inputs, model = batch(device=trainer.model.device), trainer.model
     inputs[name] = inputs.pop("labels")
     wanted = model(**inputs, fused_lm_head=True)

@@ -1,4 +1,4 @@
-"""Adapters' gradients are added to `.grad` where they are formed, unless anything could tell."""
+"""Weights' and adapters' gradients are added to `.grad` where they are formed, unless anything could tell."""
 
 import pytest
 import torch
@@ -64,6 +64,30 @@ def test_two_passes_give_the_sum_of_their_gradients(op, options, samples, device
     for leaf, total, new, old in zip(leaves, totals, alone, earlier, strict=True):
         assert leaf.grad is total
         torch.testing.assert_close(total, old + new)
+
+
+@pytest.mark.parametrize("tokens", [0, 21])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("kind", "count"), [("mlp", 3), ("joined", 2), ("linears", 2), ("fp8", 0)])
+def test_a_weights_gradient_is_added_in_its_matmul(kind, count, dtype, tokens, device, added):
+    torch.manual_seed(0)
+    shapes = {"joined": [(128, 64), (64, 64)], "mlp": [(64, 64)] * 3}.get(kind, [(64, 64)] * 2)
+    weights = [(torch.randn(each) / 8).to(device, dtype).requires_grad_() for each in shapes]
+    x, bias = torch.randn(tokens, 64, device=device), torch.randn(64, device=device, requires_grad=True)
+
+    def loss():
+        with torch.autocast(torch.device(device).type, torch.bfloat16):
+            if kind in ("mlp", "joined"):
+                first = weights[:2] if kind == "mlp" else weights[0]
+                return ck.gated_mlp(x, first, weights[-1], down_bias=bias).sum()
+            return sum(ck.linears(x, weights, [bias, None], precision=kind if kind == "fp8" else None)).sum()
+
+    alone = torch.autograd.grad(loss(), [*weights, bias])
+    for _ in range(2):
+        loss().backward()
+    assert added == [0, 0, count]
+    for leaf, each in zip([*weights, bias], alone, strict=True):
+        torch.testing.assert_close(leaf.grad, 2 * each)
 
 
 def test_autograd_grad_and_a_choice_of_inputs_leave_other_gradients_alone(layer):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutekernels.core.casts import cast
 from cutekernels.core.operands import ABSENT, Matrix, Operands, Parameter, T, Update
 from cutekernels.core.passes import Pass
 from cutekernels.core.tensors import working_dtype
@@ -54,14 +55,12 @@ def is_operand(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 def operand(run: Pass, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The tensor, or a copy that `is_operand`, in a pass that is being recorded."""
-    return tensor if is_operand(tensor, dtype) else run.copy(tensor, dtype)
+    return tensor if is_operand(tensor, dtype) else run.cast(tensor, dtype)
 
 
 def as_operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The same for a real tensor."""
-    if is_operand(tensor, dtype):
-        return tensor
-    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return tensor if is_operand(tensor, dtype) else cast(tensor, dtype)
 
 
 class _Implementation:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from cutekernels import _compat
+
 
 class Pool:
     """Its graphs use the same memory, so each overwrites what the others have left there."""
@@ -36,6 +38,12 @@ class Pool:
         torch.cuda.current_stream(self._device).wait_stream(stream)
         self.size += max(torch.cuda.memory_reserved(self._device) - before, 0)
         return graph.replay
+
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor in the same place that does not own it, so that later captures may use that memory too."""
+        whole = tensor.untyped_storage()
+        storage = _compat.storage_at(whole.data_ptr(), whole.device, whole.nbytes())
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def take_turn(self) -> None:
         """Before any use of its memory, which may come from another stream than the last."""

@@ -18,6 +18,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn import Parameter
 
 from cutekernels._compat import add_each, copy_each, is_graph_kept, zero_each
+from cutekernels.core import casts
 from cutekernels.core.accumulation import totals_of
 from cutekernels.core.sizes import round_up
 from cutekernels.dispatch.tally import Tally, withheld
@@ -43,6 +44,7 @@ class _Pair(NamedTuple):
     rows: FixedPacking
     forward: _Graph
     backward: _Graph | None
+    gradients: dict[int, Tensor]  # By the place among the inputs and then the weights. They lie in the pool.
 
 
 @dataclasses.dataclass
@@ -68,14 +70,15 @@ class Graphs:
         self._trained = snapshot.trained if torch.is_grad_enabled() else []
         self._outputs: list[Tensor] = []  # This and the next two are made in the first capture.
         self._upstream: dict[int, Tensor] = {}
-        self._gradients: dict[int, Tensor] = {}  # By the place among the inputs and then the weights.
         self._reached: dict[int, set[int]] = {}  # The places that each output has a gradient for.
+        self._casts: set[casts.Copy] = set()
         self.layout: object = None
         self._lock = threading.Lock()
         self._owner: weakref.ref[_Run] | None = None  # The pass whose activations are in the pool.
 
     def capture(self, bucket: Bucket, layers: Layers) -> None:
         rows, sources, outputs = FixedPacking(bucket, self._table), list[Tensor](), list[Tensor]()
+        gradients: dict[int, Tensor] = {}
 
         def forward() -> None:
             given = zip(self._inputs, self._needs, strict=True)
@@ -93,9 +96,8 @@ class Graphs:
             needed = [at for at, each in enumerate(sources) if each.requires_grad]
             with _autocast(self._device, enabled=False):
                 found = torch.autograd.grad(ends, [sources[at] for at in needed], given, allow_unused=True)
-            gradients = {at: each for at, each in zip(needed, found, strict=True) if each is not None}
-            self._gradients = self._gradients or {at: torch.empty_like(sources[at]) for at in gradients}
-            copy_each([self._gradient(at, bucket.tokens) for at in gradients], [*gradients.values()])
+            dense = {at: t.contiguous() for at, t in zip(needed, found, strict=True) if t is not None}
+            gradients.update({at: self.pool.lend(each) for at, each in dense.items()})
             sources.clear()
             outputs.clear()
 
@@ -106,7 +108,8 @@ class Graphs:
             self._reached = self._reached or {
                 at: _reached_from(outputs[at], sources) for at in self._upstream
             }
-            self.pairs[bucket] = _Pair(rows, first, self._capture(backward) if self._upstream else None)
+            second = self._capture(backward) if self._upstream else None
+            self.pairs[bucket] = _Pair(rows, first, second, gradients)
 
     def run(self, bucket: Bucket, packing: Packing, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The GPU is at work before autograd is told, which takes long with many weights."""
@@ -153,11 +156,12 @@ class Graphs:
         return [*map(gradients.get, range(len(tensors)))]
 
     def _capture(self, function: Callable[[], None]) -> _Graph:
-        with withheld() as tally:
+        with withheld() as tally, casts.baking(self._casts):
             return _Graph(self.pool.capture(function), tally)
 
     def _replay_forward(self, run: _Run, inputs: Sequence[Tensor]) -> None:
         self.pool.take_turn()
+        casts.renew(self._casts)
         self._table[: len(run.table)].copy_(run.table, non_blocking=True)
         sources = run.pair.rows.sources
         for each, buffer in zip(inputs, self._inputs, strict=True):
@@ -165,12 +169,10 @@ class Graphs:
         run.pair.forward.replay()
         self._owner = weakref.ref(run) if run.pair.backward else None
 
-    def _gradient(self, at: int, tokens: int) -> Tensor:
-        return self._gradients[at][:, :tokens] if at < len(self._inputs) else self._gradients[at]
-
     def _hand_over(self, ctx: Any, reached: set[int]) -> dict[int, Tensor]:
         """Copies of the gradients, but for those that it can add to the weights' own in a few launches."""
-        found = {at: self._gradient(at, ctx.run.tokens) for at in self._gradients if at in reached}
+        found = {at: each for at, each in ctx.run.pair.gradients.items() if at in reached}
+        found |= {at: found[at][:, : ctx.run.tokens] for at in range(len(self._inputs)) if at in found}
         weights = [at for at in found if at >= len(self._inputs)]
         if totals := totals_of(ctx, weights):
             add_each(totals, [*map(found.pop, weights)])

@@ -12,6 +12,7 @@ from cutekernels._compat import (
     count_dispatch_modes,
     has_dual_level,
     has_function_modes,
+    has_ranks,
     is_in_backward,
     saved_tensors_hooks,
 )
@@ -27,8 +28,8 @@ from cutekernels.integrations.memory.budget import Budget
 from cutekernels.integrations.rewrite import UnsafeError, changed_since
 from cutekernels.integrations.rewrite.guards import Guards
 
-_POOL_TO_ACTIVATIONS, _GRADIENT_COPIES = 1.25, 3
-_MOST_GRADIENTS, _AMPLE = 1 / 64, 1 / 16  # Of the card.
+_POOL_TO_ACTIVATIONS, _GRADIENT_COPIES = 1.25, 2
+_MOST_SHARED_GRADIENTS, _AMPLE = 1 / 64, 1 / 16  # Of the card.
 _MOST_CAPTURES = 200
 
 
@@ -157,8 +158,8 @@ class Replays:
         trained = self._snapshot.trained if torch.is_grad_enabled() else ()
         gradients = sum(held[name].nbytes for held, name in trained)
         size = _POOL_TO_ACTIVATIONS * self._kept * bucket.tokens + _GRADIENT_COPIES * gradients
-        if gradients > _MOST_GRADIENTS * self._budget.usable:
-            self._give_up("its gradients are too large to be copied out of a graph")
+        if gradients > _MOST_SHARED_GRADIENTS * self._budget.usable and has_ranks():
+            self._give_up("other ranks would wait for its large gradients until the end of the pass")
         if not self._budget.can_hold(size):
             self.drop()
             raise UnsafeError("the card has no room for its graphs, or another process uses it")

@@ -197,7 +197,7 @@ def _run(
     place = model._cutekernels_change.labels_place
     reading = reading_of(place, args, kwargs)
     if kwargs.get(trl.KEYWORD):
-        head, call = copies_of(head_of(model))[0], functools.partial(trl.ahead, forward, args, kwargs)
+        head, call = copies_of(head_of(model))[0], functools.partial(trl.ahead, model, forward, args, kwargs)
         return trl.run_with_head(head, options, functools.partial(announcing, reading, call))
     call = functools.partial(announcing, reading, functools.partial(forward, *args, **kwargs))
     if (labels := labels_in(place, args, kwargs)) is None:

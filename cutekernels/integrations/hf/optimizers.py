@@ -48,9 +48,7 @@ def problem_of(trainer: Trainer) -> str | None:
         return "it is not the default AdamW"
     if trainer.optimizer is not None and not isinstance(_inner(trainer), _TrainersAdamW):
         return "it has been made already"
-    methods = (
-        inspect.unwrap(getattr(trainer, each, id), stop=_is_not_ours) for each in (CREATE, CLIP, _NORM)
-    )
+    methods = (without_ours(getattr(trainer, each, id)) for each in (CREATE, CLIP, _NORM))
     if {*map(home_of, methods)} != {"transformers.trainer"}:
         return "this trainer makes it, or clips, in a way of its own"
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
@@ -81,7 +79,7 @@ def clip(stock: Function, trainer: Trainer, model: Module) -> object:
     stepped = {id(each) for group in groups for each in group["params"] if each.grad is not None}
     if stepped != {id(each) for each in walks.parameters_of(model) if each.grad is not None}:
         lose_fusion("optimizer", "the trainer clips other gradients than its optimiser has", warns=False)
-    elif _is_watched(optimizer) or any(map(_reads_gradients, trainer.callback_handler.callbacks)):
+    elif _is_watched(optimizer) or listens_to(trainer, *_EVENTS):
         lose_fusion("optimizer", "a callback or a hook may read the clipped gradients", warns=False)
     else:
         return optimizer.clip_next_step(trainer.args.max_grad_norm)
@@ -100,8 +98,19 @@ def restore(trainer: Trainer) -> None:
         state["step"] = state["step"].cpu()
 
 
-def _is_not_ours(method: object) -> bool:
-    return home_of(method) != __name__
+def without_ours(method: Function) -> Function:
+    """A trainer's, within the patch's wrappers."""
+    return inspect.unwrap(method, stop=lambda each: not home_of(each).startswith("cutekernels."))
+
+
+def listens_to(trainer: Trainer, *events: str) -> bool:
+    """Whether any of its callbacks does."""
+    base = sys.modules["transformers.trainer_callback"].TrainerCallback
+    return any(
+        getattr(getattr(callback, event), "__func__", None) is not getattr(base, event)
+        for callback in trainer.callback_handler.callbacks
+        for event in events
+    )
 
 
 def _is_watched(optimizer: AdamW) -> bool:
@@ -116,10 +125,3 @@ def _inner(trainer: Trainer) -> object:
     while "optimizer" in getattr(optimizer, "__dict__", ()):
         optimizer = optimizer.optimizer
     return optimizer
-
-
-def _reads_gradients(callback: object) -> bool:
-    base = sys.modules["transformers.trainer_callback"].TrainerCallback
-    return any(
-        getattr(getattr(callback, each), "__func__", None) is not getattr(base, each) for each in _EVENTS
-    )

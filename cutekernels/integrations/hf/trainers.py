@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from cutekernels.integrations.hf import optimizers, trl, walks
+from cutekernels.integrations.hf import casting, optimizers, trl, walks
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
@@ -51,7 +51,7 @@ def checkpoints(trainer: Trainer | None) -> bool:
     return trainer is not None and bool(trainer.args.gradient_checkpointing)
 
 
-def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool) -> None:
+def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool, casts: bool) -> None:
     """For a trainer whose models are patched. `patch` serves any model that it makes later."""
     _wrap(trainer, "prediction_step", _predict)
     _wrap(trainer, "call_model_init", _make_model, patch)
@@ -63,6 +63,8 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
         _wrap(trainer, optimizers.CLIP, optimizers.clip, trainer)
     else:
         optimizers.restore(trainer)
+    if optimizes and casts and autocasts(trainer):
+        _wrap(trainer, casting.STEP, casting.take_pass, trainer, casting.Caster())
     if _has_trls_sft_loss(trainer):
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
@@ -76,6 +78,7 @@ def uninstall(trainer: Trainer) -> None:
         walks.count_operations,
         optimizers.create,
         optimizers.clip,
+        casting.take_pass,
     )
     for name, wrapper in list(vars(trainer).items()):
         if getattr(wrapper, "func", None) in wrappers:

@@ -33,6 +33,7 @@ from cutekernels.ops.linear_loss.cross_entropy import USUAL_CHUNK_SIZE, logprob_
 OP = "fused_linear_logprob"
 KEYWORD = "fused_lm_head"  # With which a trainer asks its model for log-probabilities.
 _UNSERVED = ("support_ids", "score_ids")
+_PASS_LABELS_ON = "cutekernels.", "accelerate.", "torch.amp."
 _TRLS_TILE = 4096, 32768  # The most tokens, and the classes, whose logits TRL's own head holds.
 _CHUNK_STEP, _SMALLEST_CHUNK = 128, 256  # With fewer tokens, a matmul waits for the weight.
 
@@ -128,13 +129,21 @@ def run_with_head(head: Module, options: TrlOptions, forward: Callable[[], objec
     return outputs
 
 
-def ahead(forward: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
+def ahead(
+    model: Module, forward: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     """TRL picks the labelled tokens with a mask, for which the host would wait until the layers have run."""
     name = "labels" if kwargs.get("shift_labels") is None else "shift_labels"
-    if torch.compiler.is_compiling() or name not in kwargs:
+    if torch.compiler.is_compiling() or name not in kwargs or not _leads_straight_to_trl(model):
         return forward(*args, **kwargs)
     with mirrored(kwargs[name]) as labels:
         return forward(*args, **kwargs | {name: labels})
+
+
+def _leads_straight_to_trl(model: Module) -> bool:
+    """Whether nobody else would get the labels on their way."""
+    homes = map(home_of, layers(vars(model).get("forward")))
+    return next((each for each in homes if not each.startswith(_PASS_LABELS_ON)), "").startswith("trl.")
 
 
 class _Router:

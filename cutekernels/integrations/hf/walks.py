@@ -23,7 +23,8 @@ def count_operations(
     name = getattr(trainer.model, "main_input_name", "input_ids")
     if name not in inputs or not (tokens := inputs[name]).numel():
         return count(inputs)
-    if (step := (id(trainer.state), trainer.state.global_step)) != last.get("step"):
+    step = trainer.is_in_train and (id(trainer.state), trainer.state.global_step)
+    if not step or step != last.get("step"):
         parameters = parameters_of(trainer.model)
         if (sizes := [*map(id, parameters), *(each.numel() for each in parameters)]) != last.get("sizes"):
             last.update(sizes=sizes, per_token=count(inputs) // tokens.numel())

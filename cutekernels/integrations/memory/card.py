@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from cutekernels._compat import has_ranks
 from cutekernels.integrations.memory.policy import GIB
 
 # What a process may hold outside PyTorch's allocator: its context, its kernels, and NCCL's buffers.
@@ -35,9 +36,8 @@ class Card:
         free, total = torch.cuda.mem_get_info(self._device)
         ours = free + torch.cuda.memory_stats_as_nested_dict(self._device)["reserved_bytes"]["all"]["current"]
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._device))
-        has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
         return Capacity(
-            min(ours, allowed), total - ours > (_OWN_BYTES_WITH_RANKS if has_ranks else _OWN_BYTES)
+            min(ours, allowed), total - ours > (_OWN_BYTES_WITH_RANKS if has_ranks() else _OWN_BYTES)
         )
 
     def give_back(self) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutekernels.core.lists import SUMS_FOR_A_CHUNK, ListOperands, Lists, Table, describing
+from cutekernels._compat import layout_check
+from cutekernels.core.lists import SUMS_FOR_A_CHUNK, ListOperands, Table, describing
 from cutekernels.core.passes import Pass
 from cutekernels.core.tensors import working_dtype
 from cutekernels.dispatch.choice import current
@@ -34,41 +35,61 @@ class Settings(NamedTuple):
     weight_decay: float
 
 
+class _Layout(NamedTuple):
+    """Of a list that has been checked."""
+
+    is_shared_by: Callable[..., bool]
+    is_contiguous: bool
+
+
 class Batch:
-    """What can be kept from step to step for tensors of these sizes."""
+    """What can be kept from step to step for weights that are like these, and for the lists in `names`."""
 
-    def __init__(self, sizes: Sequence[int], lists: int, like: Tensor) -> None:
-        self.key, dtype = (sizes, lists), working_dtype(like)
-        self._table = Table(sizes, lists, like.dtype, like.device)
+    def __init__(self, weights: Sequence[Tensor], names: tuple[str, ...]) -> None:
+        like, dtype = weights[0], working_dtype(weights[0])
+        self.names, self._sizes, self._kind = names, [*map(Tensor.numel, weights)], (like.dtype, like.device)
+        self._gradients, self._table = (Table(self._sizes, each, *self._kind) for each in (names[:1], names))
         self._sums = like.new_empty((len(self._table.operands["places"]), SUMS_FOR_A_CHUNK), dtype=dtype)
-        self._numbers = like.new_zeros((len(sizes), len(COLUMNS)), dtype=dtype)
+        self._numbers = like.new_zeros((len(weights), len(COLUMNS)), dtype=dtype)
         self._columns = self._numbers.unbind(1)
-        self._given: Lists = {}
-        self._lists: Lists = {}
+        self._layouts: dict[str, _Layout] = {}
+        self._given: dict[str, Sequence[Tensor]] = {}
+        self._lists: dict[str, Sequence[Tensor]] = {}
 
-    def take(self, lists: Lists) -> None:
-        """For one step. A tensor that is not contiguous is copied."""
-        self._given = lists
-        self._lists = {
-            name: each if all(map(Tensor.is_contiguous, each)) else [*map(Tensor.contiguous, each)]
-            for name, each in lists.items()
-        }
-        self._table.point_to(self._lists)
+    def take(self, name: str, tensors: Sequence[Tensor]) -> bool:
+        """For one step, if they are laid out as those were that it has admitted."""
+        layout = self._layouts.get(name)
+        if not (layout and len(tensors) == len(self._sizes) and layout.is_shared_by(*tensors)):
+            return False
+        self._hold(name, tensors)
+        return True
+
+    def admit(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """The same for any, after checks: a kernel sees only their addresses."""
+        is_alike = all((each.dtype, each.device) == self._kind for each in tensors)
+        if not is_alike or [*map(Tensor.numel, tensors)] != self._sizes:
+            raise ValueError(f"each {name} must have the size, the dtype and the device of its parameter")
+        if any(each.layout != torch.strided for each in tensors):
+            raise ValueError(f"each {name} must be dense; got a sparse one")
+        self._layouts[name] = _Layout(layout_check(tensors), all(map(Tensor.is_contiguous, tensors)))
+        self._hold(name, tensors)
 
     def release(self) -> None:
-        self._given = self._lists = {}
+        self._given, self._lists = {}, {}
 
     def sum_of_squares(self) -> Tensor:
         """Of the gradients, in a fixed order."""
-        kernel = SumSquares(**self._table.operands, sums=self._sums)
-        self._ready("adamw.norm", kernel, SumOptions(tuple(self._lists)))()
+        self._gradients.point_to(self._lists)
+        kernel = SumSquares(**self._gradients.operands, sums=self._sums)
+        self._ready("adamw.norm", kernel, SumOptions(self._gradients.names))()
         return self._sums.sum(dtype=torch.float64)
 
     def ready(self, steps: Tensor, settings: Settings, clip: Tensor | None) -> Callable[[], None]:
         """Raises any strict refusal now, and returns what takes the step and counts it in `steps`."""
         lr, (first, second), eps, weight_decay = settings
-        dithers = "compensation" in self._lists and self._lists["weight"][0].dtype == torch.bfloat16
-        options = StepOptions(tuple(self._lists), first, second, 1 - first, 1 - second, dithers, float(eps))
+        dithers = "compensation" in self.names and self._kind[0] == torch.bfloat16
+        options = StepOptions(self.names, first, second, 1 - first, 1 - second, dithers, float(eps))
+        self._table.point_to(self._lists)
         launch = self._ready("adamw.step", Step(**self._table.operands, numbers=self._numbers), options)
 
         def step() -> None:
@@ -86,6 +107,10 @@ class Batch:
                         each.copy_(copy)
 
         return step
+
+    def _hold(self, name: str, tensors: Sequence[Tensor]) -> None:
+        is_contiguous, self._given[name] = self._layouts[name].is_contiguous, tensors
+        self._lists[name] = tensors if is_contiguous else [*map(Tensor.contiguous, tensors)]
 
     def _ready(self, name: str, kernel: ListOperands[Tensor], options: object) -> Callable[[], None]:
         launch = Pass(name, "forward", current.request, None, None).ready(kernel, options)

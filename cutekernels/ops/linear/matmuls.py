@@ -95,7 +95,7 @@ class Matmuls:
         """`x` is read only if one of its readers wants a gradient."""
         for (dweight, dbias, *_), doutput in zip(self._wanted, self._doutputs, strict=True):
             if dweight is not None:
-                multiply(self._run.task("weight_grad"), doutput.t(), x, dweight)
+                multiply(self._run.task("weight_grad"), doutput.t(), x, dweight, adds=self._run.accumulates)
             if dbias is not None:
                 self._run.do(sum_rows, doutput, dbias)
         self.adapters.parameter_gradients(x)

@@ -159,8 +159,13 @@ class Projecting(Op[Inputs, Outputs, Structure]):
             needs = tuple(need and at not in idle for at, need in enumerate(needs))
         return super().differentiate(ctx, needs, upstream) if any(needs) else (None,) * len(needs)
 
-    def accumulable(self, inputs: Inputs) -> list[Tensor]:
-        return [t for each in inputs.projections for branch in each.branches for t in (branch.a, branch.b)]
+    def accumulable(self, inputs: Inputs, options: Structure) -> list[Tensor]:
+        """A scaled matmul cannot accumulate."""
+        weights = (
+            each.weight for each in inputs.projections if not (options.precision and fits(each.weight))
+        )
+        adapters = (t for each in inputs.projections for branch in each.branches for t in branch[:2])
+        return [t for t in (*weights, *adapters) if t is not None and t.requires_grad]
 
     def allocate_gradients(self, ctx: Context[Inputs, Outputs]) -> Tensors:
         dy, projections = any_upstream(ctx), ctx.inputs.projections
