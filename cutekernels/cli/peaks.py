@@ -52,8 +52,10 @@ def estimate(model: Any, batch: dict[str, Any]) -> dict[str, float]:
         return 2 * min(chunk_size, tokens) * head.shape[0] + copies + _HELD_INPUTS * hidden
 
     backward = max(_FOR_MLP * mlp, rest)
+    matrices = (each for each in model.parameters() if each.ndim > 1 and each is not head)
+    casts = sum(2 * each.numel() for each in matrices if each is not embeddings) * (head.itemsize == 4)
     in_layers = {
-        AUTO: whole.total + max(backward, for_head(USUAL_CHUNK_SIZE)),
+        AUTO: whole.total + casts + max(backward, for_head(USUAL_CHUNK_SIZE)),
         STOCK: config.num_hidden_layers * hidden + max(whole.layer + backward, for_head(USUAL_CHUNK_SIZE)),
         LEAST: _HELD_INPUTS * hidden
         + max(tiled.layer + max((1 + _FOR_MLP) * tile, rest), for_head(SMALL_CHUNK)),

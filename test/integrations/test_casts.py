@@ -78,7 +78,7 @@ def reasons():
 )
 def test_each_step_casts_once_and_sees_any_change_before_it(change, graphs, train, made):
     found = train(change, graphs=graphs)
-    assert len(made) == (STEPS - 1) * MATRICES, reasons()
+    assert len(made) == STEPS * MATRICES, reasons()
     assert bool(ck.summary().passes.replayed) == (graphs is None)
     assert not any(each.pools for each in budget.budgets.values())
     torch.testing.assert_close(found, train(change, keeps=False, graphs=graphs))
@@ -88,6 +88,17 @@ class OwnLoss(transformers.Trainer):
     def compute_loss(self, model, *args, **kwargs):
         shrink(model)
         return super().compute_loss(model, *args, **kwargs)
+
+
+class OwnContext(transformers.Trainer):
+    def compute_loss_context_manager(self):
+        shrink(self.model)
+        return super().compute_loss_context_manager()
+
+
+def own_loss_function(trainer):
+    loss = trainer.model.loss_function
+    trainer.model.loss_function = lambda *args, **kwargs: (shrink(trainer.model), loss(*args, **kwargs))[1]
 
 
 def own_step(trainer):
@@ -113,6 +124,8 @@ def own_module(trainer):
     "given",
     [
         {"kind": OwnLoss},
+        {"kind": OwnContext},
+        {"change": own_loss_function, "loss": None},
         {"change": own_step},
         {"change": own_forward},
         {"change": own_module},
@@ -125,6 +138,21 @@ def test_code_that_could_change_a_weight_among_the_passes_gets_fresh_casts(given
     train(**given)
     assert not made
     assert "code of your own" in reasons()
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_train_end"])
+def test_a_pass_that_the_trainers_loop_does_not_bring_gets_fresh_casts(event, train, batch):
+    def probe(trainer):
+        def act(model):
+            for _ in range(2):
+                shrink(model)
+                losses.append(trainer.training_step(model, batch()))
+
+        on(event, act)(trainer)
+
+    losses = []
+    torch.testing.assert_close(train(probe), train(probe, keeps=False))
+    torch.testing.assert_close(*torch.stack(losses).chunk(2))
 
 
 @pytest.mark.parametrize("options", [{"optimizer": False}, {"memory": "least"}, {"memory": "stock"}])

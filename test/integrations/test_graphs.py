@@ -674,6 +674,17 @@ def test_large_gradients_are_replayed_unless_other_ranks_wait_for_them(twins, mo
     assert "other ranks would wait" in reasons()
 
 
+def test_room_is_left_for_an_optimiser_that_has_not_stepped(twins, card):
+    if card is None:
+        pytest.skip("it needs the pretend card")
+    pair = twins(lora=None)
+    card.leave_room_for(3 * sum(each.nbytes for each in pair.replayed.model.layers.parameters()))
+    assert not pair.settle()
+    for model in pair:
+        torch.optim.SGD(model.parameters(), lr=0).step()
+    assert pair.settle(), reasons()
+
+
 def test_train_still_reaches_every_module(tiny):
     model, calls = tiny(), []
     ck.patch(model)

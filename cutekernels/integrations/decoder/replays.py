@@ -24,7 +24,7 @@ from cutekernels.integrations.decoder.graphs import Graphs, Layers
 from cutekernels.integrations.decoder.pacing import Pacer
 from cutekernels.integrations.decoder.packing import Packing
 from cutekernels.integrations.decoder.snapshots import Snapshot
-from cutekernels.integrations.memory.budget import Budget
+from cutekernels.integrations.memory.budget import UNSEEN_STATE, Budget
 from cutekernels.integrations.rewrite import UnsafeError, changed_since
 from cutekernels.integrations.rewrite.guards import Guards
 
@@ -157,7 +157,8 @@ class Replays:
     def _check_room(self, bucket: Bucket) -> None:
         trained = self._snapshot.trained if torch.is_grad_enabled() else ()
         gradients = sum(held[name].nbytes for held, name in trained)
-        size = _POOL_TO_ACTIVATIONS * self._kept * bucket.tokens + _GRADIENT_COPIES * gradients
+        copies = _GRADIENT_COPIES + (0 if self._snapshot.has_stepped else UNSEEN_STATE)
+        size = _POOL_TO_ACTIVATIONS * self._kept * bucket.tokens + copies * gradients
         if gradients > _MOST_SHARED_GRADIENTS * self._budget.usable and has_ranks():
             self._give_up("other ranks would wait for its large gradients until the end of the pass")
         if not self._budget.can_hold(size):

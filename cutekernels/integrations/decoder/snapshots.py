@@ -58,6 +58,7 @@ class Snapshot:
         self._members = [*map(dict, self._scopes)]
         self.trained = [(held, name) for held, name in self._slots if held[name].requires_grad]
         self._untrained = [(held, name) for held, name in self._slots if not held[name].requires_grad]
+        self._first_versions = self._versions_of(self.trained)
 
     @property
     def modules(self) -> list[Module]:
@@ -72,6 +73,11 @@ class Snapshot:
     @property
     def tensors(self) -> list[Tensor]:
         return [held[name] for held, name in self._slots]
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether an optimiser is seen to have changed a weight since."""
+        return self._versions_of(self.trained) != self._first_versions
 
     def is_of(self, root: Module) -> bool:
         return root is self._root()
@@ -89,11 +95,15 @@ class Snapshot:
 
     def versions(self) -> list[int]:
         """They count the changes in place of each tensor that is not trained."""
-        return [held[name].is_inference() or version_of(held[name]) for held, name in self._untrained]
+        return self._versions_of(self._untrained)
 
     def storages(self) -> list[object]:
         """Those of the tensors as they now are, for whoever must keep them from being freed."""
         return [part.untyped_storage() for each in self.tensors for part in _parts_of(each)]
+
+    @staticmethod
+    def _versions_of(slots: list[Slot]) -> list[int]:
+        return [held[name].is_inference() or version_of(held[name]) for held, name in slots]
 
     def _types_of_numbers(self) -> list[type]:
         return [*map(type, itertools.starmap(operator.getitem, self._numbers))]

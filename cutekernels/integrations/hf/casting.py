@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import contextlib
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,7 +16,7 @@ from cutekernels.core.casts import Casts
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.hf.looks import LIBRARIES, has_only
 from cutekernels.integrations.hf.optimizers import listens_to, without_ours
-from cutekernels.integrations.memory.budget import Budget, budget_of
+from cutekernels.integrations.memory.budget import UNSEEN_STATE, Budget, budget_of
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.guards import home_of
 from cutekernels.integrations.rewrite.hooks import layers
@@ -22,8 +25,15 @@ from cutekernels.integrations.rewrite.subclasses import stock_class
 if TYPE_CHECKING:
     from transformers import Trainer
 
-STEP = "training_step"  # The trainer's method for one pass.
-_IN_A_PASS = STEP, "compute_loss", "_prepare_inputs"
+FETCH, STEP = "get_batch_samples", "training_step"  # The trainer's methods, for a step and for a pass.
+_IN_A_PASS = {STEP, "compute_loss", "_prepare_inputs"}
+_APART = {
+    "train",
+    "evaluate",
+    "log",
+    "save_model",
+    "floating_point_ops",
+}  # Outside a step, or it only counts.
 # The others generate in a pass, and may merge adapters for that.
 _PLAIN_TRAINERS = {"transformers.trainer", *(f"trl.trainer.{each}_trainer" for each in ("sft", "dpo", "kto"))}
 _LIBRARIES = tuple(f"{each}." for each in (*LIBRARIES, "torch", "accelerate", "trl"))
@@ -35,7 +45,8 @@ class Caster:
     size = 0  # The allocator counts them.
 
     def __init__(self) -> None:
-        self._casts, self._step, self._has_use = Casts(), (0, 0), True
+        self._casts, self._has_use, self._has_begun = Casts(), True, False
+        self._batches: list[object] = []  # Those of the step that are still to come.
         self._budget: Budget | None = None  # While it keeps copies.
 
     def drop(self) -> None:
@@ -44,12 +55,16 @@ class Caster:
             self._budget.pools.discard(self)
         self._budget = None
 
-    def begin_pass(self, trainer: Trainer) -> Casts | None:
-        """The first step shows how much memory the optimiser takes."""
-        if not (trainer.is_in_train and trainer.optimizer.state):
-            self.drop()
-        elif (step := (id(trainer.state), trainer.state.global_step)) != self._step and self._has_use:
-            self._step = step
+    def expect(self, batches: Sequence[object]) -> None:
+        self._batches, self._has_begun = [*batches], False
+
+    def begin_pass(self, trainer: Trainer, batch: object) -> Casts | None:
+        """Only the trainer's own loop brings a step's batches in turn."""
+        if not (self._batches and self._batches.pop(0) is batch):
+            self._batches = []
+            return None
+        if self._has_use and not self._has_begun:
+            self._has_begun = True
             self._begin_step(trainer)
         return self._casts if self._budget else None
 
@@ -62,7 +77,8 @@ class Caster:
         budget.renew(None)
         if not (_is_plain(trainer) and not any(map(has_gradient_hooks, parameters))):
             return self._give_up("code of your own runs among a step's passes")
-        if not (self._budget or budget.can_hold(2 * count)):
+        trained = 0 if trainer.optimizer.state else sum(t.nbytes for t in parameters if t.requires_grad)
+        if not (self._budget or budget.can_hold(2 * count + UNSEEN_STATE * trained)):
             return self._give_up("the card has no room for their copies")
         self._casts.vouch_for(weights)
         self._budget = budget
@@ -73,12 +89,19 @@ class Caster:
         lose_fusion("optimizer", f"fp32 weights are cast in each pass, because {problem}", warns=False)
 
 
-def take_pass(step: Function, trainer: Trainer, caster: Caster, *args: object, **kwargs: object) -> object:
-    if (casts := caster.begin_pass(trainer)) is None:
-        return step(*args, **kwargs)
+def fetch(get: Function, caster: Caster, *args: object, **kwargs: object) -> object:
+    found: Any = get(*args, **kwargs)
+    caster.expect(found[0])
+    return found
+
+
+def take_pass(
+    step: Function, trainer: Trainer, caster: Caster, model: Module, inputs: object, *args: Any, **kwargs: Any
+) -> object:
+    casts = caster.begin_pass(trainer, inputs)
     try:
-        with casts.in_use(trainer.args.device):
-            return step(*args, **kwargs)
+        with casts.in_use(trainer.args.device) if casts else contextlib.nullcontext():
+            return step(model, inputs, *args, **kwargs)
     except BaseException:  # The trainer may try again with a smaller batch.
         caster.drop()
         raise
@@ -94,12 +117,16 @@ def _count(tensors: list[Tensor]) -> int:
 
 
 def _is_plain(trainer: Trainer) -> bool:
-    homes = {home_of(without_ours(getattr(trainer, each))) for each in _IN_A_PASS}
-    if homes - _PLAIN_TRAINERS or trainer.compute_loss_func or listens_to(trainer, "on_substep_end"):
+    own = {name for name in vars(trainer) if inspect.isfunction(getattr(type(trainer), name, None))}
+    methods = (without_ours(getattr(trainer, name)) for name in own - _APART | _IN_A_PASS)
+    if {type(trainer).__module__, *map(home_of, methods)} - _PLAIN_TRAINERS:
+        return False
+    if trainer.compute_loss_func or listens_to(trainer, "on_substep_end"):
         return False
     return not has_global_hooks() and all(map(_is_a_librarys, trainer.model.modules()))
 
 
 def _is_a_librarys(module: Module) -> bool:
-    homes = stock_class(module).__module__, *map(home_of, layers(vars(module).get("forward")))
+    functions = (each for name in ("forward", "_loss_function") for each in layers(vars(module).get(name)))
+    homes = stock_class(module).__module__, *map(home_of, functions)
     return all(each.startswith(_LIBRARIES) for each in homes) and has_only(_LIBRARIES, module)

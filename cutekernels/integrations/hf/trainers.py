@@ -64,7 +64,8 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
     else:
         optimizers.restore(trainer)
     if optimizes and casts and autocasts(trainer):
-        _wrap(trainer, casting.STEP, casting.take_pass, trainer, casting.Caster())
+        _wrap(trainer, casting.FETCH, casting.fetch, caster := casting.Caster())
+        _wrap(trainer, casting.STEP, casting.take_pass, trainer, caster)
     if _has_trls_sft_loss(trainer):
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
@@ -78,6 +79,7 @@ def uninstall(trainer: Trainer) -> None:
         walks.count_operations,
         optimizers.create,
         optimizers.clip,
+        casting.fetch,
         casting.take_pass,
     )
     for name, wrapper in list(vars(trainer).items()):

@@ -18,6 +18,7 @@ from cutekernels.integrations.memory.frames import Frame
 from cutekernels.integrations.memory.policy import GIB
 from cutekernels.integrations.rewrite.subclasses import Result
 
+UNSEEN_STATE = 3  # Copies of each trained weight that an optimiser's first step may add to the peak.
 _MARGIN = 0.1  # Of what the process may use, for fragments and for what is not foreseen.
 _SMALLEST_MARGIN = GIB
 _MARGIN_OF_LIMIT = 1 / 32
