@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.table import Table
 
 from bench import chart, convergence, heads, lora, report
-from bench.jobs.results import gpu_table, our_table
+from bench.jobs.results import gpu_table, our_table, peak_table
 from bench.step import __main__ as steps
 from bench.step import chart as step_chart
 from bench.stored import RESULTS, RaceResult, Report
@@ -41,6 +41,7 @@ def _tables(results: Path) -> Iterator[Table]:
         return new
 
     yield our_table(read("jobs")["jobs"])
+    yield peak_table(read("least")["jobs"])
     yield lora.pass_table(read("lora")["passes"])
     yield gpu_table(read("qlora")["jobs"])
     bf16 = read("step")["steps"]

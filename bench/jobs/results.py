@@ -1,5 +1,7 @@
 """A run's results as tables, and whether each contender trained as stock did."""
 
+import statistics
+
 from rich.table import Table
 
 from bench import report
@@ -56,13 +58,23 @@ def _figures(entries: list[JobResult]) -> Table:
 
 
 def our_table(entries: list[JobResult]) -> Table:
-    titles = "tokens a second", "peak GiB", "first step, s", "GPU idle"
+    titles = "tokens a second", "peak GiB", "first step, s", "graphs' pool, GiB", "GPU busy in a pass"
     table = report.table("job", *titles)
     for entry in entries:
         if entry["contender"] == OURS and isinstance(profile := entry.get("profile"), dict):
-            idle = profile["kinds"]["idle"] / sum(profile["kinds"].values())
-            figures = f"{entry['tokens_per_second']:,.0f}", f"{entry['gibibytes']:.1f}"
-            table.add_row(entry["job"], *figures, f"{entry['first_step_seconds']:.1f}", f"{idle:.0%}")
+            share = statistics.median(busy / whole for busy, whole in profile["passes"])
+            sizes = map(
+                "{:.1f}".format, (entry["gibibytes"], entry["first_step_seconds"], entry["graph_gibibytes"])
+            )
+            table.add_row(entry["job"], f"{entry['tokens_per_second']:,.0f}", *sizes, f"{share:.0%}")
+    return table
+
+
+def peak_table(entries: list[JobResult]) -> Table:
+    table = report.table("job", "largest pass, tokens", "peak GiB", "tokens a second")
+    for entry in entries:
+        figures = f"{entry['largest_pass']:,}", f"{entry['gibibytes']:.2f}"
+        table.add_row(entry["job"], *figures, f"{entry['tokens_per_second']:,.0f}")
     return table
 
 
