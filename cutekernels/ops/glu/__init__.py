@@ -21,6 +21,11 @@ def geglu(a: Tensor, b: Tensor) -> Tensor:
     return _GEGLU(_Inputs(a, b), (1.0, 1.0))[0]
 
 
+def sigmoid_gate(gate: Tensor, x: Tensor) -> Tensor:
+    """`x * sigmoid(gate)`, for `gate` and `x` of one shape and dtype: the output gate of gated attention."""
+    return _SIGMOID_GATE(_Inputs(gate, x), (1.0, 1.0))[0]
+
+
 class _Inputs(NamedTuple):
     a: Tensor
     b: Tensor
@@ -28,11 +33,11 @@ class _Inputs(NamedTuple):
 
 class _Glu(Op[_Inputs, Result, GluOptions]):
     def check(self, inputs: _Inputs, gate: float, down: float) -> GluOptions:
-        a, b = inputs
-        check_rows("a", a)
-        check_beside("b", b, a, a.shape, (a.dtype,))
+        (a, b), (a_name, b_name) = inputs, self.argument_names
+        check_rows(a_name, a)
+        check_beside(b_name, b, a, a.shape, (a.dtype,))
         multipliers = check_number("gate_multiplier", gate), check_number("down_multiplier", down)
-        return GluOptions(*multipliers, gelu=self.name == "geglu")
+        return GluOptions(*multipliers, gelu=self.name == "geglu", sigmoid=self.name == "sigmoid_gate")
 
     def forward(self, run: Pass, options: GluOptions, inputs: _Inputs, outputs: Result) -> None:
         run.launch(Forward(a=inputs.a, b=inputs.b, y=outputs.y), options)
@@ -46,3 +51,4 @@ class _Glu(Op[_Inputs, Result, GluOptions]):
 
 _SWIGLU = _Glu("swiglu")
 _GEGLU = _Glu("geglu")
+_SIGMOID_GATE = _Glu("sigmoid_gate", ("gate", "x"))

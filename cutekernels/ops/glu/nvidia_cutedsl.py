@@ -23,10 +23,12 @@ class Gated:
             self._argument = (gate * options.alpha).settled()
         x = self._argument
         opening, self._closing = (x * (x * x * GELU_CUBIC + GELU_LINEAR) if options.gelu else x).sigmoid()
-        self._opening, self.opened, self.up = opening, gate * opening, up
+        self._opening, self.opened, self.up = opening, opening if options.sigmoid else gate * opening, up
 
     @property
     def gate_slope(self) -> "Fragment":
+        if self._options.sigmoid:
+            return self._opening * self._closing
         x, bend = self._argument, self._argument * self._opening * self._closing
         bend = bend * (x * x * (3 * GELU_CUBIC) + GELU_LINEAR) if self._options.gelu else bend
         slope = bend + self._opening

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cutekernels.core.operands import ABSENT, Operands, Read, T, Write
 
-# Both activations are `a * sigmoid(z)`. SiLU has z = a; the tanh GELU has z = a * (LINEAR + CUBIC * a²).
+# SiLU and GELU are `a * sigmoid(z)`. For SiLU, z = a; for the tanh GELU, z = a * (LINEAR + CUBIC * a²).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 
@@ -18,6 +18,7 @@ class GluOptions(NamedTuple):
     alpha: float = 1.0
     limit: float = math.inf
     up_offset: float = 0.0
+    sigmoid: bool = False  # The activation is `sigmoid(a)` alone, and takes no constants.
 
     @property
     def task(self) -> str:

@@ -20,10 +20,12 @@ class Gated:
         x = self._argument
         self._z = x * (GELU_LINEAR + GELU_CUBIC * x * x) if options.gelu else x
         self._opening = self._z.sigmoid()
-        self.opened, self.up = gate * self._opening, up
+        self.opened, self.up = self._opening if options.sigmoid else gate * self._opening, up
 
     @property
     def gate_slope(self) -> Tensor:
+        if self._options.sigmoid:
+            return self._opening * (-self._z).sigmoid()
         x = self._argument
         bend = x * self._opening * (-self._z).sigmoid()
         if self._options.gelu:

@@ -212,6 +212,13 @@ def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
     return [replace(tile, resident=count) for count in (3, 2, 1)]
 
 
+def _accumulating_gated(width: int, itemsize: int, arch: Arch) -> list[Tile]:
+    """A gate takes as many registers as tables do."""
+    if width <= 16 * WARP:
+        return _accumulating_heads(width, itemsize, arch)
+    return _accumulating(width, itemsize, arch, twice=True, tables=True)
+
+
 # For kernels that keep nothing between rows: many short-lived blocks hide each other's latency.
 STREAMING = Tiling(_streaming, lambda arch: BLOCK_COLUMNS * arch.max_cluster)
 STREAMING_MANY = Tiling(_streaming_many, lambda arch: MANY_COLUMNS, "block")
@@ -239,6 +246,7 @@ ELEMENTWISE_BY_ROW = Tiling(functools.partial(_elementwise, by_row=True))
 ACCUMULATING = STREAMING._replace(tiles=_accumulating)
 ACCUMULATING_TWICE = STREAMING._replace(tiles=functools.partial(_accumulating, twice=True))
 ACCUMULATING_WITH_TABLES = STREAMING._replace(tiles=functools.partial(_accumulating, twice=True, tables=True))
+ACCUMULATING_GATED = STREAMING._replace(tiles=_accumulating_gated)
 # For kernels that move values between columns, which they can do within a warp.
 HEADS = Tiling(_heads, lambda arch: 16 * WARP, "warp")
 ACCUMULATING_HEADS = HEADS._replace(tiles=_accumulating_heads)

@@ -11,8 +11,9 @@ _LINEAR, _CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
 
 @triton.jit
 def gated(
-    gate: tl.tensor, up: tl.tensor, constants: tl.tuple, gelu: tl.constexpr, has_constants: tl.constexpr
-) -> tuple:
+    gate: tl.tensor, up: tl.tensor, constants: tl.tuple, gelu: tl.constexpr, has_constants: tl.constexpr,
+    sigmoid: tl.constexpr = False,
+) -> tuple:  # fmt: skip
     """`opened`, `up`, `gate_slope` and `up_slope`, as in the reference. The compiler drops any unused."""
     alpha, limit, up_offset = constants
     x = gate
@@ -26,8 +27,8 @@ def gated(
     bend = x * opening * tl.sigmoid(-z)
     if gelu:
         bend *= x * x * (3 * _CUBIC) + _LINEAR
-    opened = gate * opening
-    gate_slope, up_slope = opening + bend, opened
+    opened = opening if sigmoid else gate * opening
+    gate_slope, up_slope = opening * tl.sigmoid(-z) if sigmoid else opening + bend, opened
     if has_constants:
         gate_slope = tl.where(gate_is_clamped, 0.0, gate_slope)
         up_slope = tl.where(up_is_clamped, 0.0, opened)
@@ -38,7 +39,7 @@ def gated(
 def forward(
     a: tl.tensor, b: tl.tensor, y: tl.tensor,
     a_stride: tl.int64, b_stride: tl.int64, y_stride: tl.int64, count: tl.int64,
-    gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr,
+    gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr, sigmoid: tl.constexpr,
     has_constants: tl.constexpr, alpha: tl.float32, limit: tl.float32, up_offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -46,7 +47,7 @@ def forward(
     row *= UNIT
     gate = load(a, row * a_stride, columns, wanted) * gate_multiplier
     up = load(b, row * b_stride, columns, wanted)
-    opened, up, _, _ = gated(gate, up, (alpha, limit, up_offset), gelu, has_constants)
+    opened, up, _, _ = gated(gate, up, (alpha, limit, up_offset), gelu, has_constants, sigmoid)
     store(y, row * y_stride, columns, opened * up * down_multiplier, wanted)
 
 
@@ -55,7 +56,7 @@ def backward(
     a: tl.tensor, b: tl.tensor, dy: tl.tensor, da: tl.tensor, db: tl.tensor, y: tl.tensor,
     a_stride: tl.int64, b_stride: tl.int64, dy_stride: tl.int64, da_stride: tl.int64, db_stride: tl.int64,
     y_stride: tl.int64, count: tl.int64,
-    gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr,
+    gate_multiplier: tl.float32, down_multiplier: tl.float32, gelu: tl.constexpr, sigmoid: tl.constexpr,
     has_constants: tl.constexpr, alpha: tl.float32, limit: tl.float32, up_offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -63,7 +64,9 @@ def backward(
     row *= UNIT
     gate = load(a, row * a_stride, columns, wanted) * gate_multiplier
     up = load(b, row * b_stride, columns, wanted)
-    opened, up, gate_slope, up_slope = gated(gate, up, (alpha, limit, up_offset), gelu, has_constants)
+    opened, up, gate_slope, up_slope = gated(
+        gate, up, (alpha, limit, up_offset), gelu, has_constants, sigmoid
+    )
     upstream = load(dy, row * dy_stride, columns, wanted) * down_multiplier
     if da is not None:
         store(da, row * da_stride, columns, upstream * up * gate_slope * gate_multiplier, wanted)
