@@ -13,6 +13,7 @@ from cutekernels.integrations.verify.verifying import verify
 from cutekernels.ops.attention import attention
 from cutekernels.ops.cross_entropy import cross_entropy, logprob
 from cutekernels.ops.cross_entropy.criterion import LogprobOutputs, LossMetrics
+from cutekernels.ops.delta_rule import gated_delta_rule
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
 from cutekernels.ops.experts import moe_mlp
 from cutekernels.ops.glu import geglu, swiglu
@@ -48,6 +49,7 @@ __all__ = [
     "fused_linear_cross_entropy",
     "fused_linear_jsd",
     "fused_linear_logprob",
+    "gated_delta_rule",
     "gated_mlp",
     "geglu",
     "get_backend",

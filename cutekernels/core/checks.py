@@ -70,6 +70,16 @@ def check_sizes(
     return value.shape[0]
 
 
+def check_boundaries(cu_seqlens: Tensor, x: Tensor) -> None:
+    """Those of the samples that lie end to end in `x`, whose first dimension is the batch."""
+    check_tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64))
+    check_device("cu_seqlens", cu_seqlens, x)
+    if cu_seqlens.ndim != 1 or not cu_seqlens.shape[0]:
+        raise ValueError(f"cu_seqlens must have shape (samples + 1,); got {tuple(cu_seqlens.shape)}")
+    if x.shape[0] != 1:
+        raise ValueError(f"cu_seqlens needs a batch of 1, with samples end to end; got {x.shape[0]}")
+
+
 def check_device(name: str, value: Tensor, x: Tensor) -> None:
     if value.device != x.device:
         raise ValueError(f"{name} must be on the input's device, {x.device}; got {value.device}")

@@ -26,7 +26,7 @@ class Memo:
 
     def note(self, description: object, outputs: Tensors, state: tuple[Any, ...]) -> None:
         if self._place is None:
-            self._calls.append(_Call(description, _aliases(outputs), [*map(version_of, outputs)], state))
+            self._calls.append(_Call(description, _aliases(outputs), _versions(outputs), state))
 
     def rewind(self) -> None:
         self._place = 0
@@ -36,7 +36,7 @@ class Memo:
         if self._place is None or self._place >= len(self._calls):
             return None
         call, self._place = self._calls[self._place], self._place + 1
-        is_intact = call.description == description and call.versions == [*map(version_of, call.outputs)]
+        is_intact = call.description == description and call.versions == _versions(call.outputs)
         return (_aliases(call.outputs), call.state) if is_intact else None
 
     def clear(self) -> None:
@@ -47,4 +47,8 @@ memo: ContextVar[Memo | None] = ContextVar("memo", default=None)
 
 
 def _aliases(tensors: Tensors) -> Tensors:
-    return tuple(each.detach() for each in tensors)
+    return tuple(None if each is None else each.detach() for each in tensors)
+
+
+def _versions(tensors: Tensors) -> list[int]:
+    return [version_of(each) for each in tensors if each is not None]

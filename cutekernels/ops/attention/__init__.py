@@ -7,12 +7,11 @@ from torch import Tensor
 
 from cutekernels.core.checks import (
     FLOATS,
-    check_device,
+    check_boundaries,
     check_flag,
     check_integer,
     check_scale,
     check_sizes,
-    check_tensor,
 )
 from cutekernels.core.definition import Context, Cut
 from cutekernels.core.op import Op
@@ -22,7 +21,6 @@ from cutekernels.ops.attention.operands import AttentionOptions, Backward, Forwa
 
 _SHORTEST_BOUND = 256  # FlashAttention-4 would compile other kernels for samples that fit one tile.
 _WIDEST_WINDOW = 2**30  # The kernels add it to positions in 32 bits.
-_INDICES = torch.int32, torch.int64
 
 
 def attention(
@@ -108,17 +106,14 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     check_sizes("value", value, query, dtypes, batch=batch, heads=key_heads, tokens=keys, head_size=None)
 
 
-def _check_boundaries(query: Tensor, key: Tensor, cu_queries: Any, cu_keys: Any) -> None:
-    for each in (cu_queries, cu_keys):
-        check_tensor("cu_seqlens", each, _INDICES)
-        check_device("cu_seqlens", each, query)
-    if cu_queries.ndim != 1 or not cu_queries.shape[0] or cu_keys.shape != cu_queries.shape:
+def _check_boundaries(query: Tensor, cu_queries: Any, cu_keys: Any) -> None:
+    check_boundaries(cu_queries, query)
+    check_boundaries(cu_keys, query)
+    if cu_keys.shape != cu_queries.shape:
         raise ValueError(
             "cu_seqlens must have shape (samples + 1,), for queries and keys alike; "
             f"got {tuple(cu_queries.shape)} and {tuple(cu_keys.shape)}"
         )
-    if query.shape[0] != 1:
-        raise ValueError(f"cu_seqlens needs a batch of 1, with samples end to end; got {query.shape[0]}")
 
 
 class _Attention(Op[_Inputs, _Outputs, AttentionOptions]):
@@ -140,7 +135,7 @@ class _Attention(Op[_Inputs, _Outputs, AttentionOptions]):
         if sinks is not None:
             check_sizes("sinks", sinks, query, FLOATS, heads=query.shape[1])
         if cu_queries is not None or cu_keys is not None:
-            _check_boundaries(query, key, cu_queries, cu_keys)
+            _check_boundaries(query, cu_queries, cu_keys)
         elif max_queries or max_keys:
             raise ValueError("max_seqlen needs cu_seqlens")
         is_causal = check_flag("is_causal", is_causal)
