@@ -36,7 +36,8 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 @by_blocks
 def forward(
     a: tl.tensor, b: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, log_decay: tl.tensor, beta: tl.tensor,
-    a_stride: tl.int64, b_stride: tl.int64, log_decay_stride: tl.int64, beta_stride: tl.int64, count: tl.int64,
+    a_stride: tl.int64, b_stride: tl.int64, log_decay_stride: tl.int64, beta_stride: tl.int64,
+    count: tl.int64,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)

@@ -1,4 +1,4 @@
-"""The inputs may be views, and the results are dense. A row wider than one block is read again for its sums."""
+"""The inputs may be views, and the results are dense. A row wider than one block is read twice or more."""
 
 import triton
 import triton.language as tl
