@@ -1,0 +1,30 @@
+"""The tensors and options that `causal_conv1d` passes to its backends."""
+
+from typing import NamedTuple
+
+from cutekernels.core.operands import ABSENT, ColumnSum, Operands, Parameter, Read, T, Write
+
+
+class ConvOptions(NamedTuple):
+    silu: bool
+
+
+class Forward(Operands[T]):
+    """`x` is [batch, tokens, channels], and `weight` is [channels, width]."""
+
+    x: Read[T]
+    weight: Parameter[T]
+    bias: Parameter[T] = ABSENT
+    cu_seqlens: Parameter[T] = ABSENT
+    y: Write[T]
+
+
+class Backward(Operands[T]):
+    x: Read[T]
+    weight: Parameter[T]
+    bias: Parameter[T] = ABSENT
+    cu_seqlens: Parameter[T] = ABSENT
+    dy: Read[T]
+    dx: Write[T] = ABSENT
+    dweight: ColumnSum[T] = ABSENT
+    dbias: ColumnSum[T] = ABSENT
