@@ -56,21 +56,28 @@ class _CausalConv1d(Op[_Inputs, Result, ConvOptions]):
         check_choice("activation", activation, (None, "silu"))
         if cu_seqlens is not None:
             check_boundaries(cu_seqlens, x)
-        return ConvOptions(silu=activation == "silu")
+        return ConvOptions(int(weight.shape[1]), silu=activation == "silu")
 
     def forward(self, run: Pass, options: ConvOptions, inputs: _Inputs, outputs: Result) -> None:
-        x, weight, bias, cu_seqlens = inputs
-        run.launch(Forward(x=x, weight=weight, bias=bias, cu_seqlens=cu_seqlens, y=outputs.y), options)
+        run.launch(Forward(x=inputs.input, **_shared_by_tokens(run, inputs), y=outputs.y), options)
 
     def backward(self, run: Pass, options: ConvOptions, ctx: Context[_Inputs, Result], grad: _Inputs) -> None:
-        x, weight, bias, cu_seqlens = ctx.inputs
-        gradients = {"dx": grad.input, "dweight": grad.weight, "dbias": grad.bias}
-        saved = {"x": x, "weight": weight, "bias": bias, "cu_seqlens": cu_seqlens}
-        run.launch(Backward(**saved, dy=ctx.upstream.y, **gradients), options)
+        dweight = None if grad.weight is None else _flattened(run, grad.weight)
+        x = ctx.inputs.input if options.silu or dweight is not None else None
+        gradients = {"dy": ctx.upstream.y, "dx": grad.input, "dweight": dweight, "dbias": grad.bias}
+        run.launch(Backward(x=x, **_shared_by_tokens(run, ctx.inputs), **gradients), options)
 
     def cuts(self, inputs: _Inputs, options: ConvOptions) -> list[Cut]:
         by_samples = [Cut((0, None, None, None), 0)] if inputs.cu_seqlens is None else []
         return [*by_samples, Cut((2, 0, 0, None), 2)]
+
+
+def _shared_by_tokens(run: Pass, inputs: _Inputs) -> dict[str, Tensor | None]:
+    return {"weight": _flattened(run, inputs.weight), "bias": inputs.bias, "cu_seqlens": inputs.cu_seqlens}
+
+
+def _flattened(run: Pass, weight: Tensor) -> Tensor:
+    return (weight if weight.is_contiguous() else run.copy(weight, weight.dtype)).view((weight.numel(),))
 
 
 _CAUSAL_CONV1D = _CausalConv1d("causal_conv1d")

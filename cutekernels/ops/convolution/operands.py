@@ -6,11 +6,12 @@ from cutekernels.core.operands import ABSENT, ColumnSum, Operands, Parameter, Re
 
 
 class ConvOptions(NamedTuple):
+    width: int
     silu: bool
 
 
 class Forward(Operands[T]):
-    """`x` is [batch, tokens, channels], and `weight` is [channels, width]."""
+    """`x` is [batch, tokens, channels], and `weight` is [channels, width] flattened."""
 
     x: Read[T]
     weight: Parameter[T]
@@ -20,11 +21,13 @@ class Forward(Operands[T]):
 
 
 class Backward(Operands[T]):
-    x: Read[T]
+    """`x` is present if the activation or `dweight` needs it."""
+
+    dy: Read[T]
+    x: Read[T] = ABSENT
     weight: Parameter[T]
     bias: Parameter[T] = ABSENT
     cu_seqlens: Parameter[T] = ABSENT
-    dy: Read[T]
     dx: Write[T] = ABSENT
     dweight: ColumnSum[T] = ABSENT
     dbias: ColumnSum[T] = ABSENT

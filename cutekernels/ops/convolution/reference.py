@@ -11,11 +11,11 @@ from cutekernels.ops.convolution.operands import Backward, ConvOptions, Forward
 
 
 class _Convolution:
-    def __init__(self, t: Forward[Tensor] | Backward[Tensor]) -> None:
-        dtype = working_dtype(t.x, t.weight, t.bias)
-        self.x, self._bias = widen(t.x, dtype), t.bias
-        self._taps = t.weight.to(dtype).unbind(1)[::-1]  # By how many tokens each looks back.
-        self._tokens = torch.arange(t.x.shape[1], device=t.x.device)
+    def __init__(self, options: ConvOptions, t: Forward[Tensor] | Backward[Tensor], like: Tensor) -> None:
+        self.dtype, self._t = working_dtype(like, t.weight, t.bias), t
+        weight = t.weight.to(self.dtype).view(like.shape[2], options.width)
+        self._taps = weight.unbind(1)[::-1]  # By how many tokens each looks back.
+        self._tokens = torch.arange(like.shape[1], device=like.device)
         bounds = self._tokens[:0] if t.cu_seqlens is None else t.cu_seqlens.contiguous()
         self._samples = torch.searchsorted(bounds, self._tokens, right=True)
 
@@ -34,27 +34,27 @@ class _Convolution:
         return total
 
     def before_activation(self) -> Tensor:
-        total = self.mixed(self.x, -1)
-        return total if self._bias is None else total + self._bias
+        total = self.mixed(widen(self._t.x, self.dtype), -1)
+        return total if self._t.bias is None else total + self._t.bias
 
 
 @Formula
 def forward(options: ConvOptions, t: Forward[Tensor]) -> None:
-    z = _Convolution(t).before_activation()
+    z = _Convolution(options, t, t.x).before_activation()
     t.y.copy_(z * z.sigmoid() if options.silu else z)
 
 
 @Formula
 def backward(options: ConvOptions, t: Backward[Tensor]) -> None:
-    convolution = _Convolution(t)
-    dz = widen(t.dy, convolution.x.dtype)
+    convolution = _Convolution(options, t, t.dy)
+    dz = widen(t.dy, convolution.dtype)
     if options.silu:
         z = convolution.before_activation()
         dz = dz * z.sigmoid() * (1 + z * (-z).sigmoid())
     if t.dx is not None:
         t.dx.copy_(convolution.mixed(dz, 1))
     if t.dweight is not None:
-        sums = [sum_rows(dz * earlier) for earlier in convolution.shifted(convolution.x, -1)]
-        t.dweight.copy_(torch.stack(sums[::-1], 1))
+        sums = [sum_rows(dz * earlier) for earlier in convolution.shifted(widen(t.x, dz.dtype), -1)]
+        t.dweight.copy_(torch.stack(sums[::-1], 1).flatten())
     if t.dbias is not None:
         t.dbias.copy_(sum_rows(dz))
