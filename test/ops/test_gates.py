@@ -24,7 +24,7 @@ def test_each_decay_and_its_slope_are_accurate_however_small_or_large(target):
     [slope] = torch.autograd.grad(log_decay.sum(), a)
     x, rate = a.detach().double(), -a_log.double().exp()
     torch.testing.assert_close(log_decay.double(), rate * x.logaddexp(0 * rate), rtol=1e-6, atol=0)
-    torch.testing.assert_close(slope.double(), rate * x.sigmoid(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(slope.double(), rate * x.sigmoid(), rtol=1e-6, atol=0)
 
 
 def test_nothing_is_launched_if_only_an_unused_gate_needs_gradients():

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from cutekernels.engines.cute.row.kernel import row_kernel
 from cutekernels.engines.cute.row.plan import Operand
-from cutekernels.engines.cute.row.tilings import ACCUMULATING_HEADS, HEADS
+from cutekernels.engines.cute.row.tilings import ACCUMULATING_NARROW, NARROW
 from cutekernels.ops.delta_gates.operands import Backward, Forward
 
 if TYPE_CHECKING:
@@ -19,24 +19,31 @@ def _softplus(x: "Fragment") -> "Fragment":
     return x.max(0.0) + (total.log() + (small - (total - 1.0)) * total.reciprocal())
 
 
-@row_kernel(Forward, HEADS)
+def _sigmoid(x: "Fragment") -> tuple["Fragment", "Fragment"]:
+    """Its value and its slope. `Fragment.sigmoid` is faster, but loses a bit for each doubling of `x`."""
+    small = (-abs(x)).exact_exp()
+    upper = (small + 1.0).reciprocal()
+    lower = small * upper
+    return (x > 0.0).choose(upper, lower), upper * lower
+
+
+@row_kernel(Forward, NARROW)
 def forward(rows: "Rows", options: object, t: Forward[Operand]) -> None:
     rate, bias = -rows.parameter(t.a_log).exact_exp(), rows.parameter(t.dt_bias)
     for row in rows:
         row.store(t.log_decay, rate * _softplus(row.load(t.a) + bias))
-        row.store(t.beta, row.load(t.b).sigmoid()[0])
+        row.store(t.beta, _sigmoid(row.load(t.b))[0])
 
 
-@row_kernel(Backward, ACCUMULATING_HEADS)
+@row_kernel(Backward, ACCUMULATING_NARROW)
 def backward(rows: "Rows", options: object, t: Backward[Operand]) -> None:
     rate, bias = -rows.parameter(t.a_log).exact_exp(), rows.parameter(t.dt_bias)
     for row in rows:
         if t.db:
-            beta, complement = row.load(t.b).sigmoid()
-            row.store(t.db, row.load(t.dbeta) * beta * complement)
+            row.store(t.db, row.load(t.dbeta) * _sigmoid(row.load(t.b))[1])
         if t.dlog_decay:
             argument, dsoftplus = row.load(t.a) + bias, row.load(t.dlog_decay) * rate
-            da = dsoftplus * argument.sigmoid()[0]
+            da = dsoftplus * _sigmoid(argument)[0]
             if t.da:
                 row.store(t.da, da)
             if t.da_log:

@@ -207,8 +207,8 @@ def _accumulating(
     return _persistent(width, itemsize, arch, budgets)
 
 
-def _accumulating_heads(width: int, itemsize: int, arch: Arch) -> list[Tile]:
-    tile = make_tile(width, itemsize, arch, 16, threads=128)
+def _accumulating_heads(width: int, itemsize: int, arch: Arch, elements: int = 16) -> list[Tile]:
+    tile = make_tile(width, itemsize, arch, elements, threads=128)
     return [replace(tile, resident=count) for count in (3, 2, 1)]
 
 
@@ -250,3 +250,6 @@ ACCUMULATING_GATED = STREAMING._replace(tiles=_accumulating_gated)
 # For kernels that move values between columns, which they can do within a warp.
 HEADS = Tiling(_heads, lambda arch: 16 * WARP, "warp")
 ACCUMULATING_HEADS = HEADS._replace(tiles=_accumulating_heads)
+# For rows of a few dozen columns, with a long formula for each.
+NARROW = Tiling(_streaming_many, HEADS.max_width, "block")
+ACCUMULATING_NARROW = NARROW._replace(tiles=functools.partial(_accumulating_heads, elements=8))

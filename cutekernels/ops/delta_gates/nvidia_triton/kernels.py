@@ -33,6 +33,15 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + log1p(exact_exp(-tl.abs(x)))
 
 
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tuple:
+    """Its value and its slope. `tl.sigmoid` is faster, but loses a bit for each doubling of `x`."""
+    small = exact_exp(-tl.abs(x))
+    upper = 1 / (small + 1)
+    lower = small * upper
+    return tl.where(x > 0, upper, lower), upper * lower
+
+
 @by_blocks
 def forward(
     a: tl.tensor, b: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, log_decay: tl.tensor, beta: tl.tensor,
@@ -45,7 +54,7 @@ def forward(
     rate = -exact_exp(load(a_log, 0, columns, columns < WIDTH))
     argument = load(a, row * a_stride, columns, wanted) + load(dt_bias, 0, columns, columns < WIDTH)
     store(log_decay, row * log_decay_stride, columns, rate * _softplus(argument), wanted)
-    store(beta, row * beta_stride, columns, tl.sigmoid(load(b, row * b_stride, columns, wanted)), wanted)
+    store(beta, row * beta_stride, columns, _sigmoid(load(b, row * b_stride, columns, wanted))[0], wanted)
 
 
 @row_kernel
@@ -64,13 +73,13 @@ def _backward(
         row, present, _ = locate(tl.cast(tile, tl.int64), count, None, ROWS)
         start, wanted = row * UNIT, present & inside
         if db is not None:
-            logit = load(b, start * b_stride, columns, wanted)
+            slope = _sigmoid(load(b, start * b_stride, columns, wanted))[1]
             upstream = load(dbeta, start * dbeta_stride, columns, wanted)
-            store(db, start * db_stride, columns, upstream * tl.sigmoid(logit) * tl.sigmoid(-logit), wanted)
+            store(db, start * db_stride, columns, upstream * slope, wanted)
         if dlog_decay is not None:
             argument = load(a, start * a_stride, columns, wanted) + bias
             dsoftplus = load(dlog_decay, start * dlog_decay_stride, columns, wanted) * rate
-            dargument = dsoftplus * tl.sigmoid(argument)
+            dargument = dsoftplus * _sigmoid(argument)[0]
             da_log += dsoftplus * _softplus(argument)
             ddt_bias += dargument
             if da is not None:
