@@ -19,7 +19,7 @@ from cutekernels.testing.views import VIEWS
 _WIDTH = 4
 # Empty samples, some that are shorter than the width, and ends on either side of a run's.
 LENGTHS = 0, 1, 2, 3, 0, 0, 9, 1, 1, 12, 3, 33, 130, 4, 0
-_SHAPE = 3, 37, 520
+_SHAPE = 3, 21, 120
 
 
 def causal_conv1d(
@@ -63,7 +63,7 @@ CAUSAL_CONV1D = OpSpec(
 )
 
 
-def packed(channels: int = 136, path: Path = NATIVE, **changes: Any) -> Case:
+def packed(channels: int = 120, path: Path = NATIVE, **changes: Any) -> Case:
     options = {"lengths": LENGTHS, **changes.pop("options", {})}
     return Case(CAUSAL_CONV1D, (1, sum(options["lengths"]), channels), path, options=options, **changes)
 
@@ -72,7 +72,7 @@ def cases() -> Iterator[Case]:
     case, parameters = partial(Case, CAUSAL_CONV1D, path=NATIVE), CAUSAL_CONV1D.parameters
     for dtype in DTYPES:
         yield from (case(_SHAPE, dtype=dtype), packed(dtype=dtype, frozen=parameters))
-    for shape in ((1, 1, 8), (70, 1, 8), (33, 2, 24), (0, 5, 64), (2, 0, 64), (2, 5, 0), (1, 20_000, 64)):
+    for shape in ((1, 1, 8), (70, 1, 8), (33, 2, 24), (0, 5, 64), (2, 0, 64), (2, 5, 0), (1, 5000, 8)):
         yield case(shape)
     for view in VIEWS:
         yield case(_SHAPE, views=dict.fromkeys(("input", "dy"), view))

@@ -1,5 +1,6 @@
 """A row is a token. All tokens lie in one line, in which each row of a batch is a sample."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,11 +19,11 @@ from cutekernels.ops.convolution.operands import Backward, Forward
 
 
 def forward(grid: Grid, t: Forward[Tensor]) -> None:
-    grid.launch(_forward, (grid.tiles * grid.blocks,), **_settings(grid, t.x, t.cu_seqlens))
+    grid.launch(_forward, (grid.tiles * grid.blocks,), **_settings(grid, t, t.x))
 
 
 def backward(grid: Grid, t: Backward[Tensor]) -> None:
-    settings = _settings(grid, t.dy, t.cu_seqlens)
+    settings = _settings(grid, t, t.dy)
     if t.dx is not None:
         grid.launch(_input_gradient, (grid.tiles * grid.blocks,), **settings)
     if t.dweight is not None or t.dbias is not None:
@@ -32,10 +33,14 @@ def backward(grid: Grid, t: Backward[Tensor]) -> None:
         add_partials(grid, biases, t.dbias)
 
 
-def _settings(grid: Grid, rows: Tensor, cu_seqlens: Tensor | None) -> dict[str, int]:
-    """`spacing_count` is the number of boundaries; or without any, the tokens in each sample."""
-    spacing = rows.shape[1] if cu_seqlens is None else len(cu_seqlens)
-    return {"spacing_count": spacing, "TAPS": grid.arguments["width"], "SILU": grid.arguments["silu"]}
+def _settings(grid: Grid, t: Forward[Tensor] | Backward[Tensor], rows: Tensor) -> dict[str, object]:
+    """`spacing_count` is the number of boundaries; or without any, the tokens in each sample.
+
+    `taps` has a row for each tap, which loads in vectors as a token's does.
+    """
+    taps = t.weight.view(rows.shape[2], -1).T.clone(memory_format=torch.contiguous_format)
+    spacing = rows.shape[1] if t.cu_seqlens is None else len(t.cu_seqlens)
+    return {"taps": taps, "spacing_count": spacing, "TAPS": len(taps), "SILU": grid.arguments["silu"]}
 
 
 @triton.jit
@@ -59,24 +64,18 @@ def _neighbours(row: tl.tensor, count: tl.tensor, cu_seqlens: tl.tensor, spacing
 
 
 @triton.jit
-def _tap(
-    weight: tl.tensor, lag: tl.tensor, columns: tl.tensor, TAPS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    return load(weight, TAPS - 1 - lag, columns * TAPS, columns < WIDTH)
-
-
-@triton.jit
 def _before_activation(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, stride: tl.tensor,
+    x: tl.tensor, taps: tl.tensor, bias: tl.tensor, stride: tl.tensor,
     row: tl.tensor, before: tl.tensor, columns: tl.tensor, wanted: tl.tensor,
     TAPS: tl.constexpr, WIDTH: tl.constexpr, UNIT: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """The parameters are loaded for every row. One row alone would be spread through shared memory."""
     total = tl.zeros(wanted.shape, tl.float32)
     if bias is not None:
-        total += load(bias, 0, columns, columns < WIDTH)
+        total += load(bias, 0, columns, wanted)
     for lag in tl.static_range(TAPS):
         earlier = load(x, (row - lag) * UNIT * stride, columns, wanted & (before >= lag))
-        total = tl.fma(earlier, _tap(weight, lag, columns, TAPS, WIDTH), total)
+        total = tl.fma(earlier, load(taps, (TAPS - 1 - lag) * WIDTH, columns, wanted), total)
     return total
 
 
@@ -87,20 +86,20 @@ def _silu_slope(z: tl.tensor) -> tl.tensor:
 
 @row_kernel
 def _forward(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor, y: tl.tensor,
+    x: tl.tensor, taps: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor, y: tl.tensor,
     x_stride: tl.int64, y_stride: tl.int64, count: tl.int64, spacing_count: tl.int64,
     TAPS: tl.constexpr, SILU: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
     before, _ = _neighbours(row, count, cu_seqlens, spacing_count)
-    z = _before_activation(x, weight, bias, x_stride, row, before, columns, wanted, TAPS, WIDTH, UNIT)
+    z = _before_activation(x, taps, bias, x_stride, row, before, columns, wanted, TAPS, WIDTH, UNIT)
     store(y, row * UNIT * y_stride, columns, z * tl.sigmoid(z) if SILU else z, wanted)
 
 
 @row_kernel
 def _input_gradient(
-    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor, dx: tl.tensor,
+    dy: tl.tensor, x: tl.tensor, taps: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor, dx: tl.tensor,
     dy_stride: tl.int64, x_stride: tl.int64, dx_stride: tl.int64, count: tl.int64, spacing_count: tl.int64,
     TAPS: tl.constexpr, SILU: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
@@ -114,16 +113,16 @@ def _input_gradient(
         if SILU:
             dz *= _silu_slope(
                 _before_activation(
-                    x, weight, bias, x_stride, later, before + lag, columns, counts, TAPS, WIDTH, UNIT
+                    x, taps, bias, x_stride, later, before + lag, columns, counts, TAPS, WIDTH, UNIT
                 )
             )
-        total = tl.fma(dz, _tap(weight, lag, columns, TAPS, WIDTH), total)
+        total = tl.fma(dz, load(taps, (TAPS - 1 - lag) * WIDTH, columns, wanted), total)
     store(dx, row * UNIT * dx_stride, columns, total, wanted)
 
 
 @row_kernel
 def _partial_sums(
-    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor,
+    dy: tl.tensor, x: tl.tensor, taps: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor,
     weights: tl.tensor, biases: tl.tensor,
     dy_stride: tl.int64, x_stride: tl.int64, count: tl.int64, spacing_count: tl.int64,
     TAPS: tl.constexpr, SILU: tl.constexpr,
@@ -131,23 +130,23 @@ def _partial_sums(
 ) -> None:  # fmt: skip
     columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     dbias = tl.zeros((ROWS, BLOCK), tl.float32)
-    dtaps = ()
+    dtaps = []
     for _ in tl.static_range(TAPS):
-        dtaps += (dbias,)
+        dtaps += [dbias]
     for tile in range(tl.program_id(1), tl.cdiv(count, ROWS), tl.num_programs(1)):
         row = locate(tl.full((), 0, tl.int64) + tile, count, None, ROWS)[0]
         before = _neighbours(row, count, cu_seqlens, spacing_count)[0]
         wanted = (row < count) & (columns < WIDTH)
         dz = load(dy, row * UNIT * dy_stride, columns, wanted)
         if SILU:
-            z = _before_activation(x, weight, bias, x_stride, row, before, columns, wanted, TAPS, WIDTH, UNIT)
+            z = _before_activation(x, taps, bias, x_stride, row, before, columns, wanted, TAPS, WIDTH, UNIT)
             dz *= _silu_slope(z)
         dbias += dz
         if weights is not None:
-            sums = ()
+            sums = []
             for lag in tl.static_range(TAPS):
                 earlier = load(x, (row - lag) * UNIT * x_stride, columns, wanted & (before >= lag))
-                sums += (dtaps[lag] + dz * earlier,)
+                sums += [dtaps[lag] + dz * earlier]
             dtaps = sums
     channels = tl.program_id(1).to(tl.int64) * WIDTH + columns
     if weights is not None:
