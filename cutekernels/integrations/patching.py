@@ -50,6 +50,7 @@ def patch(
     experts: bool | None = None,
     precision: str | None = None,
     attention: bool | None = None,
+    linear_attention: bool | None = None,
     unpad: bool | None = None,
     memory: str | float | bool | None = "auto",
     graphs: bool | None = None,
@@ -70,6 +71,8 @@ def patch(
         precision: "fp8" or "mxfp8", for the projections of attention and of dense MLPs.
         attention, unpad: As the other parts. `attention` takes the place of `eager` and `sdpa` in a pass with
             no cache. With `unpad`, the decoder computes real tokens only, and a prefix that rows share once.
+        linear_attention: As the other parts. Gated DeltaNet layers run on our ops in a pass with no cache,
+            and so does the output gate of their model's full attention.
         memory: Under gradient checkpointing, "auto" recomputes only what does not fit on the card, and
             "stock" all. "least" also tiles and offloads. A number is a limit in GiB. The last two act with
             checkpointing off as well.
@@ -82,6 +85,7 @@ def patch(
     flags |= {
         "projections": projections,
         "attention": attention,
+        "linear_attention": linear_attention,
         "unpad": unpad,
         "graphs": graphs,
         "optimizer": optimizer,

@@ -1,19 +1,21 @@
 """Finds the change that fits each module of a model, and makes none."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch.nn import Module
 
-from cutekernels.integrations.fusions import rules
+from cutekernels.integrations.fusions import linear_attention, rules
+from cutekernels.integrations.fusions.children import Omission
 from cutekernels.integrations.hf import (
     adapters,
     bindings,
     causal_lm,
     checkpointing,
     decoders,
+    delta_nets,
     expert_adapters,
     experts,
     trainers,
@@ -84,6 +86,9 @@ class Survey:
         self._reasons: dict[Module, dict[str, str]] = {module: {} for module in model.modules()}
         self._decoder_parts: dict[Module, frozenset[str]] = {}  # For each module within a decoder.
         self._decoders: dict[Module, decoders.Decoder] = {}
+        self._nets: dict[Module, delta_nets.DeltaNet] = {}
+        for module in filter(delta_nets.may_be_delta_net, self._reasons) if delta_nets.PART in parts else ():
+            self._examine_net(module)
         candidates = [*filter(decoders.may_be_decoder, self._reasons)]
         if not _DECODER_PARTS.isdisjoint(parts):
             for module in candidates:
@@ -125,6 +130,8 @@ class Survey:
             self._skip(expected, module, "its class takes no subclass without keywords")
         elif module in self._decoders:
             self.changes[module] = self._decoders[module]
+        elif module in self._nets:
+            self._net(module, self._nets[module])
         elif experts.holds_experts(module, stock):
             self._try("experts", module, self._experts)
         elif expert_adapters.is_wrapper(module):
@@ -148,9 +155,17 @@ class Survey:
         if expected not in promised and not isinstance(change, norms.Norm):
             self._skip(expected, module, "its forward is not written in a way that this release knows")
 
+    def _examine_net(self, module: Module) -> None:
+        try:
+            if bindings.hiding_forward(module) or not takes_subclasses(stock_class(module)):
+                raise UnsafeError("its forward was replaced on the instance, or its class takes no subclass")
+            self._nets[module] = delta_nets.prove_delta_net(module)
+        except UnsafeError as error:
+            self._skip(delta_nets.PART, module, str(error))
+
     def _examine_decoder(self, module: Module, insists: bool) -> None:
         """A hook may go away, so a decoder that cannot be unpadded now is asked again on each pass."""
-        reasons = rehearse(module)
+        reasons = rehearse(module, self._nets)
         for part, reason in reasons.items():
             self._skip(part, module, reason)
         if acting := (_DECODER_PARTS & {*self._parts}) - reasons.keys():
@@ -227,6 +242,13 @@ class Survey:
             self._skip("experts", module, obstacle)
         return change
 
+    def _net(self, module: Module, proof: delta_nets.DeltaNet) -> None:
+        """Its norm is one of the ops."""
+        self.changes[module], omissions = linear_attention.find_change(module, proof, self._parts)
+        self._omit(module, omissions)
+        self.changes[norm := module.get_submodule(proof.style.parts.norm)] = _KEPT
+        self._reasons[norm].pop("norm", None)
+
     def _wrapper(self, wrapper: Module, stock: type[Module]) -> Change:
         base = expert_adapters.base_of(wrapper)
         if not isinstance(self.changes.get(base), experts.Experts):
@@ -252,6 +274,7 @@ class Survey:
             return isinstance(self.changes.get(child), norms.Norm)
 
         parts = ({*self._parts} - _DECODER_PARTS) | self._decoder_parts.get(module, frozenset())
+        parts -= set() if self._nets else {delta_nets.PART}
         try:
             change, omissions = rules.find_rewrite(module, stock, parts, is_patched_norm)
         except UnsafeError as error:
@@ -259,6 +282,9 @@ class Survey:
             return
         if change is not None:
             self.changes[module] = change
+        self._omit(module, omissions)
+
+    def _omit(self, module: Module, omissions: Iterable[Omission]) -> None:
         for part, child, reason in omissions:
             if reason != adapters.UNASKED or part == "precision":
                 self._skip(part, module.get_submodule(child), reason)

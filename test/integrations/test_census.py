@@ -15,6 +15,7 @@ CENSUS = RESULTS / "census.json"
 STORED = {entry["type"]: entry for entry in json.loads(CENSUS.read_text())["census"]}
 VERSIONS = json.loads(CENSUS.read_text())["versions"]
 NORMS, FUSED = {"rms_norm", "fused_add_rms_norm"}, {"fused_linear_cross_entropy"}
+DELTA_NET = {"causal_conv1d", "delta_gates", "gated_delta_rule", "gated_rms_norm", "sigmoid_gate"}
 # Among them are all the styles of norm and rotation.
 SAMPLE = {
     "cohere2": {"layer_norm", "rope", "gated_mlp"},
@@ -33,7 +34,7 @@ SAMPLE = {
     "olmo": {"layer_norm", "rope", "gated_mlp"},
     "olmo3": {"rms_norm", "rope", "gated_mlp"},
     "qwen2_5_vl": NORMS | {"rope", "gated_mlp"},
-    "qwen3_5_text": NORMS | {"qk_norm", "gated_mlp"},
+    "qwen3_5_text": NORMS | DELTA_NET | {"qk_norm", "gated_mlp"},
     "qwen3_moe": NORMS | {"qk_norm", "moe_mlp"},
     "smollm3": NORMS | {"rope", "gated_mlp"},
 }
@@ -56,8 +57,7 @@ def test_each_of_ligers_types_gets_the_loss_its_norms_and_its_dense_mlps():
         entry = STORED[name]
         assert (entry["outcome"], entry["parts"]["loss"]) == ("verified", "yes"), name
         assert entry["parts"]["mlp"] in ("yes", "-"), name
-        norms = (each for each in entry["skipped"] if "Norm" in each.partition(":")[0])
-        assert entry["parts"]["norm"] == "yes" or all("NormGated" in each for each in norms), name
+        assert entry["parts"]["norm"] == "yes", name
 
 
 def test_most_causal_types_are_unpadded():

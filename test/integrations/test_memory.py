@@ -16,9 +16,10 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import cutekernels as ck
 from cutekernels.core import tiles
-from cutekernels.integrations.memory import host, offload
+from cutekernels.integrations.memory import host, offload, passes
 from cutekernels.integrations.memory.card import Usage
 from cutekernels.integrations.memory.costs import Costs
+from cutekernels.integrations.memory.frames import Keeps
 from cutekernels.integrations.memory.policy import GIB
 
 LAYERS = 4
@@ -139,6 +140,16 @@ def test_the_first_layers_give_way_and_attention_goes_last(room, kept, reentrant
     assert layers == (LAYERS, LAYERS - kept.count("EVERYTHING"), kept.count("ATTENTION"), 0)
     calls = sum(count for path, count in ck.summary().items() if path[:2] == ("attention", "forward"))
     assert calls == 2 * LAYERS - len(kept)
+
+
+def test_the_delta_rules_outputs_are_kept_as_attentions_are(compared, card, batch, monkeypatch):
+    sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "full_attention_interval": LAYERS}
+    models = compared("auto", "qwen3_5_text", lora=True, **sizes)
+    assert_same_bits(models, batch())
+    monkeypatch.setattr(passes.Pass, "_choose", lambda *args: Keeps.ATTENTION)
+    assert assert_same_bits(models, padded(batch(1))).with_attention_kept == LAYERS
+    calls = {path.op: count for path, count in ck.summary().items() if path.phase == "forward"}
+    assert (calls["gated_delta_rule.solve"], calls["causal_conv1d"]) == (LAYERS - 1, 2 * (LAYERS - 1))
 
 
 def test_any_room_at_any_moment_gives_the_same_bits(compared, card, batch):

@@ -59,11 +59,12 @@ def test_a_family_keeps_its_loss_and_gradients(
     routed = [each.module for each in report.applied if each.effect == "moe_mlp"]
     assert [model.get_submodule(name) for name in routed] == experts_of(model) != []
     inputs = batch(device=model_target.device) | {"output_router_logits": True}  # For the auxiliary loss.
+    inputs |= {"use_cache": False} if family == "qwen3_5_moe_text" else {}  # For its linear attention.
     with ck.trace() as calls:
         assert "moe_mlp" in assert_alike(stock, model, inputs, tolerance=1e-4)
     assert {call.module for call in calls if call.op.startswith("moe_mlp")} == set(routed)
     assert list(model.state_dict()) == list(stock.state_dict())
-    assert not lost_fusions(but="graphs" if family == "qwen3_5_moe_text" else None)  # It is a hybrid.
+    assert not lost_fusions()
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])

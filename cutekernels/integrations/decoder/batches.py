@@ -16,6 +16,8 @@ class Batch(NamedTuple):
     starts: Flags  # Of the samples.
     is_padding_read: bool
     firsts: Indices | None  # As `Packing` takes them, where rows share prefixes.
+    has_state: bool = False  # Whether some layers carry one along each row.
+    has_weights: bool = False  # Whether those would multiply a token by a number of the mask other than 1.
 
     @property
     def has_padding(self) -> bool:
@@ -28,6 +30,10 @@ class Batch(NamedTuple):
         return bool((runs > 1).any())
 
     @property
+    def has_left_padding(self) -> bool:
+        return not self.real[:, 0].all()
+
+    @property
     def is_reduced(self) -> bool:
         """Whether its packed row would leave anything out."""
         return self.has_padding or self.firsts is not None
@@ -37,9 +43,10 @@ class Batch(NamedTuple):
 
     def packing(self, device: torch.device) -> Packing | None:
         """None where each row is one whole sample."""
-        if not (self.is_reduced or self.starts[:, 1:].any()):
-            return None
-        return Packing(self.real, self.starts, self.firsts, device)
+        return self.as_one_row(device) if self.is_reduced or self.starts[:, 1:].any() else None
+
+    def as_one_row(self, device: torch.device) -> Packing:
+        return Packing(self.real, self.starts, self.firsts, device, self.has_state)
 
 
 def read_batch(
@@ -48,6 +55,7 @@ def read_batch(
     positions: Tensor | None,
     read: Tensor | None,
     marked: Sequence[Tensor],
+    has_state: bool = False,
 ) -> Batch:
     """Each jump in `positions` begins a sample.
 
@@ -55,8 +63,9 @@ def read_batch(
     """
     shape, device = embeddings.shape[:2], embeddings.device
     if embeddings.is_meta or (real is None and positions is None):
-        return Batch(np.ones(shape, bool), np.ones(shape, bool).cumsum(1) == 1, False, None)
+        return Batch(np.ones(shape, bool), np.ones(shape, bool).cumsum(1) == 1, False, None, has_state)
     given = {"real": real if real is None else real != 0, "positions": positions, "read": read}
+    given["ones"] = real == 1 if has_state and real is not None else None
     tables = {name: each for name, each in given.items() if each is not None}
     tables |= {str(index): marks_of(each) for index, each in enumerate(marked)}
     stacked = torch.stack([each.to(device, torch.int64).expand(shape) for each in tables.values()])
@@ -67,7 +76,7 @@ def read_batch(
     if positions is not None:
         starts[:, 1:] = np.diff(found.pop("positions")) != 1
     is_padding_read = read is not None and bool(found.pop("read")[~is_real].any())
+    has_weights = bool((found.pop("ones", is_real) != is_real).any())
     may_share = found and is_real.any() and starts.sum(1).max() == 1
-    return Batch(
-        is_real, starts, is_padding_read, find_firsts(is_real, [*found.values()]) if may_share else None
-    )
+    firsts = find_firsts(is_real, [*found.values()]) if may_share else None
+    return Batch(is_real, starts, is_padding_read, firsts, has_state, has_weights)

@@ -17,12 +17,20 @@ packings: "ContextVar[list[Packing] | None]" = ContextVar("packings", default=No
 
 
 class Packing:
-    def __init__(self, real: Flags, starts: Flags, firsts: Indices | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        real: Flags,
+        starts: Flags,
+        firsts: Indices | None,
+        device: torch.device,
+        has_state: bool = False,
+    ) -> None:
         """`real` and `starts` say which of `[batch, length]` are tokens, and which of those begin a sample.
 
         `firsts` has for each real token the number of the one that is computed in its place, or its own.
+        With `has_state`, some layers carry a state along each row.
         """
-        self.real, (self.batch, self.length) = real, real.shape
+        self.real, (self.batch, self.length), self.has_state = real, real.shape, has_state
         self._device, self._places = device, np.flatnonzero(real)
         numbers = np.arange(len(self._places))
         firsts = numbers if firsts is None else firsts
@@ -68,6 +76,18 @@ class Packing:
         """For the queries, and for the keys `with_prefixes`."""
         queries, keys = self._cu_seqlens
         return queries.to(device), keys.to(device)
+
+    def rows_on(self, device: torch.device) -> Tensor:
+        """The boundaries of the batch's rows, which may each hold several samples. No prefix is shared."""
+        return self._rows.to(device)
+
+    @property
+    def row_lengths(self) -> Indices:
+        return self.real.sum(1)
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        return _uploaded(np.append(0, self.row_lengths.cumsum()), self._device)
 
     @functools.cached_property
     def _cu_seqlens(self) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from cutekernels.integrations.probes.norms import NormProof
 from cutekernels.integrations.probes.rotations import Rotated, Rotation, RotationStyle, can_rotate
 from cutekernels.integrations.rewrite import rejection
 from cutekernels.integrations.rewrite.overwrites import Watch
-from cutekernels.ops.glu import geglu, swiglu
+from cutekernels.ops.glu import geglu, sigmoid_gate, swiglu
 from cutekernels.ops.linear import GATED_MLP
 from cutekernels.ops.norm import fused_add_rms_norm
 from cutekernels.ops.rope import qk_norm
@@ -61,6 +61,21 @@ def multiply(left: Any, right: Any) -> Tensor:
             problem = rejection(error)
     lose_fusion(gate.op, problem)
     return gate.activation(gate.x) * up if gate is left else up * gate.activation(gate.x)
+
+
+def gate_output(x: Any, gate: Any, shape: Sequence[int] | None = None) -> Tensor:
+    """`x * sigmoid(gate.reshape(shape))`. Where the shape only joins the gate's heads, that takes no copy."""
+    if shape is not None and (*gate.shape[:-2], -1) != (*shape,):
+        gate, shape = gate.reshape(shape), None
+    joined = gate.shape if shape is None else (*gate.shape[:-2], gate.shape[-2:].numel())
+    problem = "the two factors differ in shape"
+    if x.shape == joined:
+        try:
+            return sigmoid_gate(gate, x.reshape(gate.shape)).view(joined)
+        except (TypeError, ValueError) as error:
+            problem = rejection(error)
+    lose_fusion("sigmoid_gate", problem)
+    return x * torch.sigmoid(gate.reshape(joined))
 
 
 def gated_mlp(

@@ -55,7 +55,7 @@ def gated_mlps(draft: Draft, children: Children) -> Iterator[Promise | Omission]
                 yield Promise("mlp", "gated_mlp", match.always, obstacle)
             else:
                 yield Promise("mlp", proof.op, False, obstacle or (OVERWRITES if proof.overwrites else None))
-            yield from _lora_promise(members, "gated_mlp" if fuses and not obstacle else "linear")
+            yield from lora_promise(members, "gated_mlp" if fuses and not obstacle else "linear")
 
 
 def attention_inputs(draft: Draft, children: Children) -> Iterator[Promise | Omission]:
@@ -69,7 +69,7 @@ def attention_inputs(draft: Draft, children: Children) -> Iterator[Promise | Omi
     for group in _groups(draft, children, lambda child: attends(child) and child.gives_weight):
         _join(draft, children, group, joins_plain=True)
         yield Promise("projections", "linears", group.always, group.obstacle)
-        yield from _lora_promise(group.members, "linear" if group.obstacle else "linears")
+        yield from lora_promise(group.members, "linear" if group.obstacle else "linears")
 
 
 def other_scaled(draft: Draft, children: Children) -> Iterator[Promise | Omission]:
@@ -81,11 +81,11 @@ def other_scaled(draft: Draft, children: Children) -> Iterator[Promise | Omissio
     for child in (each for each in children.all if each.precision):
         if child.name in fused:  # It may be called as a module for now, and be scaled later.
             yield Promise("precision", str(child.precision), False, child.problem)
-        if reason := _why_unscaled(child, fused):
+        if reason := why_unscaled(child, fused):
             yield Omission("precision", child.name, reason)
 
 
-def _why_unscaled(child: Child, fused: frozenset[str]) -> str | None:
+def why_unscaled(child: Child, fused: frozenset[str]) -> str | None:
     if child.problem or not child.gives_weight:
         return child.problem or adapters.OWN_MATMUL
     if child.has_dora:
@@ -100,7 +100,7 @@ def other_adapters(draft: Draft, children: Children) -> Iterator[Promise]:
     for group in _groups(draft, children, lambda child: child.projects):
         _join(draft, children, group, joins_plain=False)
         is_shared = sum(each.is_adapted for each in group.members) > 1 and not group.obstacle
-        yield from _lora_promise(group.members, "linears" if is_shared else "linear")
+        yield from lora_promise(group.members, "linears" if is_shared else "linear")
     for match in draft.find("PROJECTION(X)"):
         if children.of(match["PROJECTION"]).projects:
             yield from _project_one(draft, children, match, joins_plain=False)
@@ -110,7 +110,7 @@ def _project_one(draft: Draft, children: Children, match: Match, joins_plain: bo
     members = [children.of(match["PROJECTION"])]
     match["SITE"] = _site(draft, children, members, joins_plain)
     match.replace("fusions.project_one(PROJECTION, X, SITE)")
-    return _lora_promise(members, "linear")
+    return lora_promise(members, "linear")
 
 
 def fused_children(draft: Draft, children: Children) -> frozenset[str]:
@@ -127,7 +127,7 @@ def _site(draft: Draft, children: Children, members: list[Child], joins_plain: b
     return draft.constant(Site(children.lora, joins_plain, reported, precision))
 
 
-def _lora_promise(members: list[Child], op: str) -> list[Promise]:
+def lora_promise(members: list[Child], op: str) -> list[Promise]:
     """Not for every call, since the adapters may be off."""
     adapted = [each for each in members if each.is_adapted and not each.problem]
     return [Promise("lora", op, always=False)] if adapted else []

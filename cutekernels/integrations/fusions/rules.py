@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch.nn import Module
 
 from cutekernels.core.precision import PRECISIONS
@@ -157,6 +158,30 @@ def _attention_calls(part: str, draft: Draft, children: Children) -> Iterator[Pr
         yield Promise(part, part, always=False)
 
 
+def _output_gates(draft: Draft, children: Children) -> Iterator[Promise]:
+    """Of attention. A gate that nothing else reads keeps its heads apart, and so stays a view."""
+    for match in draft.find("X = X.reshape(*ROWS, -1).contiguous()\nX = X * TORCH.sigmoid(GATE)"):
+        if draft.global_value(match["TORCH"]) is not torch or not draft.are_private(
+            match["X"], match["GATE"]
+        ):
+            continue
+        gate, shape = ast.unparse(match["GATE"]), ""
+        joins = [*draft.find(f"{gate} = {gate}.reshape(*ROWS, -1)")]
+        if len(joins) == 1 and joins[0].always and _count_uses(draft, gate) == (2, 2):
+            joins[0].replace(f"{(shape := draft.new_variable())} = *ROWS, -1")
+        match.replace(f"X = fusions.gate_output(X.reshape(*ROWS, -1).contiguous(), GATE, {shape})")
+        yield Promise("linear_attention", "sigmoid_gate", match.always)
+
+
+def _count_uses(draft: Draft, name: str) -> tuple[int, int]:
+    """How often a variable is assigned, and how often it is read."""
+    nodes = (node for each in draft.blocks()[0].statements for node in ast.walk(each))
+    stores = [
+        isinstance(each.ctx, ast.Store) for each in nodes if isinstance(each, ast.Name) and each.id == name
+    ]
+    return sum(stores), len(stores) - sum(stores)
+
+
 class _Rule(NamedTuple):
     part: str
     apply: Callable[[Draft, Children], Iterator[Promise | Omission]]
@@ -171,6 +196,7 @@ _RULES = {
     "projections": _Rule("projections", projection_rules.attention_inputs),
     **dict.fromkeys(PRECISIONS, _Rule("precision", projection_rules.other_scaled)),
     "lora": _Rule("lora", projection_rules.other_adapters),
+    "output_gate": _Rule("linear_attention", _output_gates),
     "boundaries": _Rule("attention", functools.partial(_attention_calls, "attention")),
     "unpad": _Rule("unpad", functools.partial(_attention_calls, "unpad")),
 }

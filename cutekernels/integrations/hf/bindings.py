@@ -63,6 +63,12 @@ def takes_hub_kernels(module: Module) -> bool:
     return hasattr(type(module), "kernel_layer_name")
 
 
+def has_hub_functions(module: Module) -> bool:
+    """Whether a Hub kernel has taken the place of a function that its stock forward calls."""
+    functions = vars(module).get("_kernel_funcs", {}).values()
+    return any(_is_hub_kernel(vars(each).get("forward")) for each in functions)
+
+
 def awaits_hub_kernels(model: Module) -> bool:
     """transformers binds them when the model is next put in training or evaluation mode on a GPU."""
     return any(vars(module).get("_use_kernels") for module in model.modules())

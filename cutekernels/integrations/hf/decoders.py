@@ -16,6 +16,7 @@ from cutekernels.integrations.decoder.loops import extract_loop
 from cutekernels.integrations.decoder.readers import Readers
 from cutekernels.integrations.hf import bindings, checkpointing, masks
 from cutekernels.integrations.hf.attention import can_reroute
+from cutekernels.integrations.hf.delta_nets import may_be_delta_net
 from cutekernels.integrations.hf.replaying import Replayer
 from cutekernels.integrations.hf.stacks import Stack
 from cutekernels.integrations.hf.unpadding import DecoderPass, Parts, running, through_layers
@@ -167,7 +168,8 @@ def prove_decoder(module: Module, parts: Parts, obstacle: str | None = None) -> 
 def rewritten(module: Module) -> tuple[Function, Guards, frozenset[str]]:
     """With the children that its loop may call."""
     stock, children = stock_class(module), frozenset(dict(module.named_children()))
-    forward, guards, attributes = _rewrite(stock, stock.forward, _stacks_of(module))
+    has_nets = any(map(may_be_delta_net, module.modules()))
+    forward, guards, attributes = _rewrite(stock, stock.forward, _stacks_of(module), has_nets)
     calls_methods = any(inspect.isfunction(getattr(stock, name, None)) for name in attributes)
     return forward, guards, children if calls_methods else children & attributes
 
@@ -182,13 +184,15 @@ def _stacks_of(module: Module) -> frozenset[str]:
 
 @remembered
 def _rewrite(
-    stock: type[Module], forward: Function, stacks: frozenset[str]
+    stock: type[Module], forward: Function, stacks: frozenset[str], has_nets: bool
 ) -> tuple[Function, Guards, set[str]]:
+    """Other recurrent layers than Gated DeltaNet's take no described mask."""
     draft, guards = Draft(forward), Guards()
     guards.read_attribute(stock, "forward")
     nodes = [node for each in draft.blocks()[0].statements for node in ast.walk(each)]
-    for node in nodes:
-        if isinstance(node, ast.Name) and masks.is_creator(draft.global_value(node)):
+    for node in (each for each in nodes if isinstance(each, ast.Name)):
+        function = draft.global_value(node)
+        if masks.is_creator(function) or (has_nets and masks.is_recurrent_creator(function)):
             draft.swap(node, f"fusions.describing({node.id})")
     attributes = extract_loop(draft, stacks, through_layers)
     return draft.compiled(masks, guards, bindings.is_needless_wrapper), guards, attributes

@@ -1,4 +1,4 @@
-"""transformers' causal masks, described in place of being built."""
+"""transformers' causal masks and those of its recurrent layers, described in place of being built."""
 
 import contextlib
 import dataclasses
@@ -22,6 +22,7 @@ from cutekernels.integrations.rewrite.guards import Guards, home_of
 _UTILS = "transformers.masking_utils"
 DENSE = ("sdpa", "eager")  # The implementations of attention that take a mask of queries by keys.
 _CACHES = ("cache", "past_key_values")
+_RECURRENT = "create_recurrent_attention_mask"
 _DESCRIBED = {"config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx", *_CACHES}
 _OTHER = "its masks are not the causal ones that this release knows"
 
@@ -33,6 +34,7 @@ class Mask:
     create: Function
     arguments: dict[str, Any]
     window: int | None  # In columns, with the padding among them.
+    is_recurrent: bool = False  # Then it is `real` itself, and a token sees all of its row up to itself.
     route: Any = None  # What attention does with it, once the loop over the layers has begun.
 
     @property
@@ -82,8 +84,10 @@ class LazyMask(Tensor):
 
     def __new__(cls, mask: Mask) -> Self:
         (batch, length, _), is_eager = mask.embeddings.shape, mask.implementation == "eager"
-        shape = (batch, 1, length, length) if mask.implementation in DENSE else (batch, length)
-        dtype = mask.embeddings.dtype if is_eager else torch.bool
+        is_dense = mask.implementation in DENSE and not mask.is_recurrent
+        shape = (batch, 1, length, length) if is_dense else (batch, length)
+        dtype = mask.embeddings.dtype if is_eager and is_dense else torch.bool
+        dtype = mask.real.dtype if mask.is_recurrent and mask.real is not None else dtype
         lazy = empty_wrapper(cls, shape, dtype, mask.embeddings.device)
         lazy.mask, lazy._described_to = mask, set()
         return lazy
@@ -119,9 +123,22 @@ def as_stock(value: object) -> object:
     return value.mask.stock if isinstance(value, LazyMask) else value
 
 
+def recurrent_as_stock(value: object) -> object:
+    """Only in the packed row does a recurrent layer need more than the stock mask."""
+    return as_stock(value) if isinstance(value, LazyMask) and value.mask.is_recurrent else value
+
+
 def is_creator(function: object) -> bool:
+    return _name_in_utils(function).endswith("causal_mask")
+
+
+def is_recurrent_creator(function: object) -> bool:
+    return _name_in_utils(function) == _RECURRENT
+
+
+def _name_in_utils(function: object) -> str:
     inner = inspect.unwrap(function) if inspect.isfunction(function) else None
-    return inner is not None and home_of(inner) == _UTILS and inner.__name__.endswith("causal_mask")
+    return inner.__name__ if inner is not None and home_of(inner) == _UTILS else ""
 
 
 def is_cache(value: object) -> bool:
@@ -140,12 +157,13 @@ def _describe(create: Function, /, *args: object, **kwargs: Any) -> object:
     is_known = not args and given.keys() <= _DESCRIBED and all(is_cache(given[name]) for name in caches)
     if is_known and is_plain(config, *tensors):
         with contextlib.suppress(UnsafeError):
-            has_window = proved(None, _prove, create)
+            is_recurrent = is_recurrent_creator(create)
+            has_window = proved(None, _prove_recurrent if is_recurrent else _prove, create)
             window = window_of(config) if has_window else None
             if window or not has_window:
                 # A cache is still empty, and only keeps transformers from looking at the positions.
                 unused = dict.fromkeys((*caches, "position_ids") if caches else ())
-                return LazyMask(Mask(create, kwargs | unused, window))
+                return LazyMask(Mask(create, kwargs | unused, window, is_recurrent))
     return create(*args, **kwargs)
 
 
@@ -184,6 +202,21 @@ def _prove(module: None, guards: Guards, create: Any) -> bool:
         for window in (None, 3):
             if _agrees(create, window):
                 return window is not None
+    raise UnsafeError(_OTHER)
+
+
+def _prove_recurrent(module: None, guards: Guards, create: Any) -> bool:
+    """That its mask is the one that it is given, or None if that hides nothing. It has no window."""
+    real, given = (
+        torch.tensor([[0, 1, 1], [1, 1, 0]]),
+        {"config": None, "inputs_embeds": torch.zeros(2, 3, 1)},
+    )
+    if guards.read_library(inspect.unwrap(create), "transformers") is not None:
+        with contextlib.suppress(Exception):  # Code that we do not know can raise anything.
+            if create(**given, attention_mask=None) is None and real.equal(
+                create(**given, attention_mask=real)
+            ):
+                return False
     raise UnsafeError(_OTHER)
 
 

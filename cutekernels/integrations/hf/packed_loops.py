@@ -144,7 +144,7 @@ def _is_row(value: object, tokens: int) -> bool:
 
 def _form_of(value: object) -> object:
     if isinstance(value, Mask):
-        return value.implementation, value.window
+        return value.implementation, value.window, value.is_recurrent
     if isinstance(value, (Tensor, _PaddedCache)):
         return type(value)
     if type(value) not in SCALARS:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from cutekernels.integrations.hf import bindings, masks
 from cutekernels.integrations.hf.attention import can_reroute
 from cutekernels.integrations.hf.built_masks import with_masks_recognised
 from cutekernels.integrations.hf.decoders import rewritten
+from cutekernels.integrations.hf.delta_nets import DeltaNet
 from cutekernels.integrations.hf.looks import look_at
 from cutekernels.integrations.hf.stacks import Stack
 from cutekernels.integrations.hf.unpadding import NO_MASK, running
@@ -33,8 +35,8 @@ class _Rehearsal:
         raise _Rehearsed(loop, variables)
 
 
-def rehearse(module: Any) -> dict[str, str]:
-    """Why each part would not act on a padded batch of token ids, as the model now stands."""
+def rehearse(module: Any, nets: Mapping[Module, DeltaNet]) -> dict[str, str]:
+    """Why each part would not act on a padded batch of token ids, once the `nets` are patched."""
     chosen = module.config._attn_implementation
     reasons = {} if chosen in masks.DENSE else {"attention": f"the model's attn_implementation is {chosen!r}"}
     try:
@@ -44,16 +46,16 @@ def rehearse(module: Any) -> dict[str, str]:
             raise UnsafeError("its forward was replaced on the instance, or its class takes no subclass")
         if not any(map(can_reroute, module.modules())):
             raise UnsafeError("its attention does not use transformers' common interface")
-        problem = _why_not_unpadded(module)
+        problem = _why_not_unpadded(module, nets)
     except UnsafeError as error:
         return dict.fromkeys(("attention", "unpad"), str(error))
     return reasons | ({"unpad": problem} if problem else {})
 
 
-def _why_not_unpadded(module: Any) -> str | None:
+def _why_not_unpadded(module: Any, nets: Mapping[Module, DeltaNet]) -> str | None:
     """Raises UnsafeError for a cause that stops attention too."""
     forward, _, children = rewritten(module)
-    stack, ids = Stack(children, can_reroute), torch.zeros(2, 5, dtype=torch.int64, device="meta")
+    stack, ids = Stack(children, can_reroute, nets.get), torch.zeros(2, 5, dtype=torch.int64, device="meta")
     given = {"input_ids": ids, "attention_mask": ids}
     if "input_ids" not in inspect.signature(stock_class(module).forward).parameters:
         hidden = ids.new_empty((2, 5, getattr(module.config, "hidden_size", 1)), dtype=torch.float32)

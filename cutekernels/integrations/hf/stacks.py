@@ -1,4 +1,4 @@
-"""Proves that a decoder's loop over its layers treats tokens apart, but for attention.
+"""Proves that a decoder's loop over its layers treats tokens apart, but for attention and linear attention.
 
 The proof runs the loop on a twin of the layers. It holds for as long as they look the same.
 """
@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections import UserDict
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from torch.nn import Linear, Module, Parameter
 
 from cutekernels._compat import tree_leaves, tree_map
 from cutekernels.dispatch.meta import autocast_for_meta
-from cutekernels.integrations.hf import attention, experts
+from cutekernels.integrations.hf import attention, delta_nets, experts
 from cutekernels.integrations.hf.adapters import weight_like
 from cutekernels.integrations.hf.attention import AttentionCall
+from cutekernels.integrations.hf.delta_nets import DeltaNet
 from cutekernels.integrations.hf.dequantising import is_quantised
 from cutekernels.integrations.hf.looks import LIBRARIES, SCALARS, SETTLED, Look
 from cutekernels.integrations.hf.masks import DENSE, LazyMask, Mask, is_cache, read_choice
@@ -48,10 +49,13 @@ class Stack:
     """The proofs for one decoder."""
 
     def __init__(
-        self, children: Collection[str], is_rerouted: Callable[[Module], bool] | None = None
+        self,
+        children: Collection[str],
+        is_rerouted: Callable[[Module], bool] | None = None,
+        net_of: Callable[[Module], DeltaNet | None] = delta_nets.patched_net,
     ) -> None:
-        """`children` are those of the decoder that its loop reads."""
-        self.children, self._is_rerouted = children, is_rerouted or _is_rerouted
+        """`children` are those of the decoder that its loop reads. The rest say how modules are patched."""
+        self.children, self._is_rerouted, self._net_of = children, is_rerouted or _is_rerouted, net_of
         self._outcomes: dict[Hashable, tuple[Guards, Proof | str]] = {}
         self._count = 0
 
@@ -120,6 +124,8 @@ class Stack:
             return None
         if self._is_rerouted(module):
             return attention.rerouted(stock_forward(module))
+        if delta_nets.may_be_delta_net(module):
+            return net.stand_in if (net := self._net_of(module)) else _stock_net
         if isinstance(module, Linear) and home_of(stock_forward(module)).startswith(_QUANTISERS):
             return lambda twin, x: x @ x.new_empty(twin.in_features, twin.out_features)
         return _routed if experts.prove_tokenwise(module) else None
@@ -129,6 +135,10 @@ def _is_rerouted(module: Module) -> bool:
     change: Any = change_of(module)
     promised = {each.part for each in change.promises} if change else set()
     return bool(promised & {"attention", "unpad"}) and not change.guards.changed()
+
+
+def _stock_net(twin: Module, /, *args: object, **kwargs: object) -> NoReturn:
+    raise UnsafeError("its linear attention runs as stock, and takes no boundaries")
 
 
 def _routed(twin: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

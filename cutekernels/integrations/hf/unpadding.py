@@ -18,8 +18,9 @@ from cutekernels.integrations.decoder.packing import Packing, packings
 from cutekernels.integrations.decoder.readers import Readers
 from cutekernels.integrations.hf.attention import Route
 from cutekernels.integrations.hf.built_masks import with_masks_recognised
+from cutekernels.integrations.hf.delta_nets import check_padding
 from cutekernels.integrations.hf.looks import COMPILED, has_only, look_at
-from cutekernels.integrations.hf.masks import DENSE, Mask, as_stock, masks_in
+from cutekernels.integrations.hf.masks import DENSE, Mask, as_stock, masks_in, recurrent_as_stock
 from cutekernels.integrations.hf.outputs import HIDDEN, ROUTER, Outputs
 from cutekernels.integrations.hf.packed_loops import PackedLoop, packed
 from cutekernels.integrations.hf.replaying import Replayer, Stance, step_aside
@@ -106,7 +107,8 @@ class DecoderPass:
         if route.packing and route.is_packed:
             self._packing, variables = route.packing, packed(variables, route.packing)
             count_tokens(route.packing.tokens, route.packing.padding, route.packing.shared)
-        layers = functools.partial(loop, self._decoder, **variables)
+        given = variables if route.is_packed else replaced(variables, recurrent_as_stock)
+        layers = functools.partial(loop, self._decoder, **given)
         results = self._replay(loop, variables, route, layers) if self._replayable else layers()
         return tree_map_only(Tensor, self._packing.unpack, results) if self._packing else results
 
@@ -129,12 +131,16 @@ class DecoderPass:
         )
         if (look := stance.look if stance else look_at(self._decoder, children)).obstacle == COMPILED:
             raise UnsafeError(COMPILED)
-        scored, marked = self._reading.scored(shape), self._marked(variables, shape)
-        batch, proof = read_batch(mask.embeddings, mask.real, mask.restarts, scored, marked), None
+        has_state = any(
+            each.is_recurrent for each in masks
+        )  # No row could take it over from a shared prefix.
+        scored, marked = self._reading.scored(shape), [] if has_state else self._marked(variables, shape)
+        batch, proof = read_batch(mask.embeddings, mask.real, mask.restarts, scored, marked, has_state), None
         try:
             if batch.is_reduced or stance:
                 _check_windows(batch, masks)
                 proof = self._stack.prove(self._decoder, look, loop, variables, shape)
+                check_padding(self._decoder, batch)
                 self._outputs.admit(batch, mask.real)
                 batch = batch.unshared() if proof.is_random else batch
         except UnsafeError as error:
@@ -147,7 +153,7 @@ class DecoderPass:
         if stance and proof and batch.is_reduced and not parts.unpad:
             step_aside("the batch has padding, and unpad is off")
         elif stance and proof:
-            self._replayable = stance, proof, route.packing or Packing(batch.real, batch.starts, None, device)
+            self._replayable = stance, proof, route.packing or batch.as_one_row(device)
         return route if attends or route.is_packed else None
 
     def _marked(self, variables: dict[str, Any], shape: torch.Size) -> list[Tensor]:

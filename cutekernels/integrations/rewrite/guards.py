@@ -92,7 +92,7 @@ class Guards:
         reached = [function]
         for each in reached:
             self.note_function(each)
-            for name, value in self._named_by(each.__code__, each.__globals__):
+            for name, value in self.named_by(each.__code__, each.__globals__):
                 is_code = callable(value) and not inspect.isclass(value)
                 if is_code and not (_is_from(value, library) and name == getattr(value, "__name__", None)):
                     return None
@@ -108,14 +108,14 @@ class Guards:
                 self.note_function(function)
                 names = function.__code__.co_names
                 methods = (name for name in names if inspect.isfunction(getattr(kind, name, None)))
-                named = (value for _, value in self._named_by(function.__code__, function.__globals__))
+                named = (value for _, value in self.named_by(function.__code__, function.__globals__))
                 found = [self.read_attribute(kind, name) for name in methods]
                 found += [
                     each for each in named if getattr(each, "__globals__", None) is function.__globals__
                 ]
                 reached += [each for each in dict.fromkeys(found) if each not in reached]
 
-    def _named_by(self, code: CodeType, scope: dict[str, object]) -> Iterator[tuple[str, Any]]:
+    def named_by(self, code: CodeType, scope: dict[str, object]) -> Iterator[tuple[str, Any]]:
         """Its globals, and their attributes where they are Python modules."""
         holder = None
         for instruction in dis.get_instructions(code):
@@ -128,7 +128,7 @@ class Guards:
                 holder = None
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
-                yield from self._named_by(inner, scope)
+                yield from self.named_by(inner, scope)
 
 
 def home_of(function: Any) -> str:

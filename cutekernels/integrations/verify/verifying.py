@@ -12,6 +12,7 @@ from cutekernels._compat import tree_map_only
 from cutekernels.core.precision import UNFIT
 from cutekernels.dispatch.counts import summary
 from cutekernels.dispatch.records import Fallback, Trace, trace
+from cutekernels.integrations.fusions.linear_attention import LinearAttention
 from cutekernels.integrations.fusions.rules import Rewrite
 from cutekernels.integrations.hf import adapters, trainers, trl
 from cutekernels.integrations.hf.causal_lm import LanguageModel, lazy_in_any_mode
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 _DITHERED_PASSES = 3
 # Whether these act depends on the batch, so none is ever missing.
-_BY_BATCH = "attention", "unpad", "memory", "graphs"
+_BY_BATCH = "attention", "linear_attention", "unpad", "memory", "graphs"
 _Place = tuple[str, str | None]  # An op, and the module that calls it.
 
 
@@ -128,8 +129,9 @@ def _compare(models: Mapping[str, Module], objective: Objective) -> Verification
 
 def _may_hold(name: str, changes: Mapping[str, Change]) -> bool:
     """A hook on a module that its parent fuses would make that fusion step aside."""
-    is_fused = bool(name) and isinstance(changes.get(name.rpartition(".")[0]), Rewrite)
-    return isinstance(changes[name], Rewrite) or (isinstance(changes[name], Norm) and not is_fused)
+    fusing = Rewrite, LinearAttention
+    is_fused = bool(name) and isinstance(changes.get(name.rpartition(".")[0]), fusing)
+    return isinstance(changes[name], fusing) or (isinstance(changes[name], Norm) and not is_fused)
 
 
 def _fallbacks(calls: Trace) -> dict[str, tuple[Fallback, ...]]:
