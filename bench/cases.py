@@ -93,6 +93,8 @@ RACES = (
     Race("geglu", (8192, 14336), 8),
     Race("rope", (4, 32, 4096, 128), 4),  # With 8 heads of keys.
     Race("qk_norm", (4, 32, 4096, 128), 5),  # With RoPE.
+    *(Race("gated_rms_norm", (8192, heads, 128), 8) for heads in (16, 32)),
+    *(Race("causal_conv1d", (4, 2048, channels), 5) for channels in (6144, 8192)),  # With SiLU.
     *(Race("cross_entropy", (4096, classes), 3) for classes in (32000, 50257, 128256, 262144)),
     Race("logprob", (4096, 151936), 3),
     *(Race("kl_div", (4096, classes), 4) for classes in (32000, 128256)),
@@ -132,10 +134,7 @@ FRESH_RACES = (
 )
 
 # The cases of the chart and of the overall mean: those for which some peer has a kernel of its own.
-HEADLINE = {
-    (race.op, race.shape)
-    for race in RACES
-    if race.rivals is None and race.op not in ("qk_norm", "gated_mlp", "moe_mlp")
-}
+_UNMATCHED = ("qk_norm", "gated_rms_norm", "causal_conv1d", "gated_mlp", "moe_mlp")
+HEADLINE = {(race.op, race.shape) for race in RACES if race.rivals is None and race.op not in _UNMATCHED}
 
 HOST_RACE = Race("rms_norm", (8, 4096), 5)

@@ -96,6 +96,11 @@ def _eager() -> Ops:
         half = q.shape[-1] // 2
         return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
 
+    def causal_conv1d(input: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+        (channels, width), tokens = weight.shape, input.shape[1]
+        padded = F.conv1d(input.mT, weight[:, None], bias, padding=width - 1, groups=channels)
+        return getattr(F, activation)(padded[..., :tokens]).mT
+
     def gated_mlp(input: Tensor, gate_up_weight: Tensor, down_weight: Tensor, joined: bool) -> Tensor:
         gate, up = F.linear(input, gate_up_weight).chunk(2, -1)
         return F.linear(F.silu(gate) * up, down_weight)
@@ -105,6 +110,8 @@ def _eager() -> Ops:
         "moe_mlp": experts.of_transformers,
         "rms_norm": rms_norm,
         "fused_add_rms_norm": fused_add_rms_norm,
+        "gated_rms_norm": lambda input, gate, weight: rms_norm(input, weight) * F.silu(gate),
+        "causal_conv1d": causal_conv1d,
         "layer_norm": lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
         "group_norm": lambda x, weight, bias, num_groups: F.group_norm(x, num_groups, weight, bias),
         "softmax": lambda x: x.softmax(-1),
