@@ -22,7 +22,7 @@ from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.replay.programs import forget_programs
 from cutekernels.testing import borrowed_plans
-from cutekernels.testing.table import ATTENTION
+from cutekernels.testing.table import ATTENTION, GATED_DELTA_RULE
 
 LEFT_OUT = pytest.StashKey[int]()
 BORROWED = "on the plans of another architecture (no result for that one)"
@@ -241,7 +241,11 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("interpreter"):
             given = item.callspec.params.values() if hasattr(item, "callspec") else ()
             has_no_triton = any(getattr(each, "op", each) is ATTENTION for each in given)
-            return config.option.interpret and not (has_no_triton or item.get_closest_marker("native_speed"))
+            # The rule's cases and its own tests cover its kernels, which take seconds a call here.
+            is_slow = any(each is GATED_DELTA_RULE for each in given) or item.get_closest_marker(
+                "native_speed"
+            )
+            return config.option.interpret and not (has_no_triton or is_slow)
         return not item.get_closest_marker("two_gpus") or torch.cuda.device_count() > 1
 
     def can_run(item):

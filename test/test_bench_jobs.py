@@ -69,6 +69,9 @@ def test_each_job_trains_as_stock(name, measure):
     assert ours["gradient_norms"][0] > 0
     assert ours["tokens_per_second"] == ours["tokens"][1] / ours["seconds"][1]
     assert "fused_linear_logprob" in ours["summary"]
+    if JOBS[name].is_hybrid:
+        assert all(each in ours["summary"] for each in ("gated_delta_rule", "left out"))
+        assert "fusion lost" not in ours["summary"]
 
 
 @pytest.mark.optional
@@ -153,6 +156,20 @@ def test_a_report_opens(tmp_path, capsys):
     assert all(
         text in output for text in ("| cutekernels | 2.0 |", "| 7.0 |", "what ran", "liger failed chat: no")
     )
+
+
+@pytest.mark.parametrize(("speed", "status"), [(1233.0, 1), (1235.0, 0)])
+def test_a_run_fails_if_we_are_slower_than_stock(speed, status, tmp_path, monkeypatch, capsys):
+    for module in ("trl", "peft"):
+        pytest.importorskip(module)
+    entries = STOCK, STOCK | {"contender": "cutekernels", "tokens_per_second": speed}
+    monkeypatch.setattr("bench.jobs.__main__.race", lambda *args: entries)
+    monkeypatch.setattr("bench.report.check_gpu", lambda parser: None)
+    monkeypatch.setattr(
+        "bench.report.describe_run", lambda steps: {"format": 1, "card": "GPU", "versions": {}}
+    )
+    assert main(["--json", str(tmp_path / "jobs.json")]) == status
+    assert ("slower than stock in chat: 1,233 against 1,234" in capsys.readouterr().out) == bool(status)
 
 
 @pytest.mark.parametrize("flag", ["--steps", "--settle", "--layers", "--timeout"])

@@ -13,7 +13,15 @@ from cutekernels.core.custom_op import _SOURCE
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import both_passes, declared_path, named_outputs, run, tensors_in
-from cutekernels.testing.table import FUSED_ADD_RMS_NORM, GROUP_NORM, MOE_MLP, OPS, QK_NORM, RMS_NORM
+from cutekernels.testing.table import (
+    FUSED_ADD_RMS_NORM,
+    GROUP_NORM,
+    MOE_MLP,
+    OPS,
+    QK_NORM,
+    RMS_NORM,
+    delta_rule,
+)
 from cutekernels.testing.table.loss_ops import CROSS_ENTROPY, FUSED_LINEAR_CROSS_ENTROPY, LOGPROB
 from cutekernels.testing.table.projections import GATED_MLP, LINEARS, without_adapters
 
@@ -36,6 +44,7 @@ CASES = [
     GATED_MLP.case(3, 264, dtypes=without_adapters(GATED_MLP)),
     GATED_MLP.case(3, 272, dtypes=without_adapters(GATED_MLP), options={"precision": "fp8"}),
     LINEARS.case(3, 256, options={"precision": "fp8"}),
+    delta_rule.packed(options=delta_rule.STATES | {"lengths": (70, 0, 5)}),
 ]
 
 
@@ -67,7 +76,7 @@ def test_full_graph_gives_eager_bits_and_records_each_call(case, target):
         assert_same_results(found, expected)
         assert tasks(calls) == tasks(eager)
         assert {call.op for call in calls} == {call.op for call in eager}
-        if not case.op.has_matmuls:
+        if not (case.op.has_matmuls or case.op.is_delta_rule):
             phases = ["forward", "backward"] if case.op.differentiable else ["forward"]
             assert tasks(calls) == [(case.op.name, phase) for phase in phases]
 
@@ -122,8 +131,8 @@ def test_opcheck(case, target):
     whole = getattr(torch.ops.cutekernels, f"{case.op.name}_with_autograd").default
     is_scaled = "precision" in case.options  # PyTorch can neither compare nor add up 8-bit tensors.
     checks = ["test_faketensor"] + ["test_schema"] * (not is_scaled)
-    # The last check would compare the blank rows that the experts save and never write.
-    compares = not is_scaled and case.op != MOE_MLP
+    # The last check would compare the blanks that the experts and the delta rule save and never write.
+    compares = not (is_scaled or case.op == MOE_MLP or case.op.is_delta_rule)
     others = ["test_autograd_registration"] + ["test_aot_dispatch_dynamic"] * compares
     torch.library.opcheck(whole, args, test_utils=checks + others)
     for function, args in mode.seen:

@@ -68,7 +68,7 @@ def test_backward_twice_gives_the_same_gradients(case, target):
 
 @with_gradients
 def test_two_losses_on_one_tensor_add_up(case, target):
-    case = case if case.op.is_attention else dataclasses.replace(case, dtype=torch.float32)
+    case = case if case.op.mixes_tokens else dataclasses.replace(case, dtype=torch.float32)
     once = run(case, *target)
     arguments = case.arguments(target.device)
     for _ in range(2):
@@ -190,6 +190,8 @@ def test_checkpointing(case, target, reentrant):
     phases = [call.phase for call in calls if not (call.is_product or ".adapter" in call.op)]
     has_several = case.op.is_fused_linear or case.op == MOE_MLP
     forward, backward = map(phases.count, ("forward", "backward")) if has_several else (2, 1)
+    if case.op.is_delta_rule:  # Each pass is two calls.
+        forward, backward = 4, 2
     assert (
         phases
         == (["forward"] * (forward // 2 * 2 or 2) + ["backward"] * (backward or 1)) * case.op.has_kernels

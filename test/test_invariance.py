@@ -11,7 +11,8 @@ from cutekernels.testing.table import GROUP_NORM, OPS
 from cutekernels.testing.views import laid_out
 
 # `jsd` is a mean; `jsd_loss_and_grad` gives its rows. Ops with products depend on a library.
-ROW_WISE = [op for op in OPS if op.unreduced is not None and not (op.has_matmuls or op.is_attention)]
+# The delta rule has this test among its own.
+ROW_WISE = [op for op in OPS if op.unreduced is not None and not (op.has_matmuls or op.mixes_tokens)]
 WIDTHS = [3, 128, 1000, 4099, 20000]
 # fp32 results show a change in the order of a sum, which rounding to bf16 mostly hides.
 SAMPLES = [*((width, torch.float32) for width in WIDTHS), (128, torch.bfloat16), (4099, torch.bfloat16)]

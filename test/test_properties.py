@@ -1,4 +1,4 @@
-"""Seeded random shapes, strides and dtypes for every op. Those of attention are in ops/test_attention.py."""
+"""Seeded random shapes, strides and dtypes for every op. Those that mix tokens have theirs in ops/."""
 
 import dataclasses
 
@@ -42,7 +42,7 @@ def cases(draw, op, widest):
     return dataclasses.replace(case, dtypes=dtypes, views=views)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if not op.is_attention], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if not op.mixes_tokens], ids=lambda op: op.name)
 @settings(max_examples=12)
 @given(data=st.data())
 def test_random_case(op, target, data):

@@ -80,13 +80,19 @@ def recipes(args: argparse.Namespace) -> list[Recipe]:
                 recipe = Recipe(name, size, kind, dict(args.option or ()))
                 if problem := _problem(recipe):
                     problems.append(problem)
-                elif args.op or not (
-                    recipe.case.op.is_attention and kind == torch.float32
-                ):  # No kernel has it.
+                elif args.op or _has_kernel(recipe):
                     found.append(recipe)
     if problems and (args.op or not found):
         raise UsageError(problems[0])
     return found
+
+
+def _has_kernel(recipe: Recipe) -> bool:
+    """Whether CuTe DSL has one for the dtype, and for the delta rule's head size."""
+    case = recipe.case
+    if case.op.is_delta_rule:
+        return case.dtype == torch.bfloat16 and case.shape[-1] in (32, 64, 96, 128)
+    return not (case.op.is_attention and case.dtype == torch.float32)
 
 
 def _problem(recipe: Recipe) -> str | None:

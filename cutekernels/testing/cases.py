@@ -16,6 +16,7 @@ from cutekernels.testing.views import laid_out
 
 Shape = tuple[int, ...]
 Options = Mapping[str, Any]  # An op's keywords, whose types go by their names.
+Oracle = Callable[..., dict[str, Output]]
 _HALVES = (torch.bfloat16, torch.float16)
 FP32_ROUNDOFF = 2.0**-17  # 64 units in the last place, for approximate instructions and long sums.
 FP8_ROUNDOFF = 2.0**-6  # Beyond the quantisation: for Hopper's narrow sums, and operands near a tie.
@@ -53,7 +54,7 @@ class BadCall(NamedTuple):
 @dataclasses.dataclass(frozen=True, repr=False)
 class OpSpec:
     function: Callable[..., Any]
-    oracle: Callable[..., dict[str, Output]]
+    oracle: Oracle
     # The shape of each tensor argument, from the first one's and the options.
     inputs: Callable[[Shape, Options], dict[str, Shape]]
     outputs: tuple[str, ...]
@@ -75,6 +76,8 @@ class OpSpec:
     limited_dim: int = -1  # Of the first input: the one whose size a kernel may limit.
     # Its results hold the logarithm of a sum near 1, whose rounding error does not shrink with them.
     is_logarithmic: bool = False
+    # They set the bound in the oracle's place, where kernels round at points that the definition lacks.
+    formulas: Sequence[Oracle] = ()
 
     def widest(self, size: int, path: "Path" = NATIVE) -> "Case":
         """A small case but for the limited dimension, which is kept in one group or expert."""
@@ -111,6 +114,16 @@ class OpSpec:
     def is_attention(self) -> bool:
         """Its kernels are libraries', and take only 16-bit tensors on a GPU."""
         return self.name == "attention"
+
+    @property
+    def is_delta_rule(self) -> bool:
+        """Its CuTe kernels take only bf16, and a few head sizes."""
+        return self.name == "gated_delta_rule"
+
+    @property
+    def mixes_tokens(self) -> bool:
+        """It multiplies tiles of a sample's tokens, where most ops take rows."""
+        return self.is_attention or self.is_delta_rule
 
     @property
     def has_matmuls(self) -> bool:
@@ -174,7 +187,7 @@ class Case:
         if self.options.get("precision"):
             return FP8_ROUNDOFF
         dtype = self.dtypes.get(self.rows[0]) or self.dtype
-        multiplies = self.op.has_matmuls or self.op.is_attention
+        multiplies = self.op.has_matmuls or self.op.mixes_tokens
         return torch.finfo(dtype).eps if multiplies and dtype in _HALVES else FP32_ROUNDOFF
 
     def form(self, phase: str, arch: str | None, is_on: bool = False) -> str | None:

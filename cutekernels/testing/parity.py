@@ -19,7 +19,7 @@ from cutekernels.dispatch.task import planning
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.gemm.switch import trial
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_names, assert_within, tolerance
-from cutekernels.testing.cases import FP32_ROUNDOFF, Case, Options
+from cutekernels.testing.cases import FP32_ROUNDOFF, Case, Options, Oracle
 from cutekernels.testing.envelope import MEASURES, Envelope
 from cutekernels.testing.expectations import expect_fallback, expect_path
 from cutekernels.testing.oracles import Output
@@ -31,7 +31,7 @@ Results = dict[str, Tensor]  # The outputs by name, and each input's gradient as
 class Bound(NamedTuple):
     """A result must be within both."""
 
-    tolerance: Tensor | float
+    tolerance: Tensor
     envelope: Envelope | None  # None for an exact or empty result.
 
 
@@ -112,10 +112,13 @@ def expect(case: Case, device: str) -> dict[str, Expected]:
     """What the op's oracle gives in float64, and how far from that a result may be."""
     arguments = case.arguments(device)
     truths = {name: _overflowed(t) for name, t in consult_oracle(case, arguments, torch.float64).items()}
-    formulas = consult_oracle(case, arguments, torch.float32)
-    envelopes = _envelopes(case, arguments, truths, formulas)
-    bounds = {name: Bound(_tolerance(truths[name], formulas[name]), envelopes.get(name)) for name in truths}
-    return {name: Expected(truth.value, truth.dtype, bounds[name]) for name, truth in truths.items()}
+    formulas = case.op.formulas or [case.op.oracle]
+    runs = [consult_oracle(case, arguments, torch.float32, formula=each) for each in formulas]
+    envelopes, expected = _envelopes(case, arguments, truths, runs[0], formulas[0]), {}
+    for name, truth in truths.items():
+        widest = functools.reduce(torch.maximum, (_tolerance(truth, each[name]) for each in runs))
+        expected[name] = Expected(truth.value, truth.dtype, Bound(widest, envelopes.get(name)))
+    return expected
 
 
 def _overflowed(truth: Output) -> Output:
@@ -124,9 +127,9 @@ def _overflowed(truth: Output) -> Output:
     return truth._replace(value=truth.value.where(stored.isfinite(), stored))
 
 
-def _tolerance(truth: Output, formula: Output) -> Tensor | float:
+def _tolerance(truth: Output, formula: Output) -> Tensor:
     if truth.exact:
-        return 0.0
+        return truth.value.new_zeros(())
     if truth.per_row is None or formula.per_row is None:
         return tolerance(truth.value, formula.value, truth.dtype)
     bounds = tolerance(truth.per_row.detach()[..., None], formula.per_row.detach()[..., None], truth.dtype)
@@ -134,10 +137,10 @@ def _tolerance(truth: Output, formula: Output) -> Tensor | float:
 
 
 def _envelopes(
-    case: Case, arguments: Options, truths: dict[str, Output], formulas: dict[str, Output]
+    case: Case, arguments: Options, truths: dict[str, Output], in_fp32: dict[str, Output], formula: Oracle
 ) -> dict[str, Envelope]:
     judged = {name: truth for name, truth in truths.items() if truth.value.numel() and not truth.exact}
-    envelopes = {name: _envelope(case, truth, formulas[name]) for name, truth in judged.items()}
+    envelopes = {name: _envelope(case, truth, in_fp32[name]) for name, truth in judged.items()}
     if case.roundoff == FP32_ROUNDOFF:  # Smaller nudges, magnified, so that fp32's cancellations are too.
         precision, count, gain = torch.float32, 4, 4
     else:  # The fp32 formula would round the nudges away.
@@ -145,7 +148,7 @@ def _envelopes(
     generator = torch.Generator(_device_of(case, arguments)).manual_seed(2**30)
     nudged = functools.partial(_nudged, case.roundoff / 2 / gain, generator)
     for _ in range(count):
-        rerun = consult_oracle(case, arguments, precision, nudged)
+        rerun = consult_oracle(case, arguments, precision, nudged, formula)
         for name, envelope in envelopes.items():
             envelope.widen(gain * (rerun.pop(name).value - truths[name].value), weight=1 / count)
     return envelopes
@@ -165,7 +168,7 @@ def _envelope(case: Case, truth: Output, formula: Output) -> Envelope:
 
 def _octaves(case: Case, truth: Output) -> int:
     """How far below its largest value a result is judged."""
-    if case.op.is_logarithmic or case.op.is_attention or truth.per_row is not None:
+    if case.op.is_logarithmic or case.op.mixes_tokens or truth.per_row is not None:
         return 12
     if case.op.name == "softmax":  # Its gradient takes the mean of `dy` as two larger terms.
         return 30
@@ -205,6 +208,7 @@ def consult_oracle(
     arguments: Options,
     precision: torch.dtype,
     nudged: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    formula: Oracle | None = None,
 ) -> dict[str, Output]:
     """Both passes in `precision`. Each input and upstream gradient goes through `nudged` first."""
     device = _device_of(case, arguments)
@@ -213,7 +217,8 @@ def consult_oracle(
     for name in dtypes:
         tensor = arguments[name]
         arguments[name] = nudged(tensor.detach().to(precision)).requires_grad_(tensor.requires_grad)
-    outputs = case.op.oracle(dtypes, **arguments, **({"nudged": nudged} if case.op.is_attention else {}))
+    oracle = formula or case.op.oracle
+    outputs = oracle(dtypes, **arguments, **({"nudged": nudged} if case.op.is_attention else {}))
     if trainable(arguments):
         upstream = {name: nudged(g.to(precision)) for name, g in case.upstream(outputs, device).items()}
         values = {name: output.value for name, output in outputs.items()}

@@ -27,6 +27,12 @@ def usual_shapes(op: OpSpec) -> list[Shape]:
         return [(1024, 128256)]
     if op.is_attention:
         return [(4, 32, 2048, 128)]
+    if op.is_delta_rule:
+        return [(4, 2048, 16, 128)]
+    if op == table.CAUSAL_CONV1D:
+        return [(4, 2048, 8192)]
+    if op == table.GATED_RMS_NORM:
+        return [(8192, 32, 128)]
     if op in (table.ROPE, table.QK_NORM):
         return [(4, 32, 4096, 128)]
     if op in (table.SWIGLU, table.GEGLU):
@@ -42,6 +48,10 @@ def shape_problem(op: OpSpec, shape: Shape) -> str | None:
         return f"{op.name} takes tokens x hidden size x {last}"
     if op in (table.ROPE, table.QK_NORM, table.ATTENTION) and len(shape) != 4:
         return f"{op.name} takes batch x heads x tokens x head size"
+    if op.is_delta_rule and len(shape) != 4:
+        return f"{op.name} takes batch x tokens x key heads x head size"
+    if op == table.CAUSAL_CONV1D and len(shape) != 3:
+        return f"{op.name} takes batch x tokens x channels"
     if op == table.GROUP_NORM and len(shape) < 2:
         return f"{op.name} takes batch x channels x positions"
     return None
@@ -65,6 +75,8 @@ def typical_case(
         case = dataclasses.replace(case, views=views, mirrored=True, shapes=tables)
     elif op.is_attention:
         case = dataclasses.replace(case, views=dict.fromkeys([*case.rows, "dy"], "token-major"))
+    elif op.is_delta_rule:
+        case = dataclasses.replace(case, dtypes={"log_decay": torch.float32})
     elif op == table.GROUP_NORM:
         case = dataclasses.replace(case, options={"num_groups": math.gcd(shape[1], 32), **case.options})
     if op.has_matmuls:
@@ -76,7 +88,7 @@ def variants(case: Case) -> Iterator[Case]:
     """A typical case, and the calls beside it that need other kernels."""
     op = case.op
     masters = dict.fromkeys(op.masters, torch.float32) | dict(case.dtypes)
-    bare = dict(case.dtypes) | dict.fromkeys(() if op.has_matmuls else op.parameters)
+    bare = dict(case.dtypes) | dict.fromkeys(_optional_parameters(op))
     choices: list[list[Options]] = [
         [{"frozen": case.frozen + each} for each in ((), op.parameters, (*case.rows, *op.parameters))],
         [{"dtypes": each} for each in (case.dtypes, {}, masters, bare)],
@@ -89,5 +101,15 @@ def variants(case: Case) -> Iterator[Case]:
         choices.append([{}, {"unused": ("s",)}])
     if op in (table.ROPE, table.QK_NORM):
         choices += [[{}, {"views": {}}], [{}, {"shapes": {}}]]
+    if op in (table.GATED_DELTA_RULE, table.CAUSAL_CONV1D):
+        batch, tokens, *rest = case.shape
+        lengths = {"lengths": (tokens,) * batch, **case.options}
+        choices.append([{}, {"shape": (1, batch * tokens, *rest), "options": lengths}])
     for changes in itertools.product(*choices):
         yield dataclasses.replace(case, **{name: value for each in changes for name, value in each.items()})
+
+
+def _optional_parameters(op: OpSpec) -> tuple[str, ...]:
+    if op == table.CAUSAL_CONV1D:
+        return ("bias",)
+    return () if op.has_matmuls or op == table.GATED_RMS_NORM else op.parameters

@@ -7,7 +7,7 @@ import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import cache
 from cutekernels.testing.builds import explained, launches_in
-from cutekernels.testing.table import KERNEL_OPS
+from cutekernels.testing.table import GATED_DELTA_RULE, KERNEL_OPS
 from cutekernels.testing.typical import typical_case, usual_shapes, variants
 
 pytestmark = pytest.mark.compiler
@@ -55,7 +55,7 @@ def test_afterwards_a_process_compiles_nothing(command, monkeypatch, fresh_route
                 y.sum().backward()
 
 
-@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*KERNEL_OPS, GATED_DELTA_RULE], ids=lambda op: op.name)
 def test_every_op_has_a_usual_call_and_all_its_variants_are_native(op):
     for case in variants(typical_case(op, usual_shapes(op)[0])):
         calls = explained(case, "sm_100")

@@ -11,15 +11,18 @@ import cutekernels as ck
 from cutekernels.cli import contests, doctor, trial
 from cutekernels.cli.reports import device
 from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.chunk.plan import ChunkPlan
 from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.engines.cute.thin.plan import ThinPlan
+from cutekernels.engines.cute.window.plan import WindowPlan
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.builds import launches
-from cutekernels.testing.table import KERNEL_OPS, MOE_MLP
+from cutekernels.testing.table import CAUSAL_CONV1D, GATED_DELTA_RULE, KERNEL_OPS, MOE_MLP
 from cutekernels.testing.typical import typical_case
 
+TUNED_OPS = *KERNEL_OPS, GATED_DELTA_RULE
 TUNE = "tune --op rms_norm --shape 64x1024 --candidates 3 --workers 1"
 
 # Format 1, as `tune` writes it.
@@ -83,7 +86,7 @@ def test_winners_are_stored_and_used_at_every_row_count(command, card, rigged, t
 
 @pytest.mark.parametrize(
     ("op", "arch"),
-    [(op, arch) for op in KERNEL_OPS for arch in ("sm_100", "sm_90") if op.has_matmuls or arch == "sm_100"],
+    [(op, arch) for op in TUNED_OPS for arch in ("sm_100", "sm_90") if op.has_matmuls or arch == "sm_100"],
     ids=str,
 )
 @pytest.mark.compiler
@@ -92,7 +95,8 @@ def test_every_op_can_be_tuned(op, arch, command, pretend_card, tuning_file, mon
     monkeypatch.setattr(trial, "is_guarded", lambda arch: False)  # test_switch.py has the rest.
     monkeypatch.setattr(contests, "device_microseconds", lambda step, repeats: 1.0)
     monkeypatch.setattr(contests, "compile_all", lambda launches, *args: [None] * len(launches))
-    plans = command(f"tune --op {op.name} --shape 2x4x8x64 --candidates 2 --json")["plans"]
+    shape = "2x8x64" if op == CAUSAL_CONV1D else "2x4x8x64"
+    plans = command(f"tune --op {op.name} --shape {shape} --candidates 2 --json")["plans"]
     assert {each["op"].partition(".")[0] for each in plans} == {op.name}
     assert len(tuning.read(tuning_file).tiles) == len(plans)
     assert not list(doctor._tuning_problems(tuning.read(tuning_file)))
@@ -198,7 +202,7 @@ def test_an_unreadable_file_is_reported_and_never_replaced(command, card, tuning
 @pytest.mark.parametrize("name", ["sm_90", "sm_100", "sm_120"])
 def test_built_in_tiles_are_legal_and_have_rivals(name):
     arch = tuning.Arch.parse(name)
-    for op in KERNEL_OPS:
+    for op in TUNED_OPS:
         for width in (1, 100, 4096, 5120, 50257, 65536):
             for plan, *_ in launches(op.case(3, width), name):
                 kernel = KERNELS[plan.key.kernel]
@@ -208,7 +212,7 @@ def test_built_in_tiles_are_legal_and_have_rivals(name):
                 if isinstance(plan, ElementPlan):
                     assert kernel.candidates(plan.key, arch) == [plan.tile]
                     continue
-                if isinstance(plan, ThinPlan):
+                if isinstance(plan, (ChunkPlan, ThinPlan, WindowPlan)):
                     assert plan.tile in kernel.candidates(plan.key, arch)
                     assert kernel.fault(plan.key, arch, plan.tile) is None
                     continue

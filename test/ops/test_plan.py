@@ -15,9 +15,10 @@ from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.row import tilings
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.engines.cute.thin.plan import ThinPlan
+from cutekernels.engines.cute.window.plan import WindowPlan
 from cutekernels.testing.builds import explained, launches, launches_in
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.table import CASES, GROUP_NORM, KERNEL_OPS, MOE_MLP, RMS_NORM
+from cutekernels.testing.table import CASES, CAUSAL_CONV1D, GROUP_NORM, KERNEL_OPS, MOE_MLP, RMS_NORM
 from cutekernels.testing.table.common import DTYPES
 
 pytestmark = pytest.mark.compiler
@@ -89,7 +90,7 @@ def test_256_bit_accesses_need_32_byte_alignment(offset, stride, aligned):
     assert (call.plan.tile.vector, call.plan.aligned) == (16, aligned)
 
 
-@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in KERNEL_OPS if op != CAUSAL_CONV1D], ids=lambda op: op.name)
 def test_each_launch_checks_its_own_addresses(op, pretend_gpu):
     """A route that was made for 32-byte alignment must not serve a tensor that has only 16."""
     pretend_gpu("sm_100")
@@ -154,7 +155,7 @@ def test_a_smaller_card_gets_legal_plans_or_a_signalled_fallback(op, cluster, mo
     for width in (4096, 32000, 65536, 128256, 262144):
         calls = explained(op.case(3, width), "sm_90")
         found = [plan for launch in launches_in(calls) for plan in launch]
-        clustered = [plan for plan in found if not isinstance(plan, (ElementPlan, ThinPlan))]
+        clustered = [plan for plan in found if not isinstance(plan, (ElementPlan, ThinPlan, WindowPlan))]
         assert all(getattr(plan, "cluster", plan.tile.cluster) <= cluster for plan in clustered)
         assert {call.reason for call in calls} <= {None, "shape"}
         if width == 4096 or (cluster == 8 and not documented_limits()[op.name, "sm_90"][0]):

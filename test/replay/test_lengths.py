@@ -19,7 +19,7 @@ from cutekernels.replay.programs import forget_programs
 from cutekernels.replay.symbols import Size
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.parity import both_passes
-from cutekernels.testing.table import KERNEL_OPS, MOE_MLP, OPS, PROJECTIONS
+from cutekernels.testing.table import GATED_DELTA_RULE, KERNEL_OPS, MOE_MLP, OPS, PROJECTIONS
 
 each_case = pytest.mark.parametrize(
     "case",
@@ -88,7 +88,7 @@ def leaves(value):
 
 
 @pytest.mark.compiler
-@pytest.mark.parametrize("op", [op for op in KERNEL_OPS if op is not MOE_MLP], ids=str)
+@pytest.mark.parametrize("op", [op for op in (*KERNEL_OPS, GATED_DELTA_RULE) if op is not MOE_MLP], ids=str)
 def test_cute_kernels_get_the_arguments_of_a_first_call(op, launches, recordings):
     batches, case = [5, 7, 1, 2, 64, 65, 300, 32, 1531, 1533], op.case(1, 64)
 

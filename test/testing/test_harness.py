@@ -8,7 +8,15 @@ import torch
 
 import cutekernels as ck
 from cutekernels.ops.norm import rms
-from cutekernels.testing import attention_oracles, loss_oracles, oracles, projection_oracles
+from cutekernels.testing import (
+    attention_oracles,
+    convolution_oracles,
+    delta_oracles,
+    gated_oracles,
+    loss_oracles,
+    oracles,
+    projection_oracles,
+)
 from cutekernels.testing.accuracy import tolerance
 from cutekernels.testing.cases import NATIVE, TOO_WIDE, Case
 from cutekernels.testing.parity import check_parity
@@ -75,7 +83,18 @@ def test_tolerance_is_twice_the_formulas_error_plus_an_ulp_of_the_row():
     assert tolerance(truth, formula, torch.bfloat16).flatten().tolist() == [2**-5 + 2**-5, 2**-5 + 2**-9]
 
 
-@pytest.mark.parametrize("module", [oracles, attention_oracles, loss_oracles, projection_oracles])
+@pytest.mark.parametrize(
+    "module",
+    [
+        oracles,
+        attention_oracles,
+        convolution_oracles,
+        delta_oracles,
+        gated_oracles,
+        loss_oracles,
+        projection_oracles,
+    ],
+)
 def test_the_oracles_import_nothing_of_ours(module):
     imports = [
         node

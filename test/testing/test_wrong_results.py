@@ -23,7 +23,7 @@ from cutekernels.testing.typical import typical_case
 CASES = [
     # Without a loss scale, some fp16 gradients are subnormal.
     *(
-        op.case(4 if op.is_attention else 64, 448, dtype=dtype, hidden=128, loss_scale=16.0)
+        op.case(4 if op.mixes_tokens else 64, 448, dtype=dtype, hidden=128, loss_scale=16.0)
         for op in OPS
         for dtype in DTYPES
     ),
