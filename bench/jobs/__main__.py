@@ -9,13 +9,13 @@ from functools import partial
 from bench import report, stored
 from bench.jobs import training
 from bench.jobs.contenders import CONTENDERS, is_ours
-from bench.jobs.results import key_of, show
+from bench.jobs.results import key_of, show, slower_than_stock
 from bench.jobs.table import JOBS, Job
 from bench.processes import Run, measure_apart
 from cutekernels._versions import installed_version
 
 _AT_ONCE = 9  # Entries that warm up together, on one GPU.
-_LIBRARIES = ("transformers", "trl", "peft", "flash-attn-4", "unsloth", "bitsandbytes")
+_LIBRARIES = ("transformers", "trl", "peft", "flash-attn-4", "fla-core", "unsloth", "bitsandbytes")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
         if not importlib.util.find_spec("bitsandbytes"):
             parser.error("--nf4 needs bitsandbytes: pip install bitsandbytes")
         jobs = {f"{name}-nf4": job._replace(in_nf4=True) for name, job in jobs.items() if job.lora}
-    installed = [name for name, each in CONTENDERS.items() if importlib.util.find_spec(each.module)]
+    installed = [name for name, each in CONTENDERS.items() if each.is_installed]
     if missing := set(args.only or ()) - set(installed):
         parser.error(f"--only names what is not installed: {', '.join(sorted(missing))}")
     report.check_destination(parser, args.json)
@@ -54,6 +54,7 @@ def main(argv: list[str] | None = None) -> int:
     report.check_gpu(parser)
 
     results, has_failed = report.describe_run(args.steps), False
+    results["jobs"] = [*entries.values()]
     results["versions"] |= {name: version for name in _LIBRARIES if (version := installed_version(name))}
     names = list(dict.fromkeys(args.only or installed))
     for entry in race(jobs, names, "cuda", args.settle, args.steps, args.timeout):
@@ -64,14 +65,16 @@ def main(argv: list[str] | None = None) -> int:
         print(f"{entry['job']}, {entry['contender']}: {outcome}", file=sys.stderr)
         has_failed |= "error" in entry and is_ours(entry["contender"])
     show(results)
-    return int(has_failed)
+    return int(has_failed or bool(slower_than_stock([*entries.values()])))
 
 
 def race(
     jobs: Mapping[str, Job], names: Sequence[str], device: str, settling: int, timed: int, seconds: float
 ) -> Iterator[stored.JobResult]:
     """A job's contenders follow each other, so that they meet the machine in the same state."""
-    entries = [(title, job, name) for title, job in jobs.items() for name in names]
+    entries = [
+        (title, job, name) for title, job in jobs.items() for name in names if CONTENDERS[name].enters(job)
+    ]
     for some in (entries[start : start + _AT_ONCE] for start in range(0, len(entries), _AT_ONCE)):
         warm_ups = [[partial(training.warm_up, name, job, device)] for _, job, name in some]
         runs = [

@@ -2,13 +2,16 @@
 
 import gc
 import importlib
+import importlib.util
 import os
+import sys
 import tempfile
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 import cutekernels as ck
+from bench import delta_rule
 from bench.experts import retune_liger
 from bench.jobs import data
 from bench.jobs.table import Job
@@ -26,14 +29,23 @@ OURS, STOCK = "cutekernels", "stock"
 class Contender:
     """Stock TRL. By hand, a contender has no checkpointing, and no padding where TRL can do without."""
 
-    module = "trl"  # It races only where this is installed.
+    modules: tuple[str, ...] = ("trl",)  # It races only where these are installed.
     starts_adapters_as_stock = True
 
     def __init__(self, by_hand: bool = False) -> None:
         self.by_hand = by_hand
 
+    @property
+    def is_installed(self) -> bool:
+        return all(map(importlib.util.find_spec, self.modules))
+
+    def enters(self, job: Job) -> bool:
+        return True
+
     def load(self) -> None:
-        """Runs before transformers is imported."""
+        """Runs before transformers is imported, which uses flash-linear-attention if it finds that."""
+        if "fla" not in self.modules:
+            sys.modules["fla"] = None  # type: ignore[assignment]
         if self.by_hand:
             os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
 
@@ -71,16 +83,16 @@ class _Ours(Contender):
         self.memory = memory
 
     def load(self) -> None:
+        super().load()
         import_problem(CUTEDSL)  # The quick way to import it.
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
         ck.set_backend(CUTEDSL if trainer.model.device.type == "cuda" else "torch", strict=True)
-        has_gated_norms = "linear_num_value_heads" in job.sizes  # Under strict, their skip would raise.
-        ck.patch(trainer, norm=None if has_gated_norms else True, memory=self.memory)
+        ck.patch(trainer, linear_attention=True, memory=self.memory)
 
 
 class _Liger(Contender):
-    module = "liger_kernel"
+    modules: tuple[str, ...] = ("liger_kernel",)
 
     def settings(self, job: Job) -> dict[str, Any]:
         return super().settings(job) | {"use_liger_kernel": True}
@@ -90,8 +102,19 @@ class _Liger(Contender):
             retune_liger(job.batch * (job.prompt + job.answer))
 
 
+class _LigerWithFla(_Liger):
+    modules = "liger_kernel", "fla"
+
+    def enters(self, job: Job) -> bool:
+        return job.is_hybrid
+
+    def prepare(self, job: Job, trainer: "Trainer") -> None:
+        super().prepare(job, trainer)
+        delta_rule._import_fla()
+
+
 class _Compiled(Contender):
-    module = "triton"
+    modules = ("triton",)
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
         from transformers import AttentionInterface
@@ -104,7 +127,7 @@ class _Compiled(Contender):
 
 
 class _Unsloth(Contender):
-    module = "unsloth"
+    modules = ("unsloth",)
     starts_adapters_as_stock = False
 
     def load(self) -> None:
@@ -189,4 +212,5 @@ CONTENDERS = (
         for name, kind in (("liger", _Liger), ("torch.compile", _Compiled), ("unsloth", _Unsloth))
         for suffix in ("", "-by-hand")
     }
+    | {"liger-fla-by-hand": _LigerWithFla(by_hand=True)}
 )

@@ -33,10 +33,29 @@ def disagreement(entry: JobResult, stock: JobResult) -> str | None:
     return None
 
 
-def _agreement(entry: JobResult, entries: list[JobResult]) -> str:
+def slower_than_stock(entries: list[JobResult]) -> list[str]:
+    """A line for each job that our defaults train more slowly."""
+    timed = [each for each in entries if "error" not in each]
+    speeds = (
+        (each["job"], each["tokens_per_second"], _stock_for(each, timed)["tokens_per_second"])
+        for each in timed
+        if each["contender"] == OURS
+    )
+    return [
+        f"{OURS} is slower than stock in {job}: {ours:,.0f} against {stock:,.0f} tokens a second"
+        for job, ours, stock in speeds
+        if ours < stock
+    ]
+
+
+def _stock_for(entry: JobResult, entries: list[JobResult]) -> JobResult:
+    """Or the entry itself, if stock did not run its job."""
     wanted = entry["job"], entry["layers"], STOCK
-    stock = next((each for each in entries if key_of(each) == wanted), entry)
-    if stock is entry:
+    return next((each for each in entries if key_of(each) == wanted), entry)
+
+
+def _agreement(entry: JobResult, entries: list[JobResult]) -> str:
+    if (stock := _stock_for(entry, entries)) is entry:
         return "-"
     return f"no: {why}" if (why := disagreement(entry, stock)) else "yes"
 
@@ -109,3 +128,5 @@ def show(results: Report) -> None:
             console.print(f"{entry['job']}, {entry['contender']} has no profile: {entry['profile']}")
         if "error" in entry:
             console.print(f"{entry['contender']} failed {entry['job']}: {entry['error']}")
+    for line in slower_than_stock(entries):
+        console.print(line)

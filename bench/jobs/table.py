@@ -30,6 +30,10 @@ class Job(NamedTuple):
     share_of_steps: float = 1.0
     in_nf4: bool = False  # Whether bitsandbytes quantises the base, as for QLoRA.
 
+    @property
+    def is_hybrid(self) -> bool:
+        return "linear_num_value_heads" in self.sizes
+
     def with_layers(self, most: int | None) -> "Job":
         return self._replace(sizes=with_layers(self.sizes, most)) if most else self
 
