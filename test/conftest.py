@@ -242,9 +242,8 @@ def pytest_collection_modifyitems(config, items):
             given = item.callspec.params.values() if hasattr(item, "callspec") else ()
             has_no_triton = any(getattr(each, "op", each) is ATTENTION for each in given)
             # The rule's cases and its own tests cover its kernels, which take seconds a call here.
-            is_slow = any(each is GATED_DELTA_RULE for each in given) or item.get_closest_marker(
-                "native_speed"
-            )
+            is_slow = any(each is GATED_DELTA_RULE for each in given)
+            is_slow = is_slow or item.get_closest_marker("native_speed")
             return config.option.interpret and not (has_no_triton or is_slow)
         return not item.get_closest_marker("two_gpus") or torch.cuda.device_count() > 1
 

@@ -378,7 +378,7 @@ def numbers_of(op):
     for name, parameter in inspect.signature(op.function).parameters.items():
         if "float" in str(parameter.annotation):
             yield name, lambda value, name=name: {name: value}
-        elif name == "activation":
+        elif name == "activation" and "Gate" in str(parameter.annotation):
             for kind, field in itertools.product(("silu", "gelu_tanh"), ck.Gate._fields[1:]):
                 gate = functools.partial(ck.Gate, kind)
                 yield f"activation.{field}", lambda v, f=field, gate=gate: {"activation": gate(**{f: v})}

@@ -194,6 +194,7 @@ def _users_of(kernel: str) -> set[str]:
         "divergence": ["fused_linear_jsd.loss"],
         "experts": [f"moe_mlp.{task}" for task in experts.split()],
         "casting": [f"{op}.{task}" for op in projections for task in ("measure", "cast")],
+        "delta_rule": [f"gated_delta_rule.{task}" for task in ("solve", "scan", "gradients")],
         "glu": gates,
         "linear": [*gates, "gated_mlp.input_grad"],
         "lora": [

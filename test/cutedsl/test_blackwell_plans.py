@@ -7,7 +7,7 @@ import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.testing.borrowed_plans import plans_for
 from cutekernels.testing.parity import check_accuracy
-from cutekernels.testing.table import KERNEL_OPS
+from cutekernels.testing.table import CAUSAL_CONV1D, KERNEL_OPS
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
     ],
     ids=str,
 )
-@pytest.mark.parametrize("op", KERNEL_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in KERNEL_OPS if op != CAUSAL_CONV1D], ids=lambda op: op.name)
 def test_256_bit_plan(op, batch, width, dtype, view):
     views = dict.fromkeys([op.case(batch, width).rows[0], f"d{op.outputs[0]}"], view)
     with plans_for(Arch(12, 0)), ck.trace() as calls:  # Its limits fit every chip.

@@ -155,7 +155,7 @@ def test_tensors_on_a_device_that_is_not_current(case, gpu_target):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in OPS if not (op.labels or op.is_projection or op.is_attention)], ids=lambda op: op.name
+    "op", [op for op in OPS if not (op.labels or op.is_projection or op.mixes_tokens)], ids=lambda op: op.name
 )
 def test_more_than_2_to_the_31_elements(op, gpu_target, request):
     """A small batch, repeated: the first, middle and last repeats get a gradient, and must match it."""

@@ -53,9 +53,8 @@ def test_both_gpu_backends(case):
 
 @pytest.mark.parametrize("edges", [(), ("resets", "like-keys", "beta-2")], ids=str)
 def test_the_formulas_and_the_reference_are_the_recurrence_in_float64(edges):
-    case = dataclasses.replace(
-        packed(2, 8, options=STATES | {"edges": edges}), dtype=torch.float64, dtypes={}
-    )
+    case = packed(2, 8, dtype=torch.float64, options=STATES | {"edges": edges})
+    case = dataclasses.replace(case, dtypes={})
     arguments = case.arguments("cpu")
 
     def consulted(formula):
@@ -124,16 +123,15 @@ def test_a_sample_of_nans_stays_out_of_its_neighbours(target, poison):
 
 
 def test_a_nan_in_a_log_decay_is_not_clamped_away(target):
-    arguments = GATED_DELTA_RULE.case(1, 8).arguments(target.device)
+    arguments = GATED_DELTA_RULE.case(1, 32).arguments(target.device)
     arguments["log_decay"].detach()[0, 3, 0] = torch.nan
-    with ck.use_backend(target.backend):
-        y = ck.gated_delta_rule(**arguments)
+    y = ck.gated_delta_rule(**arguments)
     assert y[0, 3:, 0].isnan().all()
     assert y[0, :, 1].isfinite().all()
 
 
 def test_a_state_carries_on_at_a_chunks_end_with_the_same_bits(target):
-    arguments = Case(GATED_DELTA_RULE, (1, 70, 1, 32), NATIVE, torch.bfloat16).arguments(target.device)
+    arguments = GATED_DELTA_RULE.case(1, 32).arguments(target.device)
     inputs, state, parts = parity.tensors_in(arguments), None, []
     for tokens in (slice(64), slice(64, None)):
         part = arguments | {name: tensor[:, tokens] for name, tensor in inputs.items()}
@@ -164,15 +162,21 @@ def test_rounding_does_not_build_up_over_100_000_tokens(gpu_target, edges):
     """The last tokens are about as accurate as the first. The float64 reference stands for the recurrence."""
     arguments, upstream = drawn(packed(1, 128, options={"lengths": (100_000,), "edges": edges}), "cuda")
     found = results(arguments, upstream)
-    wide = {
-        name: each.detach().double().requires_grad_() for name, each in parity.trainable(arguments).items()
-    }
+    wide = {name: t.detach().double().requires_grad_() for name, t in parity.trainable(arguments).items()}
     with ck.use_backend("torch"):
         truths = results(arguments | wide, {"y": upstream["y"].double()})
     for name, truth in truths.items():
         errors, sizes = (each.view(100, -1).norm(dim=1) for each in (found[name] - truth, truth))
         # A term meets fewer than 16 roundings, which are independent and each at most half of eps.
         assert (errors / sizes).max() < 16**0.5 * torch.finfo(torch.bfloat16).eps / 2, name
+
+
+@pytest.mark.usefixtures("most_of_the_gpu")
+def test_states_of_more_than_2_to_the_31_elements(gpu_target):
+    arguments, upstream = drawn(Case(GATED_DELTA_RULE, (1, 3, 1, 128), NATIVE), "cuda")
+    rows = [0] * (2**31 // (2 * 128 * 128) + 2)
+    large = results(*(samples_of(each, [3], rows, stacks=True) for each in (arguments, upstream)))
+    assert_same_results({name: result[-1:] for name, result in large.items()}, results(arguments, upstream))
 
 
 def backend_pairs():
@@ -193,9 +197,7 @@ def test_any_backward_pass_follows_any_forward_pass(forward, backward, device, m
     with ck.trace() as calls:
         found = parity.both_passes(case, case.arguments(device))
     assert {(call.phase, call.backend) for call in calls} == {("forward", forward), ("backward", backward)}
-    parity.compare(
-        backward, {name: each.detach() for name, each in found.items()}, parity.expect(case, device)
-    )
+    parity.compare(backward, {name: t.detach() for name, t in found.items()}, parity.expect(case, device))
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

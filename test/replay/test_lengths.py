@@ -14,6 +14,7 @@ from cutekernels.engines.cute import launching
 from cutekernels.engines.cute.gemm import launch as gemm_launch
 from cutekernels.engines.cute.row import launch as row_launch
 from cutekernels.engines.cute.thin import kernel as thin_kernel
+from cutekernels.engines.cute.window import kernel as window_kernel
 from cutekernels.replay import programs
 from cutekernels.replay.programs import forget_programs
 from cutekernels.replay.symbols import Size
@@ -70,7 +71,7 @@ def launches(monkeypatch, fresh_routes):
     monkeypatch.setattr(launching, "launcher", launcher)
     for module in (task, row_launch):
         monkeypatch.setattr(module, "arch_of", lambda device: Arch(9, 0))
-    for module in (row_launch, gemm_launch, thin_kernel):
+    for module in (row_launch, gemm_launch, thin_kernel, window_kernel):
         monkeypatch.setattr(
             module, "resident_clusters", lambda device, cluster, blocks, room: 132 * blocks // cluster
         )

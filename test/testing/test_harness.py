@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,13 +10,7 @@ import torch
 import cutekernels as ck
 from cutekernels.ops.norm import rms
 from cutekernels.testing import (
-    attention_oracles,
-    convolution_oracles,
-    delta_oracles,
-    gated_oracles,
-    loss_oracles,
     oracles,
-    projection_oracles,
 )
 from cutekernels.testing.accuracy import tolerance
 from cutekernels.testing.cases import NATIVE, TOO_WIDE, Case
@@ -84,21 +79,12 @@ def test_tolerance_is_twice_the_formulas_error_plus_an_ulp_of_the_row():
 
 
 @pytest.mark.parametrize(
-    "module",
-    [
-        oracles,
-        attention_oracles,
-        convolution_oracles,
-        delta_oracles,
-        gated_oracles,
-        loss_oracles,
-        projection_oracles,
-    ],
+    "path", sorted(Path(oracles.__file__).parent.glob("*oracles.py")), ids=lambda p: p.stem
 )
-def test_the_oracles_import_nothing_of_ours(module):
+def test_the_oracles_import_nothing_of_ours(path):
     imports = [
         node
-        for node in ast.walk(ast.parse(inspect.getsource(module)))
+        for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Import | ast.ImportFrom)
     ]
     assert imports

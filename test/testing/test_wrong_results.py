@@ -8,7 +8,7 @@ import torch
 from cutekernels.core.precision import PRECISIONS
 from cutekernels.testing.accuracy import assert_same_results, assert_within, tolerance
 from cutekernels.testing.parity import compare, expect, run
-from cutekernels.testing.table import OPS, PROJECTIONS, SOFTMAX, SWIGLU
+from cutekernels.testing.table import OPS, PROJECTIONS, SOFTMAX, SWIGLU, delta_rule
 from cutekernels.testing.table.common import DTYPES
 from cutekernels.testing.table.loss_ops import (
     CROSS_ENTROPY,
@@ -28,6 +28,7 @@ CASES = [
         for dtype in DTYPES
     ),
     *(op.case(64, 448, hidden=128, options={"precision": each}) for op in PROJECTIONS for each in PRECISIONS),
+    *(delta_rule.packed(dtype=dtype, options=delta_rule.STATES, loss_scale=16.0) for dtype in DTYPES),
 ]
 SLIGHT_SCALES = {torch.bfloat16: 1.02, torch.float16: 1.005, torch.float32: 1.0001}
 
