@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import cutekernels as ck
-from cutekernels.ops.convolution import causal_conv1d
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.views import laid_out
 
@@ -31,7 +30,7 @@ def draw_samples(seed):
 def both_passes(x, weight, dy, boundaries=None):
     x = x.detach().requires_grad_()
     cu_seqlens = None if boundaries is None else torch.tensor(boundaries, device=x.device)
-    y = causal_conv1d(x, weight, activation="silu", cu_seqlens=cu_seqlens)
+    y = ck.causal_conv1d(x, weight, activation="silu", cu_seqlens=cu_seqlens)
     return y.detach(), *torch.autograd.grad(y, x, dy)
 
 
@@ -76,19 +75,19 @@ def test_it_equals_pytorchs_convolution():
     x, weight, _ = draw(9, "cpu")
     x, bias = laid_out(x, "columns-first"), weight[:, 0]
     expected = F.conv1d(x.mT, weight[:, None], bias, padding=3, groups=CHANNELS)[..., :9].mT
-    torch.testing.assert_close(causal_conv1d(x, weight, bias), expected)
+    torch.testing.assert_close(ck.causal_conv1d(x, weight, bias), expected)
 
 
 def test_autocast_rounds_the_input_and_keeps_the_gradients_dtypes(target):
     x, weight, dy = (each.requires_grad_() for each in draw(9, target.device))
     with torch.autocast(target.device, torch.bfloat16):
-        y = causal_conv1d(x, weight)
-    assert_same_bits("y", y, causal_conv1d(x.bfloat16(), weight))
+        y = ck.causal_conv1d(x, weight)
+    assert_same_bits("y", y, ck.causal_conv1d(x.bfloat16(), weight))
     assert {each.dtype for each in torch.autograd.grad(y, (x, weight), dy.bfloat16())} == {torch.float32}
 
 
 def test_a_frozen_weight_leaves_the_backward_pass_no_sums_and_no_input_to_read():
     x = torch.empty(1, 40, CHANNELS, device="meta", requires_grad=True)
-    _, backward = ck.explain(causal_conv1d, x, torch.empty(CHANNELS, 4, device="meta"), arch="sm_90")
+    _, backward = ck.explain(ck.causal_conv1d, x, torch.empty(CHANNELS, 4, device="meta"), arch="sm_90")
     [plan] = backward.plan.plans
     assert [operand.name for operand in plan.operands] == ["dy", "weight", "dx"]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, float16, float32
 
+import cutekernels as ck
 from cutekernels.core.sizes import round_up
-from cutekernels.ops import convolution
 from cutekernels.testing import convolution_oracles
 from cutekernels.testing.cases import NATIVE, TOO_WIDE, BadCall, Case, OpSpec, Options, Path, Shape
 from cutekernels.testing.table import bad
@@ -33,7 +33,7 @@ def causal_conv1d(
     """The samples' lengths stand for their boundaries. `width` only shapes a case's weight."""
     if lengths:
         arguments["cu_seqlens"] = input.new_tensor([0, *itertools.accumulate(lengths)], dtype=index_dtype)
-    return convolution.causal_conv1d(input, weight, **arguments)
+    return ck.causal_conv1d(input, weight, **arguments)
 
 
 def _inputs(shape: Shape, options: Options) -> dict[str, Shape]:
