@@ -14,6 +14,7 @@ import cutekernels as ck
 from cutekernels.cli import peaks
 from cutekernels.integrations.hf.bindings import stock_function
 from cutekernels.integrations.hf.delta_nets import CACHED, prove_delta_net
+from cutekernels.ops.delta_gates import delta_gates
 
 transformers = pytest.importorskip("transformers")
 
@@ -138,6 +139,23 @@ def test_a_family_is_verified_under_strict(family, hybrid, rows, lost_fusions):
     assert {call.op.partition(".")[0] for call in result.calls} >= OPS | gated | {"linears", "attention"}
     assert ck.summary().tokens.padding == 91
     assert not lost_fusions()
+
+
+def test_verify_allows_for_what_stock_loses_of_a_strong_decays_gradient(hybrid, rows):
+    net_of(model := hybrid()).A_log.data.fill_(2.7)
+    net_of(model).dt_bias.data.fill_(1)
+    ck.patch(model)
+    result = ck.verify(model, rows())
+    assert result.passed, result
+
+
+def test_verify_finds_a_wrong_gradient_of_the_decay(hybrid, rows, monkeypatch):
+    def wrong(a, b, a_log, dt_bias):
+        return delta_gates(a, b, 2 * a_log - a_log.detach(), dt_bias)
+
+    monkeypatch.setattr("cutekernels.integrations.fusions.linear_attention.delta_gates", wrong)
+    result = ck.verify(patched(hybrid()), rows())
+    assert [each.name for each in result.gradients if not each.agrees] == ["model.layers.0.linear_attn.A_log"]
 
 
 @pytest.mark.parametrize("unpad", [True, False])
@@ -354,6 +372,15 @@ def test_a_pickle_stays_patched_until_unpatch(hybrid, rows, alike):
     ck.unpatch(model)
     assert [*map(type, model.modules())] == [*map(type, stock.modules())]
     assert not alike(stock, model, rows())
+
+
+def test_a_compiled_layer_is_one_graph(hybrid, device):
+    stock = hybrid("qwen3_next")
+    nets = net_of(stock), torch.compile(net_of(patched(stock)), backend="aot_eager", fullgraph=True)
+    x = torch.randn(2, 9, stock.config.hidden_size, device=device, dtype=stock.dtype, requires_grad=True)
+    wanted, found = (torch.autograd.grad(net(x).square().sum(), x)[0] for net in nets)
+    assert (found - wanted).norm() <= (0.05 if device == "cuda" else 1e-4) * wanted.norm()
+    assert "gated_delta_rule.solve" in {path.op for path in ck.summary()}
 
 
 def test_a_graph_serves_any_rows(hybrid, rows, packed_row, alike, device, monkeypatch):

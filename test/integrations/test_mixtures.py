@@ -25,6 +25,8 @@ def mixture():
         for name, parameter in model.named_parameters():
             if ".experts." in name:
                 parameter.data.normal_(std=0.5 if "gate_up" in name else 0.02)
+            elif name.endswith("A_log"):  # Stock loses the gradient of a strong decay.
+                parameter.data.uniform_(-2, 0)
         if implementation:
             model.set_experts_implementation(implementation)
         return model

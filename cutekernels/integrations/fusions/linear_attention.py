@@ -86,10 +86,10 @@ class LinearAttention(NewForward):
 
     def _project(self, children: dict[str, Module], x: Tensor) -> list[Tensor]:
         """Those that cannot be made together are called in the stock code's order."""
-        made, sites = dict[str, Tensor](), dict[str, Site]()
+        made: dict[str, Tensor] = {}
         for names, site in self.inputs:
             made.update(zip(names, project([children[name] for name in names], x, site), strict=False))
-            sites.update(dict.fromkeys(names, site))
+        sites = {name: site for names, site in self.inputs for name in names}
         order = self.proof.style.parts.inputs
         return [made[name] if name in made else alone(children[name], x, sites[name]) for name in order]
 
@@ -105,7 +105,7 @@ def find_change(
     children = {
         each.name: each for each in children_of(module, lambda child: False, asked).all if each.projects
     }
-    bases = {name: adapters.base_of(module.get_submodule(name)) for name in children}
+    bases: dict[str, Any] = {name: adapters.base_of(module.get_submodule(name)) for name in children}
     for name in children.keys() - {*style.narrow} if precision else ():
         is_fit = children[name].gives_weight and fits(adapters.weight_like(bases[name]))
         children[name] = children[name]._replace(precision=precision, fits=is_fit)

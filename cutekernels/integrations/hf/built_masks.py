@@ -10,14 +10,15 @@ from torch import Tensor
 from cutekernels._compat import tree_leaves
 from cutekernels.integrations.decoder.loops import replaced
 from cutekernels.integrations.decoder.readers import Reading
-from cutekernels.integrations.hf.masks import DENSE, LazyMask, Mask, is_plain, masks_in, window_of
+from cutekernels.integrations.hf.masks import DENSE, LazyMask, Mask, has_causal_masks, is_plain, window_of
 
 
 def with_masks_recognised(config: Any, variables: dict[str, Any], reading: Reading) -> dict[str, Any]:
     """A loop's dense masks become lazy, if they all follow from what the model was given."""
     hidden: Any = variables.get("hidden_states")
     given = {"inputs_embeds": hidden, "attention_mask": reading.real, "position_ids": reading.positions}
-    if masks_in(variables) or reading.generates or not reading.is_known or not is_plain(config, **given):
+    is_settled = has_causal_masks(variables) or reading.generates or not reading.is_known
+    if is_settled or not is_plain(config, **given):
         return variables
     shape = len(hidden), 1, hidden.shape[1], hidden.shape[1]
     dense = {

@@ -58,7 +58,7 @@ class DeltaNet(Proof):
         children, parts = submodules(module), self.style.parts
         named = zip(("convolution", "norm"), (parts.convolution, parts.norm), self.kinds, strict=True)
         for noun, name, kind in named:
-            if not is_of_class(child := children.get(name), kind):
+            if not is_of_class(child := children[name], kind):
                 return f"its {noun} was wrapped or replaced after cutekernels.patch"
             if is_hooked(child):
                 return f"its {noun} has a hook"
@@ -200,8 +200,8 @@ class _Twin:
         for seed, (name, each) in enumerate([*self.layer.named_parameters()]):
             holder, _, own = name.rpartition(".")
             setattr(self.layer.get_submodule(holder), own, Parameter(numbers(*each.shape, seed=seed), False))
-        for each in (self.layer, getattr(self.layer, norm)):
-            self._bind(each)
+        self._bind(self.layer)
+        self._bind(getattr(self.layer, norm))
         for path in ((), (convolution,), (norm,)):
             self._note_settings(path)
         vars(self.layer).update({name: functools.partial(self._project, name) for name in widths})

@@ -118,6 +118,10 @@ def masks_in(variables: object) -> list[Mask]:
     return list({each.mask: None for each in tree_leaves(variables) if isinstance(each, LazyMask)})
 
 
+def has_causal_masks(variables: object) -> bool:
+    return not all(each.is_recurrent for each in masks_in(variables))
+
+
 def as_stock(value: object) -> object:
     """What the stock code would have in its place."""
     return value.mask.stock if isinstance(value, LazyMask) else value

@@ -67,7 +67,7 @@ def _why_not_unpadded(module: Any, nets: Mapping[Module, DeltaNet]) -> str | Non
     if (reached := _reach_loop(twin, forward, given)) is None:
         return "its forward cannot be followed as far as its layers"
     loop, variables = reached[0], with_masks_recognised(module.config, reached[1], Reading(real=ids))
-    if not masks.masks_in(variables):
+    if not masks.has_causal_masks(variables):
         raise UnsafeError(NO_MASK)
     try:
         stack.prove(module, look_at(module, children), loop, variables, ids.shape)

@@ -117,7 +117,8 @@ class DecoderPass:
 
     def _choose(self, loop: Function, variables: dict[str, Any], masks: list[Mask]) -> Route | None:
         """Where the pass is to run as stock, it raises UnsafeError; or gives None, if nothing is lost."""
-        if len({(id(each.real), id(each.restarts)) for each in masks}) != 1:
+        are_alike = len({(id(each.real), id(each.restarts)) for each in masks}) == 1
+        if not are_alike or all(each.is_recurrent for each in masks):
             raise UnsafeError(NO_MASK)
         mask, parts = masks[0], self._parts
         attends = parts.attention and mask.implementation in DENSE

@@ -1,7 +1,7 @@
 """The styles in which models write a Gated DeltaNet layer, and the formula that a probe holds each to."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 # By the number of input projections, the places of the gates' among them. Theirs is one channel for a head.
 _NARROW = {2: (1,), 4: (2, 3), 6: (3, 4)}
 _UNIT_EPS = 1e-6  # In the lengths of the queries and keys.
-_GATES = {"silu": F.silu, "sigmoid": torch.sigmoid}
+_GATES: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 _Sizes = tuple[tuple[int, ...], ...]
 
 
@@ -38,8 +38,13 @@ class DeltaNetStyle(NamedTuple):
 
     @property
     def narrow(self) -> list[str]:
-        """The projections for the decay and for beta."""
+        """The projections for beta and for the decay."""
         return [self.parts.inputs[at] for at in _NARROW[len(self.parts.inputs)]]
+
+    @property
+    def decays(self) -> tuple[str, ...]:
+        """The members that the decay comes from."""
+        return self.a_log, self.dt_bias, self.narrow[-1]
 
     def operands(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
         """From the projections' results: the convolution's input, the norm's gate, `b` and `a`."""

@@ -20,7 +20,12 @@ from cutekernels.integrations.hf.trainers import Objective
 from cutekernels.integrations.patching import models_in, unpatch
 from cutekernels.integrations.probes.norms import Norm
 from cutekernels.integrations.rewrite.subclasses import Change, change_of, set_name
-from cutekernels.integrations.verify.differences import differences_of, errors, why_inconclusive
+from cutekernels.integrations.verify.differences import (
+    differences_of,
+    errors,
+    why_inconclusive,
+    with_lost_decays,
+)
 from cutekernels.integrations.verify.passes import Dither, Results, Runner, state_kept
 from cutekernels.integrations.verify.verification import Missing, Verification
 
@@ -100,6 +105,11 @@ def _compare(models: Mapping[str, Module], objective: Objective) -> Verification
         wanted = runner.run()
         noise = [errors(_dithered(runner, each, modules.values()), wanted) for each in dithers]
     differences = differences_of(found, wanted, noise, dithers[0].eps, bool(precision))
+    for name, change in changes.items():
+        if isinstance(change, LinearAttention):
+            differences = with_lost_decays(
+                differences, wanted, name and f"{name}.", change.proof.style.decays
+            )
     worst_first = sorted(differences.values(), key=lambda each: -each.error / each.bound)
     events = _Events(calls, lost)
     missing: list[Missing] = []
