@@ -11,11 +11,13 @@ from cutekernels.integrations.report import PatchReport
 from cutekernels.integrations.verify.verification import Verification
 from cutekernels.integrations.verify.verifying import verify
 from cutekernels.ops.attention import attention
+from cutekernels.ops.convolution import causal_conv1d
 from cutekernels.ops.cross_entropy import cross_entropy, logprob
 from cutekernels.ops.cross_entropy.criterion import LogprobOutputs, LossMetrics
 from cutekernels.ops.delta_rule import gated_delta_rule
 from cutekernels.ops.divergence import jsd, jsd_loss_and_grad, kl_div
 from cutekernels.ops.experts import moe_mlp
+from cutekernels.ops.gated_norm import gated_rms_norm
 from cutekernels.ops.glu import geglu, swiglu
 from cutekernels.ops.glu.gate import Gate
 from cutekernels.ops.group_norm import group_norm
@@ -43,6 +45,7 @@ __all__ = [
     "Trace",
     "Verification",
     "attention",
+    "causal_conv1d",
     "cross_entropy",
     "explain",
     "fused_add_rms_norm",
@@ -51,6 +54,7 @@ __all__ = [
     "fused_linear_logprob",
     "gated_delta_rule",
     "gated_mlp",
+    "gated_rms_norm",
     "geglu",
     "get_backend",
     "group_norm",

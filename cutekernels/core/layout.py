@@ -73,15 +73,23 @@ def lay_out(signature: Signature, *, vector: int, levels: int, realigns: bool) -
     return Layout(width_of(signature), sizes, strides, copies, frozenset(misaligned), batches)
 
 
+def addressable(
+    signature: Signature, layout: Layout, steps: Recording
+) -> contextlib.AbstractContextManager[dict[str, TensorSpec]]:
+    return through_copies(signature, layout.copies, steps)
+
+
 @contextlib.contextmanager
-def addressable(signature: Signature, layout: Layout, steps: Recording) -> Iterator[dict[str, TensorSpec]]:
-    """The operands that are present, with the copies that `layout` calls for, around a kernel's steps."""
+def through_copies(
+    signature: Signature, copies: Mapping[str, TensorSpec], steps: Recording
+) -> Iterator[dict[str, TensorSpec]]:
+    """The operands that are present, with these copies in their places, around a kernel's steps."""
     given, roles = signature.tensors, signature.operands.roles
-    for name, copy in layout.copies.items():
+    for name, copy in copies.items():
         if roles[name] not in OUTPUTS:
             steps.add(Tensor.copy_, *(t.as_strided(_distinct(copy), t.strides) for t in (copy, given[name])))
-    yield {**given, **layout.copies}
-    for name, copy in layout.copies.items():
+    yield {**given, **copies}
+    for name, copy in copies.items():
         if roles[name] in (*OUTPUTS, Role.UPDATE):
             steps.add(Tensor.copy_, given[name], copy)
 

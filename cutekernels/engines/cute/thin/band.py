@@ -17,10 +17,9 @@ from cutlass import Float32, Int32, Uint32
 
 from cutekernels.core.operands import ABSENT, Role
 from cutekernels.dispatch.arch import Arch
-from cutekernels.engines.cute import dropout, ptx
+from cutekernels.engines.cute import dropout, mma, ptx
 from cutekernels.engines.cute.fragment import Fragment
 from cutekernels.engines.cute.ptx import Words
-from cutekernels.engines.cute.thin import mma
 from cutekernels.engines.cute.thin.block import Strip
 from cutekernels.engines.cute.thin.plan import VECTOR, VECTOR_BYTES, Operand
 from cutekernels.engines.cute.thin.stages import Stage

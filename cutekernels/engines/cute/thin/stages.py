@@ -9,9 +9,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
 from cutekernels.core.operands import Role
-from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute import mma, ptx
 from cutekernels.engines.cute.ptx import Words
-from cutekernels.engines.cute.thin import mma
 from cutekernels.engines.cute.thin.block import Strip
 from cutekernels.engines.cute.thin.plan import BAND, SLAB_BYTES, VECTOR, VECTOR_BYTES, Operand
 

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from cutekernels.core.operands import Role
-from cutekernels.engines.cute import ptx
-from cutekernels.engines.cute.thin import mma
+from cutekernels.engines.cute import mma, ptx
 from cutekernels.engines.cute.thin.block import Lane, Problem, Strip
 from cutekernels.engines.cute.thin.plan import (
     BAND,

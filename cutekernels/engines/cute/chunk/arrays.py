@@ -1,0 +1,57 @@
+"""Views of global memory."""
+
+import dataclasses
+
+import torch
+from cutlass import Boolean, Int32, Int64, Uint32
+
+from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.ptx import Value
+
+Index = Int32 | int | slice
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    """It is indexed as a tensor is, but nothing is clamped. Its sizes may be traced."""
+
+    address: Int64
+    dtype: torch.dtype
+    shape: tuple[Int32, ...]
+    strides: tuple[Int64, ...]  # In bytes.
+
+    def __getitem__(self, indices: Index | tuple[Index, ...]) -> "Array":
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        address, shape, strides = self.address, [], []
+        for index, size, stride in zip(indices, self.shape, self.strides, strict=False):
+            if isinstance(index, slice):
+                index, stop = (0 if index.start is None else index.start), index.stop
+                shape.append((size if stop is None else stop) - index)
+                strides.append(stride)
+            address += (index if isinstance(index, int) else Int64(index)) * stride
+        rest = slice(len(indices), None)
+        return Array(address, self.dtype, (*shape, *self.shape[rest]), (*strides, *self.strides[rest]))
+
+    @property
+    def T(self) -> "Array":
+        return Array(self.address, self.dtype, self.shape[::-1], self.strides[::-1])
+
+    def band(self, first: Int32, rows: int) -> "Array":
+        """A number of rows that is known at compile time, and so needs no test."""
+        return dataclasses.replace(self[first:], shape=(rows, *self.shape[1:]))
+
+    def row_after(self, rows: int) -> Int64:
+        """The address of a later row."""
+        pitch = self.strides[0]
+        if isinstance(pitch, int) or not rows:
+            return self.address + rows * pitch
+        return ptx.mad_wide(self.address, Uint32(rows), Uint32(pitch))
+
+    def load(self, wanted: Boolean = True) -> Value:
+        """Its first element, or zero: Int32, which is an int64's low half, or Float32."""
+        words = ptx.load(f"ld.global.u{8 * min(self.dtype.itemsize, 4)}", self.address, 1, wanted)
+        return ptx.unpack(words, self.dtype)[0] if self.dtype.is_floating_point else Int32(words[0])
+
+    def store(self, value: Value, wanted: Boolean = True) -> None:
+        words = ptx.pack([value, value], self.dtype)[:1]
+        ptx.store(f"st.global.b{8 * self.dtype.itemsize}", self.address, words, wanted)

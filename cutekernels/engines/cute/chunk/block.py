@@ -1,0 +1,128 @@
+"""What a chunk kernel's body is given: its place, its shared memory, and the flow of control."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Generic, TypeVar
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Uint32
+
+from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.chunk.matmuls import Band
+from cutekernels.engines.cute.chunk.plan import Buffers, ChunkPlan, MatrixBuffer, size_of
+from cutekernels.engines.cute.chunk.shared import Lines, Matrix
+from cutekernels.engines.cute.chunk.warp import Warp
+from cutekernels.engines.cute.fragment import Fragment
+from cutekernels.engines.cute.ptx import Value
+
+
+_Held = TypeVar("_Held", Fragment, Band)
+
+
+class Carried(Generic[_Held]):
+    """A band that keeps its values from one iteration of a loop to the next."""
+
+    def __init__(self, initial: _Held) -> None:
+        self._made: Callable[[list[Value]], _Held] = functools.partial(type(initial), initial.arch)
+        self._variable = ptx.Variable(initial.values)
+
+    def get(self) -> _Held:
+        return self._made(self._variable.get())
+
+    def set(self, band: _Held) -> None:
+        self._variable.set(band.values)
+
+
+class Block:
+    when, choose, carried = staticmethod(ptx.when), staticmethod(ptx.select), Carried
+
+    def __init__(self, plan: ChunkPlan, arch: Arch) -> None:
+        self.index, self.warp, self.tile = Int32(cute.arch.block_idx()[0]), Warp(arch), plan.tile
+        self._space = plan.space
+        self._address = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=128).toint())
+        self.shared = self._placed(plan.space.once, self._address)
+
+    def sync(self) -> None:
+        cute.arch.sync_threads()
+
+    def wait(self) -> None:
+        """For all that has been fetched."""
+        cute.arch.cp_async_commit_group()
+        cute.arch.cp_async_wait_group(0)
+        self.sync()
+
+    def loop(self, count: Int32) -> Iterator[Int32]:
+        yield from [0] if isinstance(count, int) and count == 1 else ptx.loop(0, count)
+
+    def fold(
+        self,
+        count: Int32,
+        step: Callable[[Int32, list[Fragment]], Sequence[Fragment]],
+        initial: Sequence[Fragment],
+    ) -> list[Fragment]:
+        """A loop in which each step takes its index and what the step before it returned."""
+        held = list(map(Carried, initial))
+        for index in self.loop(count):
+            for each, band in zip(held, step(index, [each.get() for each in held]), strict=True):
+                each.set(band)
+        return [each.get() for each in held]
+
+    def divmod(self, index: Int32, size: Int32) -> tuple[Int32, Int32]:
+        """Unsigned, which spares the instructions that correct for a sign."""
+        if isinstance(index, int):
+            return divmod(index, size)
+        return Int32(Uint32(index) // Uint32(size)), Int32(Uint32(index) % Uint32(size))
+
+    def last_where(self, count: Int32, test: Callable[[Int32], Boolean]) -> Int32:
+        """By bisection. The test must hold for a run of indices from 0."""
+        found, bits = ptx.Variable([Int32(0)]), 32 - ptx.asm("clz.b32 $0, $1;", count - 1, outputs=[Int32])[0]
+        for step in ptx.loop(0, bits):
+            [low] = found.get()
+            trial = cutlass.min(low + (Int32(1) << (bits - 1 - step)), count - 1)
+            found.set([ptx.select(test(trial), trial, low)])
+        return found.get()[0]
+
+    def pipeline(
+        self, count: Int32, fetch: Callable[[Int32, SimpleNamespace], None]
+    ) -> Callable[[Int32], SimpleNamespace]:
+        """Starts to fetch the first steps. The result takes each step in order, and gives its stage.
+
+        That is a barrier, after which all that was fetched before the pipeline has come too.
+        """
+        ahead = self.tile.stages - 1
+
+        def request(step: Int32) -> None:
+            with ptx.when(Int32(step) < count), self.warp.afresh():
+                fetch(step, self._stage(step))
+            cute.arch.cp_async_commit_group()
+
+        def take(step: Int32) -> SimpleNamespace:
+            if ahead:
+                cute.arch.cp_async_wait_group(ahead - 1)
+            self.sync()
+            request(step + ahead)
+            if not ahead:
+                self.wait()
+            return self._stage(step)
+
+        for step in range(ahead):
+            request(step)
+        return take
+
+    def _stage(self, step: Int32) -> SimpleNamespace:
+        once, staged = self._space
+        _, index = self.divmod(step, self.tile.stages)
+        return self._placed(staged, self._address + size_of(once) + index * size_of(staged))
+
+    def _placed(self, buffers: Buffers, address: Int32) -> SimpleNamespace:
+        placed: dict[str, Matrix | Lines] = {}
+        for name, buffer in buffers.items():
+            if isinstance(buffer, MatrixBuffer):
+                placed[name] = Matrix(self.warp, address, buffer, self.tile.threads)
+            else:
+                placed[name] = Lines(self.warp, address, buffer.lines, self.tile.threads)
+            address += buffer.size
+        return SimpleNamespace(**placed)

@@ -1,0 +1,148 @@
+"""The two kernels that go through a sample's chunks in turn.
+
+Each column of the state evolves apart from the others. A warp has 16 of them, and holds all its matrices
+transposed: each result is then the next matmul's left operand, and never leaves the registers.
+"""
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from cutekernels.dispatch.records import Reason
+from cutekernels.dispatch.signature import Refusal
+from cutekernels.engines.cute.chunk.kernel import chunk_kernel
+from cutekernels.engines.cute.chunk.plan import BAND, Buffers, LineBuffer, MatrixBuffer, Space, Tile
+from cutekernels.ops.delta_rule.nvidia_cutedsl.chunks import Tokens, group_of, refusal, sample_at
+from cutekernels.ops.delta_rule.operands import CHUNK, Factor, Scan, ScanBack, count_samples
+from cutekernels.replay.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from cutlass import Int32
+
+    from cutekernels.engines.cute.chunk.arrays import Array
+    from cutekernels.engines.cute.chunk.block import Block
+    from cutekernels.engines.cute.fragment import Fragment
+
+_TILES = Tile(4, 3), Tile(4, 2), Tile(2, 3), Tile(8, 2), Tile(4, 1, 2), Tile(4, 1), Tile(2, 1)
+_TRIANGLE = MatrixBuffer(CHUNK, CHUNK, is_lower=True)
+
+
+def _values_of(t: Any) -> Any:
+    return t.value if isinstance(t, Scan) else t.dy
+
+
+def _space(t: Scan[TensorSpec] | ScanBack[TensorSpec], tile: Tile) -> Space | Refusal:
+    if problem := refusal(t.key, _values_of(t)):
+        return problem
+    key_size, columns = int(t.key.shape[3]), tile.warps * BAND
+    if _values_of(t).shape[3] % columns:
+        return Refusal(Reason.SHAPE, f"the value size is not a multiple of {columns}")
+    keys, values = MatrixBuffer(CHUNK, key_size), MatrixBuffer(CHUNK, columns)
+    staged: Buffers = {
+        "query": keys,
+        "key": keys,
+        "values": values,  # The result takes their place.
+        "factors": LineBuffer(Factor.KEY_WRITE + 1),
+        **dict.fromkeys(["inverse", "inverse_rest", "scores"], _TRIANGLE),
+    }
+    errors = {"errors": values} if isinstance(t, Scan) else {}
+    return Space({"state": MatrixBuffer(columns, key_size), **errors}, staged)
+
+
+def _count_blocks(t: Any, tile: Tile) -> int:
+    _, _, heads, size = _values_of(t).shape
+    return count_samples(t.key, t.cu_seqlens) * heads * (size // (tile.warps * BAND))
+
+
+class _Columns:
+    """A block's columns of one head of one sample."""
+
+    def __init__(self, block: "Block", t: Any) -> None:
+        (_, _, heads, size), width = _values_of(t).shape, block.tile.warps * BAND
+        rest, part = block.divmod(block.index, size // width)
+        self._index, self._head = block.divmod(rest, heads)
+        self._first, (self._key_head, _) = part * width, block.divmod(self._head, group_of(t))
+        self._t, self._warp, self._width = t, block.warp, width
+        self.sample = sample_at(block, t, self._index)
+
+    def of(self, tensor: "Array", chunk: Tokens) -> "Array":
+        return chunk.of(tensor, self._head)[:, self._first :]
+
+    def saved_in(self, states: "Array", chunk: Tokens) -> "Array":
+        return chunk.slot_of(states, self._head).band(self._first, self._width)
+
+    def fetch(self, chunk: Tokens, stage: SimpleNamespace) -> None:
+        t, key_head = self._t, self._key_head
+        stage.key.fetch(chunk.of(t.key, key_head))
+        stage.query.fetch(chunk.of(t.query, key_head))
+        stage.values.fetch(self.of(_values_of(t), chunk))
+        stage.factors.fetch(chunk.slot_of(t.factors, self._head))
+        stage.inverse.fetch(chunk.slot_of(t.inverse, self._head)[0])
+        stage.inverse_rest.fetch(chunk.slot_of(t.inverse, self._head)[1])
+        stage.scores.fetch(chunk.slot_of(t.scores, self._head))
+
+    def load_state(self, states: "Array | None") -> "Fragment":
+        return self._warp.load_band(self._own(states)) if states else self._warp.zeros(self._t.key.shape[3])
+
+    def store_state(self, states: "Array | None", state: "Fragment") -> None:
+        if states:
+            self._warp.store_band(self._own(states), state)
+
+    def _own(self, states: "Array") -> "Array":
+        return states[self._index, self._head].T[self._first + self._warp.index * BAND :]
+
+
+@chunk_kernel(Scan, _TILES, _space, _count_blocks)
+def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
+    own, warp, shared = _Columns(block, t), block.warp, block.shared
+    take = block.pipeline(own.sample.chunks, lambda step, stage: own.fetch(own.sample.after(step), stage))
+    state = block.carried(own.load_state(t.initial_state))
+    for step in block.loop(own.sample.chunks):
+        s, chunk, before = take(step), own.sample.after(step), warp.rounded(state.get())
+        values = s.values.T.band(warp.index)
+
+        recalled = (before @ s.key.T) * s.factors[Factor.KEY_READ].by_column()
+        missing = warp.rounded(values.load().widened() - recalled)
+        y = (before @ s.query.T) * s.factors[Factor.QUERY_READ].by_column()
+        errors = missing.times(s.inverse.T, plus=missing @ s.inverse_rest.T)
+        shared.state.band(warp.index).store(before)
+
+        written = warp.rounded(errors * s.factors[Factor.KEY_WRITE].by_column())
+        y = warp.rounded(errors).times(s.scores.T, plus=y)
+        state.set(written.times(s.key, plus=state.get() * s.factors[Factor.DECAY].last()))
+        shared.errors.T.band(warp.index).store(warp.rounded(errors))
+        values.store(warp.rounded(y))
+
+        block.sync()
+        s.values.send(own.of(t.y, chunk))
+        shared.errors.send(own.of(t.errors, chunk))
+        shared.state.send(own.saved_in(t.states, chunk))
+    own.store_state(t.final_state, state.get())
+
+
+@chunk_kernel(ScanBack, _TILES, _space, _count_blocks)
+def scan_back(block: "Block", options: None, t: ScanBack["Array"]) -> None:
+    own, warp, shared = _Columns(block, t), block.warp, block.shared
+    count = own.sample.chunks
+
+    def chunk_at(step: "Int32") -> Tokens:
+        return own.sample.after(count - 1 - step)
+
+    take = block.pipeline(count, lambda step, stage: own.fetch(chunk_at(step), stage))
+    dstate = block.carried(own.load_state(t.dfinal_state))
+    for step in block.loop(count):
+        s, chunk, after = take(step), chunk_at(step), warp.rounded(dstate.get())
+        values = s.values.T.band(warp.index)
+
+        dy, dwritten = values.load(), after @ s.key.T
+        derrors = warp.rounded(dy.times(s.scores, plus=dwritten * s.factors[Factor.KEY_WRITE].by_column()))
+        asked = warp.rounded(dy.widened() * s.factors[Factor.QUERY_READ].by_column())
+        dvalue = derrors.times(s.inverse, plus=derrors @ s.inverse_rest)
+        before = asked.times(s.query, plus=dstate.get() * s.factors[Factor.DECAY].last())
+        dstate.set(warp.rounded(-dvalue * s.factors[Factor.KEY_READ].by_column()).times(s.key, plus=before))
+        shared.state.band(warp.index).store(after)
+        values.store(warp.rounded(dvalue))
+
+        block.sync()
+        s.values.send(own.of(t.dvalue, chunk))
+        shared.state.send(own.saved_in(t.dstates, chunk))
+    own.store_state(t.dinitial_state, dstate.get())
