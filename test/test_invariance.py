@@ -7,7 +7,7 @@ import cutekernels as ck
 from cutekernels.testing.accuracy import assert_same_bits
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import differentiate, named_outputs
-from cutekernels.testing.table import GROUP_NORM, OPS
+from cutekernels.testing.table import CAUSAL_CONV1D, GROUP_NORM, OPS
 from cutekernels.testing.views import laid_out
 
 # `jsd` is a mean; `jsd_loss_and_grad` gives its rows. Ops with products depend on a library.
@@ -42,6 +42,8 @@ def results_for(case, device, rows, view="contiguous"):
 @pytest.mark.parametrize(("width", "dtype"), SAMPLES, ids=str)
 @pytest.mark.parametrize("op", ROW_WISE, ids=lambda op: op.name)
 def test_batch_position_and_alignment(op, width, dtype, kernel_target):
+    if op == CAUSAL_CONV1D:  # Its channels are independent, so wider rows would only take longer.
+        width = min(width, 1000)
     count, device = batch_size(kernel_target, width), kernel_target.device
     case = op.case(count, width, dtype=dtype, options=op.unreduced)
     whole = results_for(case, device, slice(None))
