@@ -20,6 +20,8 @@ from cutekernels.testing.builds import launches
 # The bytes for each SM in each clock, and what it can do in that time.
 BYTES_PER_CLOCK = {"sm_90": 4.8e12 / 132 / 1.98e9, "sm_100": 8e12 / 148 / 1.965e9}
 PER_CLOCK = 128, 128, 16  # Instructions issued, fp32 operations and special functions.
+# The estimates are for row kernels, and the convolution has none.
+OPS = tuple(dict.fromkeys(race.op for race in RACES if race.op != "causal_conv1d"))
 
 
 class Estimate(NamedTuple):
@@ -104,9 +106,8 @@ def kernels(ops: Sequence[str], arch: str) -> Iterator[tuple[str, RowPlan]]:
 
 
 def main(argv: list[str] | None = None) -> int:
-    ops = list(dict.fromkeys(race.op for race in RACES))
     parser = argparse.ArgumentParser(prog="python -m bench.budget", description=__doc__)
-    parser.add_argument("--op", nargs="+", choices=ops, default=ops, help="default: all")
+    parser.add_argument("--op", nargs="+", choices=OPS, default=OPS, help="default: all")
     parser.add_argument("--arch", choices=BYTES_PER_CLOCK, default="sm_100", help="sm_90 is an H200")
     args = parser.parse_args(argv)
 

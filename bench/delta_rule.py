@@ -68,7 +68,7 @@ def _ours(backend: str, boundaries: Tensor | None) -> Rule:
 
 
 @functools.cache
-def _import_fla() -> Any:
+def import_fla() -> Any:
     from fla.ops.common import chunk_o
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     from triton.runtime import Autotuner
@@ -84,7 +84,7 @@ def _import_fla() -> Any:
 
 def _fla(boundaries: Tensor | None) -> Rule:
     """Its fastest form saves the states for the backward pass. It keeps its tables of chunks."""
-    rule, options = _import_fla(), {"use_qk_l2norm_in_kernel": True, "disable_recompute": True}
+    rule, options = import_fla(), {"use_qk_l2norm_in_kernel": True, "disable_recompute": True}
     packing = {} if boundaries is None else {"cu_seqlens": boundaries.cuda(), "cu_seqlens_cpu": boundaries}
     return lambda *inputs: rule(*inputs, **options, **packing)[0]
 

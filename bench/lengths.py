@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from bench import report, stored
 from cutekernels.testing.cases import OpSpec, Shape
 from cutekernels.testing.parity import named_outputs, trainable
-from cutekernels.testing.table import ATTENTION, GROUP_NORM, OPS, QK_NORM, ROPE
+from cutekernels.testing.table import ATTENTION, CAUSAL_CONV1D, GROUP_NORM, OPS, QK_NORM, ROPE
 from cutekernels.testing.typical import typical_case
 
 _TOKENS, _WIDTH = range(130, 1000), 256  # Too little to keep the GPU busy.
@@ -24,6 +24,10 @@ def _shape(op: OpSpec, tokens: int) -> Shape:
     """cuBLAS remembers the shapes that it has seen, so no two ops with matmuls share a width."""
     if op in (ROPE, QK_NORM, ATTENTION):
         return 1, 4, tokens, 64
+    if op.is_delta_rule:
+        return 1, tokens, 2, 64
+    if op == CAUSAL_CONV1D:
+        return 1, tokens, _WIDTH
     if op.has_matmuls:
         return tokens, 128, 32 * OPS.index(op)
     return (tokens, 32, 8) if op == GROUP_NORM else (tokens, _WIDTH)

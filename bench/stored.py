@@ -117,6 +117,7 @@ class Report(TypedDict, total=False):
     steps: list[Step]
     jobs: list[JobResult]
     passes: list[LoraPass]
+    rules: dict[str, dict[str, dict[str, float]]]  # Microseconds by case, contender and pass.
     curves: list[Curve]
     census: list[ModelType]
 

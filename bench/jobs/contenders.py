@@ -110,7 +110,7 @@ class _LigerWithFla(_Liger):
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
         super().prepare(job, trainer)
-        delta_rule._import_fla()
+        delta_rule.import_fla()
 
 
 class _Compiled(Contender):

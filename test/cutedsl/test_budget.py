@@ -3,7 +3,6 @@
 import pytest
 
 from bench import budget
-from bench.cases import RACES
 from bench.machine_code import Instruction
 
 pytestmark = pytest.mark.compiler
@@ -12,7 +11,7 @@ pytestmark = pytest.mark.compiler
 BOUND_BY_ARITHMETIC = {"divergence.jsd_forward": 1.12, "divergence.logits_forward": 1.12}
 
 
-@pytest.mark.parametrize("op", dict.fromkeys(race.op for race in RACES))
+@pytest.mark.parametrize("op", budget.OPS)
 def test_kernels_stay_within_a_b200s_budget(op):
     allowed = [each / budget.BYTES_PER_CLOCK["sm_100"] for each in budget.PER_CLOCK]
     kernels = dict(budget.kernels([op], "sm_100"))

@@ -25,6 +25,7 @@ from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.engines.cute.lists.plan import ListPlan
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.engines.cute.thin.plan import ThinPlan
+from cutekernels.engines.cute.window.plan import WindowPlan
 from cutekernels.testing.builds import launches, launches_in, representatives
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import (
@@ -271,6 +272,19 @@ def check_thin_build(plans, code, arch):
     assert not re.search(r"\b(ATOM|RED)\w*\b", opcodes)  # Their order would vary.
 
 
+def check_window_build(plans, code, arch):
+    """Rows move in whole vectors, and no thread waits for another warp."""
+    [plan] = plans
+    [main] = [each for each in code.functions if "_sums_" not in each.name]
+    opcodes = " ".join(each.opcode for each in main.instructions)
+    bits = 8 * plan.tile.vector * plan.operands[0].dtype.itemsize
+    assert len(code.functions) == 1 + bool(plan.having(Role.COLUMN_SUM))
+    assert plan.shared_bytes <= arch.shared_bytes_each(1)
+    assert re.search(rf"\bLDGSTS\S*\.{bits}\b", opcodes)
+    assert re.search(rf"\bSTG\S*\.{bits}\b", opcodes) or not plan.having(Role.WRITE)
+    assert not re.search(r"\b(BAR|ATOM\w*|REDG?)\b", opcodes)
+
+
 def check_list_build(plans, code, arch):
     """Each list is moved once, in vectors, and most loads are in flight before the first store."""
     [plan], [function] = plans, code.functions
@@ -291,6 +305,7 @@ CHECKS = {
     ElementPlan: check_element_build,
     CastPlan: check_cast_build,
     ThinPlan: check_thin_build,
+    WindowPlan: check_window_build,
     ListPlan: check_list_build,
 }
 

@@ -22,9 +22,15 @@ HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _CONSTRAINTS = {Boolean: "b", Int32: "r", Uint32: "r", Int64: "l", Float32: "f"}
 
 
-def asm(text: str, *inputs: Value, outputs: Sequence[type[Value]] = (), pure: bool = False) -> list[Value]:
-    """Inline PTX, in which `$0`, `$1`... are the outputs and then the inputs."""
-    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs] + [_CONSTRAINTS[type(v)] for v in inputs]
+def asm(
+    text: str, *inputs: Value, outputs: Sequence[type[Value]] = (), pure: bool = False, updates: int = 0
+) -> list[Value]:
+    """Inline PTX, in which `$0`, `$1`... are the outputs and then the inputs.
+
+    The first inputs that it `updates` are in the registers of the first outputs.
+    """
+    constraints = [f"={_CONSTRAINTS[kind]}" for kind in outputs] + [*map(str, range(updates))]
+    constraints += [_CONSTRAINTS[type(each)] for each in inputs[updates:]]
     kinds = [kind.mlir_type for kind in outputs]
     result_type = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else next(iter(kinds), None)
     values = [value.ir_value() for value in inputs]
@@ -156,9 +162,9 @@ def copy_async(shared: Int32, source: Int64, size: int, valid: Int32, predicate:
         asm(f"@$3 {text}", shared, source, Int32(valid), predicate)
 
 
-def copy_granule_async(shared: Int32, source: Int64, exists: Boolean) -> None:
-    """Start copying 16 bytes or else zeros, and bringing the rest of their 128-byte line into L2."""
-    asm("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", shared, source, ~exists)
+def copy_granule_async(shared: Int32, source: Int64, exists: Boolean, whole_line: bool = True) -> None:
+    """Start copying 16 bytes or else zeros, and perhaps bringing the rest of their 128-byte line into L2."""
+    asm(f"cp.async.cg.shared.global{'.L2::128B' * whole_line} [$0], [$1], 16, $2;", shared, source, ~exists)
 
 
 def prefetch(address: Int64, size: Int32) -> None:

@@ -9,10 +9,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
-from cutekernels.dispatch.arch import Arch
+from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.matmuls import Band
-from cutekernels.engines.cute.chunk.plan import Buffers, ChunkPlan, MatrixBuffer, size_of
+from cutekernels.engines.cute.chunk.pipelines import Fetch, Pipeline, Relay
+from cutekernels.engines.cute.chunk.plan import SWIZZLE_BYTES, Buffers, ChunkPlan, MatrixBuffer, size_of
 from cutekernels.engines.cute.chunk.shared import Lines, Matrix
 from cutekernels.engines.cute.chunk.warp import Warp
 from cutekernels.engines.cute.fragment import Fragment
@@ -40,19 +41,27 @@ class Block:
     when, choose, carried = staticmethod(ptx.when), staticmethod(ptx.select), Carried
 
     def __init__(self, plan: ChunkPlan, arch: Arch) -> None:
-        self.index, self.warp, self.tile = Int32(cute.arch.block_idx()[0]), Warp(arch), plan.tile
+        self.index, self.warp, self.tile = (
+            Int32(cute.arch.block_idx()[0]),
+            Warp(arch, plan.tile.wgmma),
+            plan.tile,
+        )
         self._space = plan.space
-        self._address = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=128).toint())
+        self._address = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=SWIZZLE_BYTES).toint())
         self.shared = self._placed(plan.space.once, self._address)
 
     def sync(self) -> None:
         cute.arch.sync_threads()
 
-    def wait(self) -> None:
-        """For all that has been fetched."""
+    def commit(self) -> None:
+        """Ends a group of fetches."""
         cute.arch.cp_async_commit_group()
-        cute.arch.cp_async_wait_group(0)
-        self.sync()
+
+    def wait(self, but: int = 0) -> None:
+        """For this thread's groups, but for the last few."""
+        cute.arch.cp_async_wait_group(but)
+        if self.tile.wgmma:
+            ptx.asm("fence.proxy.async.shared::cta;")
 
     def loop(self, count: Int32) -> Iterator[Int32]:
         yield from [0] if isinstance(count, int) and count == 1 else ptx.loop(0, count)
@@ -85,44 +94,25 @@ class Block:
             found.set([ptx.select(test(trial), trial, low)])
         return found.get()[0]
 
-    def pipeline(
-        self, count: Int32, fetch: Callable[[Int32, SimpleNamespace], None]
-    ) -> Callable[[Int32], SimpleNamespace]:
-        """Starts to fetch the first steps. The result takes each step in order, and gives its stage.
+    def pipeline(self, count: Int32, fetch: Fetch) -> Pipeline:
+        return Pipeline(self, count, fetch)
 
-        That is a barrier, after which all that was fetched before the pipeline has come too.
-        """
-        ahead = self.tile.stages - 1
+    def relay(self, count: Int32, fetch: Fetch) -> Relay:
+        return Relay(self, count, fetch)
 
-        def request(step: Int32) -> None:
-            with ptx.when(Int32(step) < count), self.warp.afresh():
-                fetch(step, self._stage(step))
-            cute.arch.cp_async_commit_group()
-
-        def take(step: Int32) -> SimpleNamespace:
-            if ahead:
-                cute.arch.cp_async_wait_group(ahead - 1)
-            self.sync()
-            request(step + ahead)
-            if not ahead:
-                self.wait()
-            return self._stage(step)
-
-        for step in range(ahead):
-            request(step)
-        return take
-
-    def _stage(self, step: Int32) -> SimpleNamespace:
+    def stage(self, step: Int32) -> SimpleNamespace:
         once, staged = self._space
         _, index = self.divmod(step, self.tile.stages)
         return self._placed(staged, self._address + size_of(once) + index * size_of(staged))
 
     def _placed(self, buffers: Buffers, address: Int32) -> SimpleNamespace:
+        """The matrices come first, which keeps them aligned."""
         placed: dict[str, Matrix | Lines] = {}
-        for name, buffer in buffers.items():
+        team = range(self.tile.workers * WARP if self.tile.movers else 0, self.tile.threads)
+        for name, buffer in sorted(buffers.items(), key=lambda each: not isinstance(each[1], MatrixBuffer)):
             if isinstance(buffer, MatrixBuffer):
-                placed[name] = Matrix(self.warp, address, buffer, self.tile.threads)
+                placed[name] = Matrix(self.warp, address, buffer, team)
             else:
-                placed[name] = Lines(self.warp, address, buffer.lines, self.tile.threads)
+                placed[name] = Lines(self.warp, address, buffer.lines, team)
             address += buffer.size
         return SimpleNamespace(**placed)

@@ -35,7 +35,7 @@ class ChunkKernel(Kernel):
         arch, first = on_card(arch, signature.device), signature.first
         key = Key(signature.op, self.name, int(first.shape[-1]), dtype_name(first.dtype))
         tuned = tuning.tile_for(self, key, signature.device, arch)
-        for tile in (tuned, *self.tiles) if tuned else self.tiles:
+        for tile in filter(None, [tuned, *self.candidates(key, arch)]):
             space = self.space(signature.operands, tile)
             if isinstance(space, Space) and space.size(tile.stages) <= arch.shared_bytes_each(tile.resident):
                 return ChunkPlan(
@@ -69,10 +69,11 @@ class ChunkKernel(Kernel):
             add_launch(steps, [plan], values, list(specs.values()))
 
     def fault(self, key: Key, arch: Arch, tile: Tile) -> str | None:
-        return None if tile in self.tiles else f"the tile must be one of: {'; '.join(map(str, self.tiles))}"
+        legal = self.candidates(key, arch)
+        return None if tile in legal else f"the tile must be one of: {'; '.join(map(str, legal))}"
 
     def candidates(self, key: Key, arch: Arch) -> list[Tile]:
-        return list(self.tiles)
+        return [each for each in self.tiles if arch.major == 9 or not each.wgmma]
 
 
 def chunk_kernel(

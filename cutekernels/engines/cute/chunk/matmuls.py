@@ -37,7 +37,10 @@ class Operand(abc.ABC):
         return self.times(right)
 
     def times(self, right: "Operand", plus: Fragment | None = None) -> Fragment:
-        return multiply([self], right, [plus or Fragment(self.arch, [Float32(0)] * (right.columns // 2))])[0]
+        return right.after(self, plus)
+
+    def after(self, left: "Operand", plus: Fragment | None) -> Fragment:
+        return multiply([left], self, [plus or Fragment(self.arch, [Float32(0)] * (self.columns // 2))])[0]
 
 
 @dataclasses.dataclass

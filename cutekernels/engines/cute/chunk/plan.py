@@ -1,11 +1,13 @@
 """Everything that a chunk kernel is compiled for, and the shared memory that follows from it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
+from cutekernels.core.sizes import ceil_div
 from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute.plan import Plan
 
@@ -15,44 +17,47 @@ GRANULE = 8  # Adjacent elements that a thread moves at once.
 GRANULE_BYTES = 16
 LINE = 2 * WARP  # The numbers in a line, of which each thread holds two.
 OPEN_DIMS = 2  # The leading dimensions of an operand, whose sizes and strides are passed at launch.
-_BANKS_BYTES = 128
+BANKS_BYTES = 128
+SWIZZLE_BYTES = 1024  # The period of the swizzle, to which every matrix is aligned.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    warps: int
+    workers: int  # Warps.
+    movers: int = 0  # Further warps, which make all the copies.
     stages: int = 1
     resident: int = 1  # Blocks on each SM.
+    wgmma: bool = False  # Only Hopper has it. Each four workers must have the same right operands.
 
     @property
     def threads(self) -> int:
-        return self.warps * WARP
+        return (self.workers + self.movers) * WARP
 
     def __str__(self) -> str:
-        return f"warps={self.warps} stages={self.stages} resident={self.resident}"
+        warps = f"workers={self.workers} movers={self.movers}"
+        return f"{warps} stages={self.stages} resident={self.resident}" + " wgmma" * self.wgmma
 
 
 class MatrixBuffer(NamedTuple):
-    """A matrix in shared memory, as strips that are one granule wide."""
+    """A matrix in shared memory, as panels of 64 or else 32 columns, in the swizzle that `wgmma` reads."""
 
     rows: int
     columns: int
-    is_lower: bool = False  # Whether its blocks above the diagonal are zeros, and so never moved or read.
+    is_lower: bool = False  # Whether its blocks above the diagonal are zeros, which global memory lacks.
 
     @property
-    def across(self) -> int:
-        """Adjacent threads that copy one row."""
-        strips = self.columns // GRANULE
-        return min(strips & -strips, _BANKS_BYTES // GRANULE_BYTES)
+    def panel(self) -> int:
+        """Its columns."""
+        return math.gcd(self.columns, BANKS_BYTES // DTYPE.itemsize)
 
     @property
     def pitch(self) -> int:
-        """The bytes from strip to strip. The padding spreads a row's granules over the banks."""
-        return self.rows * GRANULE_BYTES + _BANKS_BYTES // self.across
+        """The bytes from row to row."""
+        return self.panel * DTYPE.itemsize
 
     @property
     def size(self) -> int:
-        return self.columns // GRANULE * self.pitch
+        return self.rows * self.columns * DTYPE.itemsize
 
 
 class LineBuffer(NamedTuple):
@@ -79,7 +84,7 @@ class Space(NamedTuple):
 
 
 def size_of(buffers: Buffers) -> int:
-    return sum(each.size for each in buffers.values())
+    return ceil_div(sum(each.size for each in buffers.values()), SWIZZLE_BYTES) * SWIZZLE_BYTES
 
 
 class Operand(NamedTuple):

@@ -1,7 +1,7 @@
 """Matrices and lines in shared memory."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cutlass import Boolean, Float32, Int32
@@ -11,6 +11,7 @@ from cutekernels.engines.cute.chunk.arrays import Array
 from cutekernels.engines.cute.chunk.matmuls import Band, Operand
 from cutekernels.engines.cute.chunk.plan import BAND, DTYPE, GRANULE, GRANULE_BYTES, LINE, MatrixBuffer
 from cutekernels.engines.cute.chunk.warp import Warp
+from cutekernels.engines.cute.chunk.warpgroup import describe
 from cutekernels.engines.cute.fragment import Fragment
 from cutekernels.engines.cute.ptx import Words
 
@@ -22,11 +23,14 @@ class View(Operand):
     """Whole blocks of a matrix, which a warp reads or writes."""
 
     warp: Warp
-    address: Int32
+    address: Int32  # Of the buffer.
+    buffer: MatrixBuffer
     rows: int
     columns: int
-    steps: tuple[int, int]  # The bytes to the next square of 8×8: down, and across.
-    is_lower: bool = False  # As it lies, before any transposition.
+    first: tuple[Int32, Int32] = (
+        0,
+        0,
+    )  # Its row and column. Like its sizes, they are after any transposition.
     is_transposed: bool = False
 
     def __post_init__(self) -> None:
@@ -34,13 +38,13 @@ class View(Operand):
 
     @property
     def T(self) -> "View":
-        sizes = self.columns, self.rows
-        return View(self.warp, self.address, *sizes, self.steps[::-1], self.is_lower, not self.is_transposed)
+        return self._view(self.columns, self.rows, self.first[::-1], not self.is_transposed)
 
     def band(self, index: Int32, rows: int = BAND) -> "View":
         """One of the runs of so many rows."""
-        address = self.address + index * (rows // GRANULE * self.steps[0])
-        return View(self.warp, address, rows, self.columns, self.steps, False, self.is_transposed)
+        return self._view(
+            rows, self.columns, (self.first[0] + index * rows, self.first[1]), self.is_transposed
+        )
 
     def strip(self, index: Int32, columns: int = BAND) -> "View":
         return self.T.band(index, columns).T
@@ -53,8 +57,18 @@ class View(Operand):
         for at in range(self.columns // BAND):
             ptx.store(opcode, self._row_of(0, at), band.as_left(at))
 
+    def after(self, left: Operand, plus: Fragment | None) -> Fragment:
+        if not self.warp.queue:
+            return super().after(left, plus)
+        downs = range(left.columns // BAND)
+        descriptors = [describe(self.buffer, sum(self._place_of(down, 0))) for down in downs]
+        return self.warp.queue.start(
+            [*map(left.as_left, downs)], descriptors, self.columns, self.is_transposed, plus
+        )
+
     def has_block(self, down: int, across: int) -> bool:
-        return not self.is_lower or (down <= across if self.is_transposed else across <= down)
+        is_triangle = self.buffer.is_lower and self.rows == self.columns == self.buffer.rows
+        return not is_triangle or (down <= across if self.is_transposed else across <= down)
 
     def as_left(self, across: int) -> Words:
         return self._load(0, across, self.is_transposed)
@@ -62,15 +76,31 @@ class View(Operand):
     def as_right(self, down: int, across: int) -> Words:
         return self._load(down, across, not self.is_transposed)
 
+    def _view(self, rows: int, columns: int, first: tuple[Int32, Int32], is_transposed: bool) -> "View":
+        return View(self.warp, self.address, self.buffer, rows, columns, first, is_transposed)
+
     def _load(self, down: int, across: int, transposes: bool) -> Words:
         opcode = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposes}.shared.b16"
         return ptx.load(opcode, self._row_of(down, across), 4)
 
+    def _place_of(self, down: int, across: int) -> tuple[Int32, Int32]:
+        """The address of a block's first row in its panel, and the bytes along that before the swizzle."""
+        buffer, place = self.buffer, (self.first[0] + down * BAND, self.first[1] + across * BAND)
+        row, column = place[::-1] if self.is_transposed else place
+        panels = (column & -buffer.panel) * (buffer.rows * DTYPE.itemsize)
+        return self.address + panels + row * buffer.pitch, (column & (buffer.panel - 1)) * DTYPE.itemsize
+
     def _row_of(self, down: int, across: int) -> Int32:
-        """Each thread names one row of one of a block's squares, which are in order downwards first."""
-        lane, (by_row, by_column) = self.warp.lane, self.steps
-        own = (lane & 7) * GRANULE_BYTES + (lane >> 3 & 1) * by_row + (lane >> 4) * by_column
-        return self.address + own + 2 * (down * by_row + across * by_column)
+        """Each thread names one row of one of a block's squares."""
+        lane, (start, along) = self.warp.lane, self._place_of(down, across)
+        square = lane >> 3 & 1, lane >> 4
+        below, beside = square[::-1] if self.is_transposed else square
+        return start + (self._swizzled(below * GRANULE + (lane & 7), beside) ^ along)
+
+    def _swizzled(self, row: Int32, granule: Int32) -> Int32:
+        """The bytes from a panel's start. Eight rows of a granule lie in different banks."""
+        plain = row * self.buffer.pitch + granule * GRANULE_BYTES
+        return plain ^ (plain >> 3 & (self.buffer.pitch - GRANULE_BYTES))
 
 
 class _Granule(NamedTuple):
@@ -81,56 +111,71 @@ class _Granule(NamedTuple):
 
 
 class Matrix(View):
-    """A whole buffer, which all the block's threads fill or empty together."""
+    """A whole buffer, which a power of two of the block's threads fill or empty together.
 
-    def __init__(self, warp: Warp, address: Int32, buffer: MatrixBuffer, threads: int) -> None:
-        steps = GRANULE * GRANULE_BYTES, buffer.pitch
-        super().__init__(warp, address, buffer.rows, buffer.columns, steps, buffer.is_lower)
-        self._down, self._across = threads // buffer.across, buffer.across
+    Adjacent threads copy adjacent bytes. `cp.async` is several times slower if they scatter them.
+    """
 
-    @property
-    def _row(self) -> Int32:
-        """This and the next are those of the thread's first granule."""
-        return self.warp.thread >> (self._across.bit_length() - 1)
-
-    @property
-    def _strip(self) -> Int32:
-        return self.warp.lane & (self._across - 1)
+    def __init__(self, warp: Warp, address: Int32, buffer: MatrixBuffer, team: range) -> None:
+        super().__init__(warp, address, buffer, buffer.rows, buffer.columns)
+        self._team, self._across = team, buffer.panel // GRANULE
 
     def fetch(self, source: Array) -> None:
         """Start copying its first columns, with zeros below its last row."""
-        own = source[self._row :, self._strip * GRANULE :]
-        for address, row, column, is_held in self._granules():
-            place = own.row_after(row) + column * DTYPE.itemsize
-            if isinstance(source.shape[0], int):
-                ptx.copy_async(address, place, GRANULE_BYTES, GRANULE_BYTES, is_held)
-            else:
-                with ptx.when(is_held):
-                    ptx.copy_granule_async(address, place, own.shape[0] > row)
+        own = self._own(source)
+        for each in self._granules():
+            place, exists = own.row_after(each.row) + each.column * DTYPE.itemsize, self._exists(source, each)
+            with ptx.when(each.is_held):
+                ptx.copy_granule_async(
+                    each.address, place, Boolean(exists), whole_line=not self.buffer.is_lower
+                )
+
+    def pick_up(self, target: Array) -> Callable[[], None]:
+        """Reads it into registers. The result writes as many rows as the target has."""
+        granules = list(self._granules())
+        loaded = [ptx.load_shared(each.address, 4, each.is_held) for each in granules]
+
+        def write() -> None:
+            own = self._own(target)
+            for each, words in zip(granules, loaded, strict=True):
+                place = own.row_after(each.row) + each.column * DTYPE.itemsize
+                ptx.store(
+                    "st.global.v4.b32", place, words, ptx.both(each.is_held, self._exists(target, each))
+                )
+
+        return write
 
     def send(self, target: Array) -> None:
-        """Copy as many rows as it has."""
-        own, granules = target[self._row :, self._strip * GRANULE :], list(self._granules())
-        loaded = [ptx.load_shared(each.address, 4, each.is_held) for each in granules]
-        for (_, row, column, is_held), words in zip(granules, loaded, strict=True):
-            exists = isinstance(target.shape[0], int) or own.shape[0] > row
-            place = own.row_after(row) + column * DTYPE.itemsize
-            ptx.store("st.global.v4.b32", place, words, ptx.both(is_held, exists))
+        self.pick_up(target)()
 
     def share(self) -> Iterator[Fragment]:
         """This thread's granules, for sums over the whole matrix."""
         for each in self._granules():
-            yield Band(self.warp.arch, ptx.load_shared(each.address, 4, each.is_held)).widened()
+            yield Band(self.arch, ptx.load_shared(each.address, 4, each.is_held)).widened()
+
+    def _first(self) -> tuple[Int32, Int32]:
+        """The row of the thread's first granule, and its place in that."""
+        thread = self.warp.thread - self._team.start
+        return thread >> (self._across.bit_length() - 1), self.warp.lane & (self._across - 1)
+
+    def _own(self, array: Array) -> Array:
+        row, granule = self._first()
+        return array[row:, granule * GRANULE :]
+
+    def _exists(self, array: Array, each: _Granule) -> Boolean:
+        """In global memory."""
+        row, granule = self._first()
+        if self.buffer.is_lower:
+            return (granule * GRANULE + each.column) & -BAND <= row + each.row
+        return isinstance(array.shape[0], int) or array.shape[0] - row > each.row
 
     def _granules(self) -> Iterator[_Granule]:
-        first = self.address + self._row * GRANULE_BYTES + self._strip * self.steps[1]
-        for row in range(0, self.rows, self._down):
-            for strip in range(0, self.columns // GRANULE, self._across):
-                is_held = row + self._down <= self.rows or self._row < self.rows - row
-                if self.is_lower:
-                    is_held = ptx.both(is_held, (self._strip + strip) >> 1 <= (self._row + row) >> 4)
-                address = first + row * GRANULE_BYTES + strip * self.steps[1]
-                yield _Granule(address, row, strip * GRANULE, is_held)
+        (first, granule), down = self._first(), len(self._team) // self._across
+        own = self.address + self._swizzled(first, granule)
+        for row in range(0, self.rows, down):
+            for column in range(0, self.columns, self.buffer.panel):
+                address = own + row * self.buffer.pitch + column * self.rows * DTYPE.itemsize
+                yield _Granule(address, row, column, row + down <= self.rows or first < self.rows - row)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +185,7 @@ class Lines:
     warp: Warp
     address: Int32
     count: int
-    threads: int
+    team: range  # The threads that copy.
 
     def __getitem__(self, line: Int32) -> "Lines":
         return self._after(line * LINE)
@@ -151,8 +196,8 @@ class Lines:
 
     def fetch(self, source: Array) -> None:
         """Start copying contiguous lines to all of these."""
-        offset, size = self.warp.thread * GRANULE_BYTES, self.count * LINE * _NUMBER_BYTES
-        for first in range(0, size, step := self.threads * GRANULE_BYTES):
+        offset, size = (self.warp.thread - self.team.start) * GRANULE_BYTES, self.count * LINE * _NUMBER_BYTES
+        for first in range(0, size, step := len(self.team) * GRANULE_BYTES):
             is_held = first + step <= size or offset < size - first
             own = offset + first
             ptx.copy_async(self.address + own, source.address + own, GRANULE_BYTES, GRANULE_BYTES, is_held)

@@ -16,13 +16,15 @@ from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.arrays import Array
 from cutekernels.engines.cute.chunk.matmuls import Band, Operand, multiply
 from cutekernels.engines.cute.chunk.plan import BAND, DTYPE, GRANULE
+from cutekernels.engines.cute.chunk.warpgroup import Queue
 from cutekernels.engines.cute.fragment import Condition, Fragment
 
 _QUAD = 4  # Adjacent threads, which share their rows.
 
 
 class Warp:
-    def __init__(self, arch: Arch) -> None:
+    def __init__(self, arch: Arch, has_wgmma: bool) -> None:
+        self.queue = Queue(arch) if has_wgmma else None
         self.arch, self.lane = arch, Int32(cute.arch.lane_idx())
         self.index = self.uniform(Int32(cute.arch.thread_idx()[0] >> 5))
 

@@ -13,10 +13,10 @@ from cutlass import Float32, Int32, Int64, Uint32
 from cutekernels.core.operands import STRIDED, Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.final_sum import FinalSum
 from cutekernels.engines.cute.jit import first_without_spills, name_kernel
 from cutekernels.engines.cute.plan import Compiled
 from cutekernels.engines.cute.ptx import Value
-from cutekernels.engines.cute.row.column_sum import FinalSum
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.engines.cute.row.reading import Memory
 from cutekernels.engines.cute.row.rows import Rows
@@ -83,7 +83,7 @@ class RowProgram:
             stream=stream,
         )
         if self.sums_columns:
-            final = FinalSum(self.plans[0])
+            final = FinalSum(self.plans[0].width, self.plans[0].tile.columns)
             sums = sum(len(member.memory.partials) for member in members)
             self.column_sums(fixed, addresses).launch(
                 grid=[final.blocks * members[0].memory.batches, sums, 1],
@@ -115,8 +115,13 @@ class RowProgram:
         sums = [(member, operand) for member in members for operand in member.memory.partials]
         for index, ((plan, memory, _, _), operand) in enumerate(sums):
             with ptx.when(len(sums) == 1 or cute.arch.block_idx()[1] == index):
-                output = memory.addresses[operand]
-                FinalSum(plan).trace(operand, memory.partials[operand], memory.clusters, output)
+                final, block = FinalSum(plan.width, plan.tile.columns), cute.arch.block_idx()[0]
+                partials, output = memory.partials[operand], memory.addresses[operand]
+                if plan.batched:
+                    batch, block = Int64(block // final.blocks), block % final.blocks
+                    partials += batch * Int64(memory.clusters) * (4 * plan.tile.columns)
+                    output += batch * (plan.width * operand.itemsize)
+                final.trace(block, partials, memory.clusters, output, operand.dtype)
 
     def _unpack(self, fixed: Sequence[Value], addresses: Sequence[Int64]) -> list["_Member"]:
         values, places, members = iter(fixed), iter(addresses), []

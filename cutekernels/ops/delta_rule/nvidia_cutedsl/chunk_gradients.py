@@ -6,7 +6,6 @@ heads of one key head take turns, and their columns pass through the pipeline a 
 
 import functools
 import operator
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 
     from cutekernels.engines.cute.chunk.arrays import Array
     from cutekernels.engines.cute.chunk.block import Block
+    from cutekernels.engines.cute.chunk.pipelines import Pipeline
     from cutekernels.engines.cute.chunk.shared import Lines, View
     from cutekernels.engines.cute.fragment import Fragment
 
@@ -79,9 +79,9 @@ class _Share:
     def dot(self, keys: "View", gradient: "Fragment") -> "Fragment":
         return self.warp.row_dots(self.of(keys).load().widened(), gradient)
 
-    def multiply(self, take: Callable[["Int32"], SimpleNamespace], first: "Int32", slices: int) -> _Products:
+    def multiply(self, pipeline: "Pipeline", first: "Int32", slices: int) -> _Products:
         def step(part: "Int32", sums: list["Fragment"]) -> _Products:
-            stage = take(first + part)
+            stage = pipeline.take(first + part)
             with self.warp.afresh():
                 return self._add_slice(stage, _Products(*sums))
 
@@ -172,7 +172,9 @@ def _summed(partials: "Lines") -> "Fragment":
     return functools.reduce(operator.add, (partials[at].load() for at in range(partials.count)))
 
 
-@chunk_kernel(Gradients, [Tile(_WARPS, stages) for stages in (5, 4, 3, 2, 1)], _space, count_key_chunks)
+@chunk_kernel(
+    Gradients, [Tile(_WARPS, stages=stages) for stages in (5, 4, 3, 2, 1)], _space, count_key_chunks
+)
 def gradients(block: "Block", options: RuleOptions, t: Gradients["Array"]) -> None:
     (chunk, key_head), group, warp, s = key_chunk(block, t), group_of(t), block.warp, block.shared
     own, first, slices = _Share(block, t.key.shape[3]), key_head * group, t.dy.shape[3] // _SLICE
@@ -189,14 +191,14 @@ def gradients(block: "Block", options: RuleOptions, t: Gradients["Array"]) -> No
         s.factors.fetch(chunk.slot_of(t.factors, first))
         s.query.fetch(chunk.of(t.query, key_head))
         s.key.fetch(chunk.of(t.key, key_head))
-        take = block.pipeline(group * slices, fetch)
+        pipeline = block.pipeline(group * slices, fetch)
         for at in range(0, group, _WARPS):
             with block.when((member := at + warp.index) < group):
                 _store_decays(block, member, chunk.slot_of(t.factors, first + member))
         # The sums over the heads so far are rounded, to leave registers for the products.
         so_far = [block.carried(warp.rounded(warp.zeros(own.columns))) for _ in range(2)]
         for member in block.loop(group):
-            products = own.multiply(take, member * slices, slices)
+            products = own.multiply(pipeline, member * slices, slices)
             with warp.afresh():
                 dquery, dkey = own.through_states(member, products)
                 block.sync()  # Or the assembler starts the next loads before there are registers for them.

@@ -20,9 +20,13 @@ if TYPE_CHECKING:
 
     from cutekernels.engines.cute.chunk.arrays import Array
     from cutekernels.engines.cute.chunk.block import Block
+    from cutekernels.engines.cute.chunk.shared import Matrix
     from cutekernels.engines.cute.fragment import Fragment
 
-_TILES = Tile(4, 3), Tile(4, 2), Tile(2, 3), Tile(8, 2), Tile(4, 1, 2), Tile(4, 1), Tile(2, 1)
+_TILES = (
+    *(Tile(workers=4, movers=4, stages=stages, wgmma=True) for stages in (3, 2)),
+    *(Tile(workers, movers=4, stages=stages) for workers in (4, 2) for stages in (3, 1)),
+)
 _TRIANGLE = MatrixBuffer(CHUNK, CHUNK, is_lower=True)
 
 
@@ -33,7 +37,7 @@ def _values_of(t: Any) -> Any:
 def _space(t: Scan[TensorSpec] | ScanBack[TensorSpec], tile: Tile) -> Space | Refusal:
     if problem := refusal(t.key, _values_of(t)):
         return problem
-    key_size, columns = int(t.key.shape[3]), tile.warps * BAND
+    key_size, columns = int(t.key.shape[3]), tile.workers * BAND
     if _values_of(t).shape[3] % columns:
         return Refusal(Reason.SHAPE, f"the value size is not a multiple of {columns}")
     keys, values = MatrixBuffer(CHUNK, key_size), MatrixBuffer(CHUNK, columns)
@@ -50,14 +54,14 @@ def _space(t: Scan[TensorSpec] | ScanBack[TensorSpec], tile: Tile) -> Space | Re
 
 def _count_blocks(t: Any, tile: Tile) -> int:
     _, _, heads, size = _values_of(t).shape
-    return count_samples(t.key, t.cu_seqlens) * heads * (size // (tile.warps * BAND))
+    return count_samples(t.key, t.cu_seqlens) * heads * (size // (tile.workers * BAND))
 
 
 class _Columns:
     """A block's columns of one head of one sample."""
 
     def __init__(self, block: "Block", t: Any) -> None:
-        (_, _, heads, size), width = _values_of(t).shape, block.tile.warps * BAND
+        (_, _, heads, size), width = _values_of(t).shape, block.tile.workers * BAND
         rest, part = block.divmod(block.index, size // width)
         self._index, self._head = block.divmod(rest, heads)
         self._first, (self._key_head, _) = part * width, block.divmod(self._head, group_of(t))
@@ -93,56 +97,70 @@ class _Columns:
 
 @chunk_kernel(Scan, _TILES, _space, _count_blocks)
 def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
+    """Here and below, each matmul starts as early as it can, and other work comes before its result's use."""
     own, warp, shared = _Columns(block, t), block.warp, block.shared
-    take = block.pipeline(own.sample.chunks, lambda step, stage: own.fetch(own.sample.after(step), stage))
-    state = block.carried(own.load_state(t.initial_state))
-    for step in block.loop(own.sample.chunks):
-        s, chunk, before = take(step), own.sample.after(step), warp.rounded(state.get())
-        values = s.values.T.band(warp.index)
+    relay = block.relay(own.sample.chunks, lambda step, stage: own.fetch(own.sample.after(step), stage))
 
-        recalled = (before @ s.key.T) * s.factors[Factor.KEY_READ].by_column()
-        missing = warp.rounded(values.load().widened() - recalled)
-        y = (before @ s.query.T) * s.factors[Factor.QUERY_READ].by_column()
-        errors = missing.times(s.inverse.T, plus=missing @ s.inverse_rest.T)
-        shared.state.band(warp.index).store(before)
+    def results(step: "Int32", stage: SimpleNamespace) -> list[tuple["Matrix", "Array"]]:
+        chunk = own.sample.after(step)
+        by_token = [(stage.values, own.of(t.y, chunk)), (shared.errors, own.of(t.errors, chunk))]
+        return [(shared.state, own.saved_in(t.states, chunk)), *by_token]
 
-        written = warp.rounded(errors * s.factors[Factor.KEY_WRITE].by_column())
-        y = warp.rounded(errors).times(s.scores.T, plus=y)
-        state.set(written.times(s.key, plus=state.get() * s.factors[Factor.DECAY].last()))
-        shared.errors.T.band(warp.index).store(warp.rounded(errors))
-        values.store(warp.rounded(y))
+    with relay.working(results):
+        state = block.carried(own.load_state(t.initial_state))
+        for step in block.loop(own.sample.chunks):
+            before, s = warp.rounded(state.get()), relay.take(step)
+            recalled, answers = before @ s.key.T, before @ s.query.T
 
-        block.sync()
-        s.values.send(own.of(t.y, chunk))
-        shared.errors.send(own.of(t.errors, chunk))
-        shared.state.send(own.saved_in(t.states, chunk))
-    own.store_state(t.final_state, state.get())
+            values = s.values.T.band(warp.index)
+            missing = warp.rounded(
+                values.load().widened() - s.factors[Factor.KEY_READ].by_column() * recalled
+            )
+            errors = missing.times(s.inverse.T, plus=missing @ s.inverse_rest.T)
+            y = s.factors[Factor.QUERY_READ].by_column() * answers
+            relay.claim()
+            shared.state.band(warp.index).store(before)
+            kept = s.factors[Factor.DECAY].last() * state.get()
+
+            rounded = warp.rounded(errors)
+            y = rounded.times(s.scores.T, plus=y)
+            after = warp.rounded(s.factors[Factor.KEY_WRITE].by_column() * errors).times(s.key, plus=kept)
+            shared.errors.T.band(warp.index).store(rounded)
+            values.store(warp.rounded(y))
+            state.set(after)
+            relay.hand_over()
+        own.store_state(t.final_state, state.get())
 
 
 @chunk_kernel(ScanBack, _TILES, _space, _count_blocks)
 def scan_back(block: "Block", options: None, t: ScanBack["Array"]) -> None:
     own, warp, shared = _Columns(block, t), block.warp, block.shared
     count = own.sample.chunks
+    relay = block.relay(count, lambda step, stage: own.fetch(own.sample.after(count - 1 - step), stage))
 
-    def chunk_at(step: "Int32") -> Tokens:
-        return own.sample.after(count - 1 - step)
+    def results(step: "Int32", stage: SimpleNamespace) -> list[tuple["Matrix", "Array"]]:
+        chunk = own.sample.after(count - 1 - step)
+        return [(shared.state, own.saved_in(t.dstates, chunk)), (stage.values, own.of(t.dvalue, chunk))]
 
-    take = block.pipeline(count, lambda step, stage: own.fetch(chunk_at(step), stage))
-    dstate = block.carried(own.load_state(t.dfinal_state))
-    for step in block.loop(count):
-        s, chunk, after = take(step), chunk_at(step), warp.rounded(dstate.get())
-        values = s.values.T.band(warp.index)
+    with relay.working(results):
+        dstate = block.carried(own.load_state(t.dfinal_state))
+        for step in block.loop(count):
+            after, s = warp.rounded(dstate.get()), relay.take(step)
+            values = s.values.T.band(warp.index)
+            dwritten, dy = after @ s.key.T, values.load()
+            dscored = dy @ s.scores
+            kept = s.factors[Factor.DECAY].last() * dstate.get()
+            danswers = warp.rounded(s.factors[Factor.QUERY_READ].by_column() * dy.widened())
 
-        dy, dwritten = values.load(), after @ s.key.T
-        derrors = warp.rounded(dy.times(s.scores, plus=dwritten * s.factors[Factor.KEY_WRITE].by_column()))
-        asked = warp.rounded(dy.widened() * s.factors[Factor.QUERY_READ].by_column())
-        dvalue = derrors.times(s.inverse, plus=derrors @ s.inverse_rest)
-        before = asked.times(s.query, plus=dstate.get() * s.factors[Factor.DECAY].last())
-        dstate.set(warp.rounded(-dvalue * s.factors[Factor.KEY_READ].by_column()).times(s.key, plus=before))
-        shared.state.band(warp.index).store(after)
-        values.store(warp.rounded(dvalue))
+            derrors = warp.rounded(s.factors[Factor.KEY_WRITE].by_column() * dwritten + dscored)
+            dvalue = derrors.times(s.inverse, plus=derrors @ s.inverse_rest)
+            before = danswers.times(s.query, plus=kept)
+            relay.claim()
+            shared.state.band(warp.index).store(after)
 
-        block.sync()
-        s.values.send(own.of(t.dvalue, chunk))
-        shared.state.send(own.saved_in(t.dstates, chunk))
-    own.store_state(t.dinitial_state, dstate.get())
+            drecalled = warp.rounded(-s.factors[Factor.KEY_READ].by_column() * dvalue)
+            before = drecalled.times(s.key, plus=before)
+            values.store(warp.rounded(dvalue))
+            dstate.set(before)
+            relay.hand_over()
+        own.store_state(t.dinitial_state, dstate.get())

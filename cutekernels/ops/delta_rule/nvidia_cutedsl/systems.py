@@ -54,7 +54,9 @@ def solve(block: "Block", options: RuleOptions, t: Solve["Array"]) -> None:
             [warp.load_line(chunk.of(each, key_head * group + member)) for each in (t.log_decay, t.beta)]
             for member in members
         ]
+        block.commit()
         block.wait()
+        block.sync()
 
         query, key = s.query.band(warp.index), s.key.band(warp.index)
         query_norm = _norm(warp, options, query) * options.scale
