@@ -16,7 +16,8 @@ from cutekernels.replay.recording import Recording
 from cutekernels.replay.specs import TensorSpec
 
 MAX_KEY_SIZE = 256  # A program holds whole keys.
-_LEAST_BLOCK = 16  # Of `tl.dot`.
+# For a block of 32 on Hopper, the assembler in Triton 3.6 gives `wgmma` an undefined descriptor.
+_LEAST_KEY_BLOCK = 64
 # The kernels follow these operands' strides from token to token, and take all else contiguous.
 _HEADS = "query", "key", "value", "y", "errors", "dquery", "dkey", "dvalue", "dy"
 
@@ -43,8 +44,8 @@ class _RuleKernel:
         key = signature.operands.key
         if (size := int(key.shape[3])) > MAX_KEY_SIZE:
             return Refusal(Reason.SHAPE, f"a key size of {size} exceeds the limit of {MAX_KEY_SIZE}")
-        key_block, is_fp32 = max(next_power_of_two(size), _LEAST_BLOCK), key.dtype == torch.float32
-        step = (_LEAST_BLOCK if is_fp32 else 32) if arch else CHUNK  # The interpreter's time goes by steps.
+        key_block, is_fp32 = max(next_power_of_two(size), _LEAST_KEY_BLOCK), key.dtype == torch.float32
+        step = (16 if is_fp32 else 32) if arch else CHUNK  # The interpreter's time goes by steps.
         stages, warps = (1, 8) if is_fp32 or key_block > 128 else (2, 4)
         copies = (name for name, spec in signature.tensors.items() if not _is_addressable(name, spec))
         return RulePlan(key_block, step, stages, warps, tuple(copies))

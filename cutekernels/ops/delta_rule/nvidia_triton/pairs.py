@@ -69,11 +69,10 @@ def _gate_gradients(
     KEY_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = key.dtype.element_ty
-    PART: tl.constexpr = min(KEY_BLOCK, 64)
+    PART: tl.constexpr = 64  # Of a key.
     at = tl.program_id(0).to(tl.int64)
     start, end = chunks.locate_slot(at // HEADS, cu_seqlens, token_count, slot_count, sample_count)
     if start >= end:
