@@ -36,7 +36,7 @@ class _Convolution:
         return total
 
 
-@window_kernel(Forward, Tile(vector=8, steps=4, stages=3, threads=128, resident=4))
+@window_kernel(Forward, Tile(vector=8, steps=4, stages=4, threads=128, resident=4))
 def forward(run: "Run", options: ConvOptions, t: Forward[Operand]) -> None:
     convolution = _Convolution(run, t)
     for token in run:
@@ -73,14 +73,14 @@ def _gradients(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
         run.store_sums(t.dbias, dbias.get())
 
 
-@window_kernel(Backward, Tile(vector=8, steps=8, stages=2, threads=128, resident=3), delays=True)
+@window_kernel(Backward, Tile(vector=4, steps=0, stages=3, threads=128, resident=4), delays=True)
 def input_gradient(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
     _gradients(run, options, t)
 
 
 @window_kernel(Backward, Tile(vector=4, steps=0, stages=3, threads=128, resident=4), delays=True)
 def all_gradients(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
-    """The sums take registers, and each run leaves partials: so it has narrower vectors, and longer runs."""
+    """It is tuned apart, since the sums take registers and each run leaves partials."""
     _gradients(run, options, t)
 
 
