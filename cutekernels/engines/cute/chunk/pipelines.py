@@ -64,9 +64,7 @@ class Pipeline(_Stages):
 
 class Relay(_Stages):
     """The tile's movers fetch the operands and send the results, so the workers wait for no memory.
-
-    In each step a worker calls `take`, `claim` before it stores a result, and `hand_over`.
-    """
+"""
 
     @contextlib.contextmanager
     def working(self, results: Results) -> Iterator[None]:
@@ -74,34 +72,35 @@ class Relay(_Stages):
         with ptx.when(warp.index >= tile.workers):
             self._move(results)
         with ptx.when(warp.index < tile.workers):
-            self.hand_over()
+            self._sync(_HANDED_OVER)
             yield
             self._sync(_TAKEN_AWAY)
 
-    def take(self, step: Int32) -> SimpleNamespace:
-        if self._stages == 1:
-            self._sync(_TAKEN_AWAY)
-        return self._block.stage(step)
+    def stages(self) -> Iterator[SimpleNamespace]:
+        """A worker's loop. Each step's results are handed over at its end."""
+        for step in ptx.loop(0, self._count):
+            if self._stages == 1:
+                self._sync(_TAKEN_AWAY)
+            with contextlib.nullcontext() if self._block.tile.wgmma else self._block.warp.afresh():
+                yield self._block.stage(step)
+            self._sync(_HANDED_OVER)
 
     def claim(self) -> None:
-        """Waits until the movers have read the results of the step before."""
+        """Call it before a step stores a result. It waits until the movers have read the last ones."""
         if self._stages > 1:
             self._sync(_TAKEN_AWAY)
-
-    def hand_over(self) -> None:
-        self._sync(_HANDED_OVER)
 
     def _move(self, results: Results) -> None:
         block, stages = self._block, self._stages
         for step in range(stages):
             self._request(step)
         block.wait(stages - 1)
-        self.hand_over()
+        self._sync(_HANDED_OVER)
         self._release()
         for step in ptx.loop(0, self._count):
             if stages > 1:
                 block.wait(stages - 2)
-            self.hand_over()
+            self._sync(_HANDED_OVER)
             sends = [matrix.pick_up(target) for matrix, target in results(step, block.stage(step))]
             if stages > 1:
                 self._release()

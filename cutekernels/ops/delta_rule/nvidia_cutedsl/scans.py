@@ -108,9 +108,11 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
 
     with relay.working(results):
         state = block.carried(own.load_state(t.initial_state))
-        for step in block.loop(own.sample.chunks):
-            before, s = warp.rounded(state.get()), relay.take(step)
+        for s in relay.stages():
+            before = warp.rounded(state.get())
             recalled, answers = before @ s.key.T, before @ s.query.T
+            relay.claim()
+            shared.state.band(warp.index).store(before)
 
             values = s.values.T.band(warp.index)
             missing = warp.rounded(
@@ -118,8 +120,6 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
             )
             errors = missing.times(s.inverse.T, plus=missing @ s.inverse_rest.T)
             y = s.factors[Factor.QUERY_READ].by_column() * answers
-            relay.claim()
-            shared.state.band(warp.index).store(before)
             kept = s.factors[Factor.DECAY].last() * state.get()
 
             rounded = warp.rounded(errors)
@@ -128,7 +128,6 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
             shared.errors.T.band(warp.index).store(rounded)
             values.store(warp.rounded(y))
             state.set(after)
-            relay.hand_over()
         own.store_state(t.final_state, state.get())
 
 
@@ -144,23 +143,22 @@ def scan_back(block: "Block", options: None, t: ScanBack["Array"]) -> None:
 
     with relay.working(results):
         dstate = block.carried(own.load_state(t.dfinal_state))
-        for step in block.loop(count):
-            after, s = warp.rounded(dstate.get()), relay.take(step)
-            values = s.values.T.band(warp.index)
+        for s in relay.stages():
+            after, values = warp.rounded(dstate.get()), s.values.T.band(warp.index)
             dwritten, dy = after @ s.key.T, values.load()
             dscored = dy @ s.scores
+            relay.claim()
+            shared.state.band(warp.index).store(after)
+
             kept = s.factors[Factor.DECAY].last() * dstate.get()
             danswers = warp.rounded(s.factors[Factor.QUERY_READ].by_column() * dy.widened())
 
             derrors = warp.rounded(s.factors[Factor.KEY_WRITE].by_column() * dwritten + dscored)
             dvalue = derrors.times(s.inverse, plus=derrors @ s.inverse_rest)
             before = danswers.times(s.query, plus=kept)
-            relay.claim()
-            shared.state.band(warp.index).store(after)
 
             drecalled = warp.rounded(-s.factors[Factor.KEY_READ].by_column() * dvalue)
             before = drecalled.times(s.key, plus=before)
             values.store(warp.rounded(dvalue))
             dstate.set(before)
-            relay.hand_over()
         own.store_state(t.dinitial_state, dstate.get())
