@@ -141,20 +141,31 @@ def test_a_family_is_verified_under_strict(family, hybrid, rows, lost_fusions):
     assert not lost_fusions(but="graphs")  # They step aside for what `verify` watches.
 
 
-def test_verify_allows_for_what_stock_loses_of_a_strong_decays_gradient(hybrid, rows):
-    net_of(model := hybrid()).A_log.data.fill_(2.7)
+def with_strong_decay(model):
+    net_of(model).A_log.data.fill_(2.7)
     net_of(model).dt_bias.data.fill_(1)
-    ck.patch(model)
+    return model
+
+
+@pytest.mark.parametrize("trained", ["", "A_log"])
+@pytest.mark.parametrize("on_ours", [True, False])
+def test_verify_allows_for_what_stock_loses_of_a_strong_decays_gradient(trained, on_ours, hybrid, rows):
+    ck.patch(model := with_strong_decay(hybrid()))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.endswith(trained))
+    if not on_ours:
+        net_of(model).activation = "swish"
     result = ck.verify(model, rows())
-    assert result.passed, result
+    assert all(each.agrees for each in (result.loss, *result.gradients, *result.activations)), result
 
 
-def test_verify_finds_a_wrong_gradient_of_the_decay(hybrid, rows, monkeypatch):
+@pytest.mark.parametrize("is_strong", [False, True])
+def test_verify_finds_a_wrong_gradient_of_the_decay(is_strong, hybrid, rows, monkeypatch):
     def wrong(a, b, a_log, dt_bias):
         return delta_gates(a, b, 2 * a_log - a_log.detach(), dt_bias)
 
     monkeypatch.setattr("cutekernels.integrations.fusions.linear_attention.delta_gates", wrong)
-    result = ck.verify(patched(hybrid()), rows())
+    result = ck.verify(patched(with_strong_decay(hybrid()) if is_strong else hybrid()), rows())
     assert [each.name for each in result.gradients if not each.agrees] == ["model.layers.0.linear_attn.A_log"]
 
 
@@ -333,6 +344,56 @@ def test_a_layer_that_steps_aside_in_the_packed_row_is_padded_again(hybrid, rows
     alike(stock, patched(stock), rows("left"))
     assert ck.summary().tokens.padding
     assert reasons("linear_attention") == "the op does not take its weight"
+
+
+def test_a_layer_that_steps_aside_late_calls_each_projection_once(hybrid, rows, alike):
+    model, calls = patched(stock := hybrid()), []
+    for net in map(net_of, (stock, model)):
+        net.dt_bias = nn.Parameter(net.dt_bias.detach().mean())
+    net_of(model).in_proj_a.register_forward_hook(lambda *given: calls.append(given))
+    alike(stock, model, rows("left"))
+    assert "dt_bias" in reasons("linear_attention")
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("name", ["in_proj_a", "out_proj", "norm"])
+def test_a_function_may_take_a_childs_place(name, hybrid, rows, alike):
+    model = patched(stock := hybrid())
+    for net in map(net_of, (stock, model)):
+        net.kept = child = getattr(net, name)
+        delattr(net, name)
+        setattr(net, name, lambda *args, child=child: 2 * child(*args))
+    assert OPS.isdisjoint(alike(stock, model, rows("left")))
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        {"activation": "silu"},
+        {"activation": property(lambda net: vars(net).get("activation", "silu"))},
+        {
+            "__getattr__": lambda net, name: (
+                "silu" if name == "activation" else nn.Module.__getattr__(net, name)
+            )
+        },
+    ],
+)
+def test_a_setting_that_the_class_holds_may_change(member, hybrid, rows, alike):
+    net = net_of(stock := hybrid())
+    del net.activation
+    net.__class__ = type("Net", (type(net),), member)
+    model = patched(stock, norm=None)
+    for each in (stock, model):
+        vars(net_of(each))["activation"] = "relu"
+    assert OPS.isdisjoint(alike(stock, model, rows()))
+
+
+def test_a_gradient_may_be_given_a_graph(hybrid, device):
+    stock = hybrid("qwen3_next")
+    x = torch.randn(2, 9, stock.config.hidden_size, device=device, dtype=stock.dtype, requires_grad=True)
+    losses = (net_of(each)(x).square().sum() for each in (stock, patched(stock)))
+    wanted, found = (torch.autograd.grad(each, x, create_graph=True)[0] for each in losses)
+    assert (found - wanted).norm() <= (0.05 if device == "cuda" else 1e-4) * wanted.norm()
 
 
 def test_code_that_is_replaced_runs(hybrid, rows, alike, monkeypatch):

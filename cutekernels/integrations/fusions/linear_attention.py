@@ -53,28 +53,47 @@ class LinearAttention(NewForward):
     def run(self, module: Any, stock: type[Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         given = self.proof.named(args, kwargs)
         call = self.proof.problem_of(module) or self.proof.read_call(module, given)
-        if not isinstance(call, str):
-            try:
-                return self._on_ours(module, call)
-            except (TypeError, ValueError) as error:
-                call = rejection(error)
-        if call != CACHED or torch.is_grad_enabled():
-            lose_fusion(PART, call, warns=call != CACHED or module.training)
+        if isinstance(call, str):
+            return self._on_stock(module, stock, args, kwargs, call, {})
+        (x, mask, _), children, parts = call, submodules(module), self.proof.style.parts
+        if mask is not None and not isinstance(mask, Mask):
+            x = (x * mask[:, :, None]).to(x.dtype)
+        projected = self._project(children, x)
+        try:
+            y = self._mix(module, call, projected)
+        except (TypeError, ValueError) as error:
+            made = dict(zip(parts.inputs, projected, strict=True))
+            return self._on_stock(module, stock, args, kwargs, rejection(error), made)
+        return project_one(children[parts.output], y, self.output)
+
+    def _on_stock(
+        self,
+        module: Module,
+        stock: type[Module],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reason: str,
+        made: dict[str, Tensor],
+    ) -> object:
+        """`made` has the results of the projections that have run, and must not run again."""
+        if reason != CACHED or torch.is_grad_enabled():
+            lose_fusion(PART, reason, warns=reason != CACHED or module.training)
+        given = self.proof.named(args, kwargs)
         if (mask := next((each for each in given.values() if isinstance(each, Mask)), None)) is None:
-            return stock.forward(module, *args, **kwargs)
+            return stock.forward(_with_results(module, made), *args, **kwargs)
         packing = mask.route.packing
+        module = _with_results(module, {name: packing.unpack(each) for name, each in made.items()})
         padded = packing.unpack(given[self.proof.parameters[0]])
         return packing.pack(stock.forward(module, **self.proof.with_inputs(given, padded, mask.stock)))
 
-    def _on_ours(self, module: Module, call: LayerCall) -> Tensor:
+    def _mix(self, module: Module, call: LayerCall, projected: list[Tensor]) -> Tensor:
+        """What the output projection is given."""
         (x, mask, cu_seqlens), style, rows = call, self.proof.style, None
         if isinstance(mask, Mask):  # The layers hold the packed row.
             rows = cu_seqlens = mask.route.packing.rows_on(x.device)
-        elif mask is not None:
-            x = (x * mask[:, :, None]).to(x.dtype)
         children = submodules(module)
         (taps, bias), norm = weight_and_bias(children[style.parts.convolution]), children[style.parts.norm]
-        qkv, gate, b, a = style.operands(self._project(children, x))
+        qkv, gate, b, a = style.operands(projected)
         qkv = causal_conv1d(qkv, taps.squeeze(1), bias, activation="silu", cu_seqlens=rows)
         log_decay, beta = delta_gates(a, b, getattr(module, style.a_log), getattr(module, style.dt_bias))
         beta = beta if style.largest_beta == 1 else beta * style.largest_beta
@@ -82,7 +101,7 @@ class LinearAttention(NewForward):
             qkv, log_decay, beta, key_heads=style.key_heads, key_size=style.key_size, cu_seqlens=cu_seqlens
         )
         y = gated_rms_norm(y, gate.view_as(y), norm.weight, getattr(norm, style.eps), activation=style.gate)
-        return project_one(children[style.parts.output], y.flatten(2), self.output)
+        return y.flatten(2)
 
     def _project(self, children: dict[str, Module], x: Tensor) -> list[Tensor]:
         """Those that cannot be made together are called in the stock code's order."""
@@ -92,6 +111,15 @@ class LinearAttention(NewForward):
         sites = {name: site for names, site in self.inputs for name in names}
         order = self.proof.style.parts.inputs
         return [made[name] if name in made else alone(children[name], x, sites[name]) for name in order]
+
+
+def _with_results(module: Module, made: dict[str, Tensor]) -> Module:
+    """A view of the layer in which these projections only hand over their results."""
+    if not made:
+        return module
+    view = object.__new__(type(module))
+    vars(view).update(vars(module) | {name: lambda x, y=y: y for name, y in made.items()})
+    return view
 
 
 def find_change(

@@ -58,10 +58,12 @@ class DeltaNet(Proof):
         children, parts = submodules(module), self.style.parts
         named = zip(("convolution", "norm"), (parts.convolution, parts.norm), self.kinds, strict=True)
         for noun, name, kind in named:
-            if not is_of_class(child := children[name], kind):
+            if (child := children.get(name)) is None or not is_of_class(child, kind):
                 return f"its {noun} was wrapped or replaced after cutekernels.patch"
             if is_hooked(child):
                 return f"its {noun} has a hook"
+        if any(children.get(name) is None for name in (*parts.inputs, parts.output)):
+            return "one of its projections is no longer a module"
         return (changed := self.guards.changed(module)) and changed_since(f"its {changed}")
 
     def obstacle_in(self, module: Module) -> str | None:
@@ -246,10 +248,16 @@ class _Twin:
             names = {name for name in own if inspect.isfunction(getattr(kind, name, None))}
 
     def _note_settings(self, path: tuple[str, ...]) -> None:
-        """Those of one module that the code names."""
-        attributes = vars(functools.reduce(getattr, path, self.layer))
-        for name in sorted(self.paths.names.intersection(attributes) - {_PLACE}):
-            if inspect.ismethod(value := attributes[name]) and value.__self__ is self.layer:
+        """Those of one module that the code names, whether the instance or its class holds them."""
+        holder = functools.reduce(getattr, path, self.layer)
+        if type(holder).__getattr__ is not Module.__getattr__:
+            raise UnsafeError("it computes its attributes")
+        inherited = {name for name in dir(type(holder)) if not hasattr(Module, name)}
+        for name in sorted(self.paths.names & (inherited | vars(holder).keys()) - {_PLACE}):
+            if (
+                inspect.ismethod(value := inspect.getattr_static(holder, name))
+                and value.__self__ is self.layer
+            ):
                 self._guards.note_method(name, getattr(type(self.layer), name))
                 continue
             values = value if type(value) is tuple else (value,)

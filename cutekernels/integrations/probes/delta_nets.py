@@ -41,11 +41,6 @@ class DeltaNetStyle(NamedTuple):
         """The projections for beta and for the decay."""
         return [self.parts.inputs[at] for at in _NARROW[len(self.parts.inputs)]]
 
-    @property
-    def decays(self) -> tuple[str, ...]:
-        """The members that the decay comes from."""
-        return self.a_log, self.dt_bias, self.narrow[-1]
-
     def operands(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
         """From the projections' results: the convolution's input, the norm's gate, `b` and `a`."""
         if len(projected) == 6:
@@ -139,10 +134,15 @@ def _pairs(
     x: Tensor, results: Sequence[Tensor], groups: int, sizes: _Sizes
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each part's view of both sides, as `[..., groups, size]`."""
-    grouped = x.unflatten(-1, (groups, -1)).split([*itertools.chain(*sizes)], -1)
+    grouped = _runs(x.unflatten(-1, (groups, -1)), [*itertools.chain(*sizes)])
     wholes = (
         part.unflatten(-1, (groups, -1))
         for result, own in zip(results, sizes, strict=True)
-        for part in result.split([groups * size for size in own], -1)
+        for part in _runs(result, [groups * size for size in own])
     )
     return zip(grouped, wholes, strict=True)
+
+
+def _runs(x: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
+    """As `split`, whose views may not be written to under `create_graph=True`."""
+    return (x.narrow(-1, sum(sizes[:at]), size) for at, size in enumerate(sizes))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from cutekernels.integrations.verify.passes import Results
 _SMALLEST_BOUND = 1e-4  # The kernels' fp32 functions are accurate to a few units in the last place.
 _SMALLEST_SCALED_BOUND = 2**-4  # An 8-bit weight's error is the same for all tokens, and dither's is not.
 _FEW = 32
-_LOST_OF_A_DECAY = 2**-19  # Of the layer's largest gradient: 16 roundings in fp32, where we have seen 2.
 
 
 class Difference(NamedTuple):
@@ -73,25 +72,6 @@ def differences_of(
         whole, scale = Difference(name, error.whole, bound), Difference(name, error.scale, eps + bound / 2)
         differences[name] = scale if whole.agrees and not scale.agrees and count > _FEW else whole
     return differences
-
-
-def with_lost_decays(
-    differences: dict[str, Difference], stock: Results, prefix: str, decays: Collection[str]
-) -> dict[str, Difference]:
-    """For the Gated DeltaNet layer whose names have this prefix, and whose decay comes from these members.
-
-    Stock finds a decay's gradient as a difference of far larger terms. It loses that of a strong decay in the
-    same way each time, so no dither shows the error.
-    """
-    own = (name for name in stock.gradients if name.startswith(prefix))
-    sizes = {
-        name: float(torch.linalg.vector_norm(stock.gradients[name], dtype=torch.float64)) for name in own
-    }
-    lost, widened = _LOST_OF_A_DECAY * max(sizes.values(), default=0.0), {}
-    for name, size in sizes.items():
-        if size and name.removeprefix(prefix).partition(".")[0] in decays:
-            widened[name] = differences[name]._replace(bound=differences[name].bound + lost / size)
-    return differences | widened
 
 
 def _any_layer(name: str) -> str:

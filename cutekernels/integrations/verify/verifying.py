@@ -20,12 +20,8 @@ from cutekernels.integrations.hf.trainers import Objective
 from cutekernels.integrations.patching import models_in, unpatch
 from cutekernels.integrations.probes.norms import Norm
 from cutekernels.integrations.rewrite.subclasses import Change, change_of, set_name
-from cutekernels.integrations.verify.differences import (
-    differences_of,
-    errors,
-    why_inconclusive,
-    with_lost_decays,
-)
+from cutekernels.integrations.verify.decays import wide_decays
+from cutekernels.integrations.verify.differences import differences_of, errors, why_inconclusive
 from cutekernels.integrations.verify.passes import Dither, Results, Runner, state_kept
 from cutekernels.integrations.verify.verification import Missing, Verification
 
@@ -99,17 +95,15 @@ def _compare(models: Mapping[str, Module], objective: Objective) -> Verification
     lost = {each[:2]: each.reason for each, count in summary().lost.items() if count != lost_before.get(each)}
     precision = next((call.precision for call in calls if call.precision), None)
     dithers = [Dither(seed, is_scaled=bool(precision)) for seed in range(_DITHERED_PASSES)]
-    with trl.heads_kept(modules.values()):  # They are no attributes, which the caller puts back.
+    ruled = {call.module for call in calls if call.op.startswith("gated_delta_rule")}
+    nets = [modules[name] for name in changes if name in ruled and isinstance(changes[name], LinearAttention)]
+    # The heads are no attributes, which the caller puts back.
+    with trl.heads_kept(modules.values()), wide_decays(nets):
         for model in models.values():
             unpatch(model)
         wanted = runner.run()
         noise = [errors(_dithered(runner, each, modules.values()), wanted) for each in dithers]
     differences = differences_of(found, wanted, noise, dithers[0].eps, bool(precision))
-    for name, change in changes.items():
-        if isinstance(change, LinearAttention):
-            differences = with_lost_decays(
-                differences, wanted, name and f"{name}.", change.proof.style.decays
-            )
     worst_first = sorted(differences.values(), key=lambda each: -each.error / each.bound)
     events = _Events(calls, lost)
     missing: list[Missing] = []
