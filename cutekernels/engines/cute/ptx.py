@@ -162,9 +162,9 @@ def copy_async(shared: Int32, source: Int64, size: int, valid: Int32, predicate:
         asm(f"@$3 {text}", shared, source, Int32(valid), predicate)
 
 
-def copy_granule_async(shared: Int32, source: Int64, exists: Boolean, whole_line: bool = True) -> None:
-    """Start copying 16 bytes or else zeros, and perhaps bringing the rest of their 128-byte line into L2."""
-    asm(f"cp.async.cg.shared.global{'.L2::128B' * whole_line} [$0], [$1], 16, $2;", shared, source, ~exists)
+def copy_granule_async(shared: Int32, source: Int64, exists: Boolean) -> None:
+    """Start copying 16 bytes or else zeros, and bringing the rest of their 128-byte line into L2."""
+    asm("cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;", shared, source, ~exists)
 
 
 def prefetch(address: Int64, size: Int32) -> None:

@@ -1,11 +1,13 @@
 """Views of global memory."""
 
 import dataclasses
+import itertools
 
 import torch
 from cutlass import Boolean, Int32, Int64, Uint32
 
 from cutekernels.engines.cute import ptx
+from cutekernels.engines.cute.chunk.tensor_maps import TensorMap
 from cutekernels.engines.cute.ptx import Value
 
 Index = Int32 | int | slice
@@ -19,22 +21,29 @@ class Array:
     dtype: torch.dtype
     shape: tuple[Int32, ...]
     strides: tuple[Int64, ...]  # In bytes.
+    corner: tuple[Int32, ...]  # Its first element's index in the whole operand.
+    dims: tuple[int, ...]  # Those of the operand that it still has.
+    map: TensorMap | None = None
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> "Array":
         indices = indices if isinstance(indices, tuple) else (indices,)
-        address, shape, strides = self.address, [], []
-        for index, size, stride in zip(indices, self.shape, self.strides, strict=False):
+        address, corner, kept = self.address, list(self.corner), []
+        for index, size, stride, dim in itertools.zip_longest(
+            indices, self.shape, self.strides, self.dims, fillvalue=slice(None)
+        ):
             if isinstance(index, slice):
                 index, stop = (0 if index.start is None else index.start), index.stop
-                shape.append((size if stop is None else stop) - index)
-                strides.append(stride)
+                kept.append(((size if stop is None else stop) - index, stride, dim))
             address += (index if isinstance(index, int) else Int64(index)) * stride
-        rest = slice(len(indices), None)
-        return Array(address, self.dtype, (*shape, *self.shape[rest]), (*strides, *self.strides[rest]))
+            corner[dim] += index
+        shape, strides, dims = zip(*kept, strict=True) if kept else ((), (), ())
+        return Array(address, self.dtype, shape, strides, tuple(corner), dims, self.map)
 
     @property
     def T(self) -> "Array":
-        return Array(self.address, self.dtype, self.shape[::-1], self.strides[::-1])
+        return dataclasses.replace(
+            self, shape=self.shape[::-1], strides=self.strides[::-1], dims=self.dims[::-1]
+        )
 
     def band(self, first: Int32, rows: int) -> "Array":
         """A number of rows that is known at compile time, and so needs no test."""

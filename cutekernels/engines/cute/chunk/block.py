@@ -13,7 +13,14 @@ from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.matmuls import Band
 from cutekernels.engines.cute.chunk.pipelines import Fetch, Pipeline, Relay
-from cutekernels.engines.cute.chunk.plan import SWIZZLE_BYTES, Buffers, ChunkPlan, MatrixBuffer, size_of
+from cutekernels.engines.cute.chunk.plan import (
+    BARRIER_BYTES,
+    SWIZZLE_BYTES,
+    Buffers,
+    ChunkPlan,
+    MatrixBuffer,
+    size_of,
+)
 from cutekernels.engines.cute.chunk.shared import Lines, Matrix
 from cutekernels.engines.cute.chunk.warp import Warp
 from cutekernels.engines.cute.fragment import Fragment
@@ -60,8 +67,23 @@ class Block:
     def wait(self, but: int = 0) -> None:
         """For this thread's groups, but for the last few."""
         cute.arch.cp_async_wait_group(but)
+        self.publish()
+
+    def publish(self) -> None:
+        """Lets `wgmma` and TMA read what this thread has written to shared memory, after a barrier."""
         if self.tile.wgmma:
             ptx.asm("fence.proxy.async.shared::cta;")
+
+    def barrier(self, step: Int32) -> cute.Pointer | None:
+        """The mbarrier on which TMA counts the bytes of that step's stage."""
+        once, staged, mapped = self._space
+        first = self._address + size_of(once) + self.tile.stages * size_of(staged)
+        address = first + self.divmod(step, self.tile.stages)[1] * BARRIER_BYTES
+        return (
+            cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=BARRIER_BYTES)
+            if mapped
+            else None
+        )
 
     def loop(self, count: Int32) -> Iterator[Int32]:
         yield from [0] if isinstance(count, int) and count == 1 else ptx.loop(0, count)
@@ -101,17 +123,21 @@ class Block:
         return Relay(self, count, fetch)
 
     def stage(self, step: Int32) -> SimpleNamespace:
-        once, staged = self._space
+        once, staged, _ = self._space
         _, index = self.divmod(step, self.tile.stages)
-        return self._placed(staged, self._address + size_of(once) + index * size_of(staged))
+        return self._placed(
+            staged, self._address + size_of(once) + index * size_of(staged), self.barrier(step)
+        )
 
-    def _placed(self, buffers: Buffers, address: Int32) -> SimpleNamespace:
+    def _placed(
+        self, buffers: Buffers, address: Int32, barrier: cute.Pointer | None = None
+    ) -> SimpleNamespace:
         """The matrices come first, which keeps them aligned."""
         placed: dict[str, Matrix | Lines] = {}
         team = range(self.tile.workers * WARP if self.tile.movers else 0, self.tile.threads)
         for name, buffer in sorted(buffers.items(), key=lambda each: not isinstance(each[1], MatrixBuffer)):
             if isinstance(buffer, MatrixBuffer):
-                placed[name] = Matrix(self.warp, address, buffer, team)
+                placed[name] = Matrix(self.warp, address, buffer, team, barrier)
             else:
                 placed[name] = Lines(self.warp, address, buffer.lines, team)
             address += buffer.size

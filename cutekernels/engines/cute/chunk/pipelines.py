@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Protocol
 
-from cutlass import Int32
+import cutlass.cute as cute
+from cutlass import Int32, Uint32
 
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.arrays import Array
 from cutekernels.engines.cute.chunk.plan import Tile
@@ -16,7 +18,7 @@ from cutekernels.engines.cute.chunk.warp import Warp
 Fetch = Callable[[Int32, SimpleNamespace], None]  # Of a step and its stage.
 Results = Callable[[Int32, SimpleNamespace], Sequence[tuple[Matrix, Array]]]  # Where each lies, and goes.
 
-_HANDED_OVER, _TAKEN_AWAY = 1, 2  # Named barriers.
+_HANDED_OVER, _TAKEN_AWAY, _MOVERS = 1, 2, 3  # Named barriers.
 
 
 class Staged(Protocol):
@@ -29,6 +31,8 @@ class Staged(Protocol):
     def commit(self) -> None: ...
     def wait(self, but: int = 0) -> None: ...
     def sync(self) -> None: ...
+    def publish(self) -> None: ...
+    def barrier(self, step: Int32) -> cute.Pointer | None: ...
 
 
 class _Stages:
@@ -38,7 +42,14 @@ class _Stages:
     def _request(self, step: Int32) -> None:
         with ptx.when(Int32(step) < self._count), self._block.warp.afresh():
             self._fetch(step, self._block.stage(step))
+            self._as_leader(cute.arch.mbarrier_arrive, step)
         self._block.commit()
+
+    def _as_leader(self, action: Callable[[cute.Pointer], None], step: Int32) -> None:
+        """One thread of the warp that drives TMA acts on the step's mbarrier, if there is one."""
+        if (barrier := self._block.barrier(step)) is not None:
+            with ptx.when(self._block.warp.index == self._block.tile.workers), cute.arch.elect_one():
+                action(barrier)
 
 
 class Pipeline(_Stages):
@@ -63,8 +74,7 @@ class Pipeline(_Stages):
 
 
 class Relay(_Stages):
-    """The tile's movers fetch the operands and send the results, so the workers wait for no memory.
-"""
+    """The tile's movers fetch the operands and send the results, so the workers wait for no memory."""
 
     @contextlib.contextmanager
     def working(self, results: Results) -> Iterator[None]:
@@ -83,6 +93,7 @@ class Relay(_Stages):
                 self._sync(_TAKEN_AWAY)
             with contextlib.nullcontext() if self._block.tile.wgmma else self._block.warp.afresh():
                 yield self._block.stage(step)
+            self._block.publish()
             self._sync(_HANDED_OVER)
 
     def claim(self) -> None:
@@ -91,25 +102,46 @@ class Relay(_Stages):
             self._sync(_TAKEN_AWAY)
 
     def _move(self, results: Results) -> None:
-        block, stages = self._block, self._stages
+        block, stages, movers = self._block, self._stages, self._block.tile.movers * WARP
+        for step in range(stages):
+            self._prepare(step)
+        ptx.sync_named_barrier(_MOVERS, movers)
         for step in range(stages):
             self._request(step)
-        block.wait(stages - 1)
+        self._wait(0, stages - 1)
         self._sync(_HANDED_OVER)
         self._release()
         for step in ptx.loop(0, self._count):
             if stages > 1:
-                block.wait(stages - 2)
+                self._wait(step + 1, stages - 2)
             self._sync(_HANDED_OVER)
-            sends = [matrix.pick_up(target) for matrix, target in results(step, block.stage(step))]
+            for matrix, target in results(step, block.stage(step)):
+                matrix.send(target)
+            if block.barrier(step) is not None:
+                cute.arch.cp_async_bulk_commit_group()
+                cute.arch.cp_async_bulk_wait_group(0, read=True)
+            ptx.sync_named_barrier(_MOVERS, movers)
             if stages > 1:
                 self._release()
-            for send in sends:
-                send()
-            self._request(step + stages)  # A thread overwrites only granules that it has read itself.
+            self._request(step + stages)
             if stages == 1:
-                block.wait()
+                self._wait(step + 1, 0)
                 self._release()
+
+    def _prepare(self, step: int) -> None:
+        self._as_leader(lambda barrier: cute.arch.mbarrier_init(barrier, 1), step)
+        for each in vars(self._block.stage(step)).values():
+            if self._block.tile.wgmma and isinstance(each, Matrix) and each.buffer.is_lower:
+                each.clear()  # It is read whole.
+        if step == self._stages - 1:
+            self._block.publish()
+
+    def _wait(self, step: Int32, later: int) -> None:
+        """For the step's stage, after which so many have been requested."""
+        self._block.wait(later)
+        if (barrier := self._block.barrier(step)) is not None:
+            with ptx.when(Int32(step) < self._count):
+                cute.arch.mbarrier_wait(barrier, Int32(Uint32(step) // self._stages) & 1)
 
     def _sync(self, barrier: int) -> None:
         ptx.sync_named_barrier(barrier, self._block.tile.threads)

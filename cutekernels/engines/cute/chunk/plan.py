@@ -18,6 +18,7 @@ GRANULE_BYTES = 16
 LINE = 2 * WARP  # The numbers in a line, of which each thread holds two.
 OPEN_DIMS = 2  # The leading dimensions of an operand, whose sizes and strides are passed at launch.
 BANKS_BYTES = 128
+BARRIER_BYTES = 8
 SWIZZLE_BYTES = 1024  # The period of the swizzle, to which every matrix is aligned.
 
 
@@ -27,7 +28,7 @@ class Tile:
     movers: int = 0  # Further warps, which make all the copies.
     stages: int = 1
     resident: int = 1  # Blocks on each SM.
-    wgmma: bool = False  # Only Hopper has it. Each four workers must have the same right operands.
+    wgmma: bool = False  # Only Hopper has it. Each four workers must share their right operands.
 
     @property
     def threads(self) -> int:
@@ -78,9 +79,11 @@ class Space(NamedTuple):
 
     once: Buffers
     staged: Buffers  # Each of the pipeline's stages has these.
+    mapped: Mapping[str, MatrixBuffer] = {}  # The operands that a relay moves by TMA, and their buffers.
 
     def size(self, stages: int) -> int:
-        return size_of(self.once) + stages * size_of(self.staged)
+        """Any mbarriers come last."""
+        return size_of(self.once) + stages * (size_of(self.staged) + BARRIER_BYTES * bool(self.mapped))
 
 
 def size_of(buffers: Buffers) -> int:

@@ -1,5 +1,6 @@
 """The CuTe DSL entry points of a chunk kernel."""
 
+import dataclasses
 import itertools
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -8,10 +9,12 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
 
+from cutekernels.core.operands import OUTPUTS
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute.chunk.arrays import Array
 from cutekernels.engines.cute.chunk.block import Block
 from cutekernels.engines.cute.chunk.plan import ChunkPlan
+from cutekernels.engines.cute.chunk.tensor_maps import TensorMap
 from cutekernels.engines.cute.jit import first_without_spills, name_kernel
 from cutekernels.engines.cute.plan import Compiled
 from cutekernels.engines.cute.ptx import Value
@@ -41,27 +44,41 @@ class ChunkProgram:
 
     @cute.jit(preprocess=False)
     def launch(self, fixed: Sequence[Value], stream: CUstream, *addresses: Int64) -> None:
-        self.chunks(fixed, addresses).launch(
+        (arrays, _), roles = self._unpack(fixed, addresses), self.kernel.operands.roles
+        maps = [
+            TensorMap.make(
+                (each := arrays[name]).address, each.shape, each.strides, buffer, roles[name] in OUTPUTS
+            )
+            for name, buffer in self.plan.space.mapped.items()
+        ]
+        self.chunks(fixed, addresses, maps).launch(
             grid=[fixed[0], 1, 1],
             block=[self.plan.tile.threads, 1, 1],
             smem=self.plan.shared_bytes,
             min_blocks_per_mp=self.min_blocks,
-            preferred_smem_carveout=100,
+            preferred_smem_carveout=self._carveout(),
             use_pdl=True,
             stream=stream,
         )
 
+    def _carveout(self) -> int:
+        """In percent. The rest is L1, which bounds the bytes that `cp.async` has in flight."""
+        return min(100, 2 + 100 * self.plan.shared_bytes // self.arch.shared_bytes_each(self.min_blocks))
+
     @cute.kernel(preprocess=False)
-    def chunks(self, fixed: Sequence[Value], addresses: Sequence[Int64]) -> None:
+    def chunks(self, fixed: Sequence[Value], addresses: Sequence[Int64], maps: Sequence[TensorMap]) -> None:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        plan, values, arrays = self.plan, iter(fixed[1:]), {}
-        sizes, strides = ([[*itertools.islice(values, o.open_dims)] for o in plan.operands] for _ in range(2))
-        for (name, dtype, _, inner), at, size, stride in zip(
-            plan.operands, addresses, sizes, strides, strict=True
-        ):
-            dense = (each * dtype.itemsize for each in dense_strides(inner))
-            arrays[name] = Array(at, dtype, (*size, *inner), (*stride, *dense))
-        self.kernel.body(
-            Block(plan, self.arch), plan.unpack_options(values), self.kernel.operands.given(arrays)
-        )
+        arrays, options = self._unpack(fixed, addresses)
+        for name, each in zip(self.plan.space.mapped, maps, strict=True):
+            arrays[name] = dataclasses.replace(arrays[name], map=each)
+        self.kernel.body(Block(self.plan, self.arch), options, self.kernel.operands.given(arrays))
+
+    def _unpack(self, fixed: Sequence[Value], addresses: Sequence[Int64]) -> tuple[dict[str, Array], object]:
+        operands, values, arrays = self.plan.operands, iter(fixed[1:]), {}
+        sizes, strides = ([[*itertools.islice(values, o.open_dims)] for o in operands] for _ in range(2))
+        for operand, address, size, stride in zip(operands, addresses, sizes, strides, strict=True):
+            shape, dense = (*size, *operand.inner), dense_strides(operand.inner)
+            steps, dims = (*stride, *(each * operand.dtype.itemsize for each in dense)), range(len(shape))
+            arrays[operand.name] = Array(address, operand.dtype, shape, steps, (0,) * len(dims), tuple(dims))
+        return arrays, self.plan.unpack_options(values)

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
+from cutekernels.dispatch.arch import WARP
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.arrays import Array
 from cutekernels.engines.cute.chunk.matmuls import Band, Operand
 from cutekernels.engines.cute.chunk.plan import BAND, DTYPE, GRANULE, GRANULE_BYTES, LINE, MatrixBuffer
+from cutekernels.engines.cute.chunk.tensor_maps import TensorMap
 from cutekernels.engines.cute.chunk.warp import Warp
 from cutekernels.engines.cute.chunk.warpgroup import describe
 from cutekernels.engines.cute.fragment import Fragment
@@ -116,37 +119,59 @@ class Matrix(View):
     Adjacent threads copy adjacent bytes. `cp.async` is several times slower if they scatter them.
     """
 
-    def __init__(self, warp: Warp, address: Int32, buffer: MatrixBuffer, team: range) -> None:
+    def __init__(
+        self, warp: Warp, address: Int32, buffer: MatrixBuffer, team: range, barrier: cute.Pointer | None
+    ) -> None:
         super().__init__(warp, address, buffer, buffer.rows, buffer.columns)
-        self._team, self._across = team, buffer.panel // GRANULE
+        self._team, self._across, self._barrier = team, buffer.panel // GRANULE, barrier
 
     def fetch(self, source: Array) -> None:
         """Start copying its first columns, with zeros below its last row."""
-        own = self._own(source)
-        for each in self._granules():
-            place, exists = own.row_after(each.row) + each.column * DTYPE.itemsize, self._exists(source, each)
-            with ptx.when(each.is_held):
-                ptx.copy_granule_async(
-                    each.address, place, Boolean(exists), whole_line=not self.buffer.is_lower
-                )
-
-    def pick_up(self, target: Array) -> Callable[[], None]:
-        """Reads it into registers. The result writes as many rows as the target has."""
-        granules = list(self._granules())
-        loaded = [ptx.load_shared(each.address, 4, each.is_held) for each in granules]
-
-        def write() -> None:
-            own = self._own(target)
-            for each, words in zip(granules, loaded, strict=True):
-                place = own.row_after(each.row) + each.column * DTYPE.itemsize
-                ptx.store(
-                    "st.global.v4.b32", place, words, ptx.both(each.is_held, self._exists(target, each))
-                )
-
-        return write
+        self._copy(
+            source,
+            self._fetch_granules,
+            lambda by: by.load(source.corner, self.buffer, self.address, self._barrier),
+        )
 
     def send(self, target: Array) -> None:
-        self.pick_up(target)()
+        """Copy as many rows as it has, or start to."""
+        self._copy(target, self._send_granules, lambda by: by.store(target.corner, self.buffer, self.address))
+
+    def _copy(
+        self, array: Array, by_threads: Callable[[Array], None], by_tma: Callable[[TensorMap], None]
+    ) -> None:
+        """TMA would not stop at the array's last row."""
+        if not array.map:
+            return by_threads(array)
+        is_whole = isinstance(array.shape[0], int) or array.shape[0] >= self.rows
+        with ptx.when(ptx.both(is_whole, self.warp.index == self._team.start // WARP)):
+            by_tma(array.map)
+        if is_whole is not True:
+            with ptx.when(~is_whole):
+                by_threads(array)
+
+    def _fetch_granules(self, source: Array) -> None:
+        own, is_lower = self._own(source), self.buffer.is_lower
+        for each in self._granules():
+            place, exists = own.row_after(each.row) + each.column * DTYPE.itemsize, self._exists(source, each)
+            if is_lower:
+                ptx.copy_async(
+                    each.address, place, GRANULE_BYTES, GRANULE_BYTES, ptx.both(each.is_held, exists)
+                )
+            else:
+                with ptx.when(each.is_held):
+                    ptx.copy_granule_async(each.address, place, Boolean(exists))
+
+    def _send_granules(self, target: Array) -> None:
+        own, granules = self._own(target), list(self._granules())
+        loaded = [ptx.load_shared(each.address, 4, each.is_held) for each in granules]
+        for each, words in zip(granules, loaded, strict=True):
+            place = own.row_after(each.row) + each.column * DTYPE.itemsize
+            ptx.store("st.global.v4.b32", place, words, ptx.both(each.is_held, self._exists(target, each)))
+
+    def clear(self) -> None:
+        for each in self._granules():
+            ptx.store_shared(each.address, [Int32(0)] * 4, each.is_held)
 
     def share(self) -> Iterator[Fragment]:
         """This thread's granules, for sums over the whole matrix."""

@@ -5,6 +5,7 @@ A *band* is 16 rows. In fp32 it is a Fragment in the order of `mma`'s sums, whic
 """
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
@@ -73,6 +74,8 @@ class Warp:
         self, lefts: Sequence[Operand], right: Operand, plus: Sequence[Fragment] = ()
     ) -> list[Fragment]:
         """Each `left @ right + plus`. They share the loads of `right`."""
+        if self.queue:
+            return [left.times(right, total) for left, total in itertools.zip_longest(lefts, plus)]
         return multiply(lefts, right, plus or [self.zeros(right.columns)] * len(lefts))
 
     def columns_of(self, band: Fragment, first: int, count: int) -> Fragment:

@@ -9,6 +9,7 @@ import operator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+from cutekernels.dispatch.records import Reason
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.engines.cute.chunk.kernel import chunk_kernel
 from cutekernels.engines.cute.chunk.plan import BAND, Buffers, LineBuffer, MatrixBuffer, Space, Tile
@@ -18,6 +19,7 @@ from cutekernels.ops.delta_rule.nvidia_cutedsl.chunks import (
     count_key_chunks,
     group_of,
     key_chunk,
+    members_of,
     refusal,
 )
 from cutekernels.ops.delta_rule.operands import CHUNK, Factor, Gradients, RuleOptions
@@ -34,10 +36,16 @@ if TYPE_CHECKING:
 
 _BANDS, _HALVES = CHUNK // BAND, 2
 _WARPS, _PAIRED, _SLICE = _BANDS * _HALVES, CHUNK // _HALVES, SIZE_UNIT
+_TILES = (
+    Tile(_WARPS, stages=3, wgmma=True),
+    *(Tile(_WARPS, stages=stages) for stages in (3, 5, 2, 1)),
+)
 
 
 def _space(t: Gradients[TensorSpec], tile: Tile) -> Space | Refusal:
     key_size, group = int(t.key.shape[3]), group_of(t)
+    if tile.wgmma and key_size != _HALVES * MatrixBuffer(CHUNK, CHUNK).panel:
+        return Refusal(Reason.SHAPE, "wgmma takes whole panels")
     once: Buffers = {
         **dict.fromkeys(["query", "key"], MatrixBuffer(CHUNK, key_size)),
         **dict.fromkeys(["asked", "recalled"], MatrixBuffer(CHUNK, CHUNK)),
@@ -172,9 +180,7 @@ def _summed(partials: "Lines") -> "Fragment":
     return functools.reduce(operator.add, (partials[at].load() for at in range(partials.count)))
 
 
-@chunk_kernel(
-    Gradients, [Tile(_WARPS, stages=stages) for stages in (5, 4, 3, 2, 1)], _space, count_key_chunks
-)
+@chunk_kernel(Gradients, _TILES, _space, count_key_chunks)
 def gradients(block: "Block", options: RuleOptions, t: Gradients["Array"]) -> None:
     (chunk, key_head), group, warp, s = key_chunk(block, t), group_of(t), block.warp, block.shared
     own, first, slices = _Share(block, t.key.shape[3]), key_head * group, t.dy.shape[3] // _SLICE
@@ -186,24 +192,31 @@ def gradients(block: "Block", options: RuleOptions, t: Gradients["Array"]) -> No
             getattr(stage, name).fetch(chunk.of(getattr(t, name), head)[:, column:])
         for name in ("states", "dstates"):
             getattr(stage, name).fetch(chunk.slot_of(getattr(t, name), head).band(column, _SLICE))
+        with block.when(step == slices - 1):  # These are not needed before that slice.
+            s.factors.fetch(chunk.slot_of(t.factors, first))
+            s.query.fetch(chunk.of(t.query, key_head))
+            s.key.fetch(chunk.of(t.key, key_head))
 
     with block.when(chunk.start < chunk.stop):
-        s.factors.fetch(chunk.slot_of(t.factors, first))
-        s.query.fetch(chunk.of(t.query, key_head))
-        s.key.fetch(chunk.of(t.key, key_head))
+        members = members_of(block, group)
+        saved = (chunk.slot_of(t.factors, first + member) for member, _ in members)
+        lines = [[warp.load_line(each[at]) for at in (Factor.LOG_DECAY, Factor.KEY_NORM)] for each in saved]
         pipeline = block.pipeline(group * slices, fetch)
-        for at in range(0, group, _WARPS):
-            with block.when((member := at + warp.index) < group):
-                _store_decays(block, member, chunk.slot_of(t.factors, first + member))
+        for (member, exists), (log_decay, key_norm) in zip(members, lines, strict=True):
+            with block.when(exists):
+                s.log2_decay[member].store((warp.sums_before(log_decay) + log_decay) * LOG2_E)
+                s.lasting[member].store(warp.sums_after(log_decay).exp() * key_norm)
         # The sums over the heads so far are rounded, to leave registers for the products.
         so_far = [block.carried(warp.rounded(warp.zeros(own.columns))) for _ in range(2)]
         for member in block.loop(group):
             products = own.multiply(pipeline, member * slices, slices)
             with warp.afresh():
                 dquery, dkey = own.through_states(member, products)
-                block.sync()  # Or the assembler starts the next loads before there are registers for them.
+            block.sync()  # Or the assembler starts the next loads before there are registers for them.
+            with warp.afresh():
                 own.weigh_pairs(member, products)
-                block.sync()
+            block.sync()
+            with warp.afresh():
                 dquery, dkey = own.through_pairs(dquery, dkey)
                 if group > 1:
                     dquery, dkey = dquery + so_far[0].get().widened(), dkey + so_far[1].get().widened()
@@ -216,13 +229,6 @@ def gradients(block: "Block", options: RuleOptions, t: Gradients["Array"]) -> No
                     _replace_with_gradients(block, own, options, dquery, dkey)
                     s.query.send(chunk.of(t.dquery, key_head))
                     s.key.send(chunk.of(t.dkey, key_head))
-
-
-def _store_decays(block: "Block", member: "Int32", factors: "Array") -> None:
-    warp, s = block.warp, block.shared
-    log_decay, key_norm = (warp.load_line(factors[each]) for each in (Factor.LOG_DECAY, Factor.KEY_NORM))
-    s.log2_decay[member].store((warp.sums_before(log_decay) + log_decay) * LOG2_E)
-    s.lasting[member].store(warp.sums_after(log_decay).exp() * key_norm)
 
 
 def _replace_with_gradients(

@@ -10,7 +10,7 @@ from cutekernels.ops.delta_rule.operands import CHUNK
 from cutekernels.replay.specs import TensorSpec
 
 if TYPE_CHECKING:
-    from cutlass import Int32
+    from cutlass import Boolean, Int32
 
     from cutekernels.engines.cute.chunk.block import Block
 
@@ -59,6 +59,12 @@ def refusal(key: TensorSpec, value: TensorSpec | None = None) -> Refusal | None:
 def group_of(t: Any) -> int:
     """The value heads that each key head serves."""
     return int(t.factors.shape[2]) // int(t.key.shape[2])
+
+
+def members_of(block: "Block", group: int) -> list[tuple["Int32", "Boolean"]]:
+    """Shares a group's heads out among the warps: each of this warp's, and whether there is such a one."""
+    indices = [block.warp.index + first for first in range(0, group, block.tile.workers)]
+    return [(block.choose(each < group, each, 0), each < group) for each in indices]
 
 
 def count_key_chunks(t: Any, tile: Tile) -> int:

@@ -49,7 +49,11 @@ def _space(t: Scan[TensorSpec] | ScanBack[TensorSpec], tile: Tile) -> Space | Re
         **dict.fromkeys(["inverse", "inverse_rest", "scores"], _TRIANGLE),
     }
     errors = {"errors": values} if isinstance(t, Scan) else {}
-    return Space({"state": MatrixBuffer(columns, key_size), **errors}, staged)
+    state = MatrixBuffer(columns, key_size)
+    mapped = {"query": keys, "key": keys, "states": state, "dstates": state}
+    mapped |= dict.fromkeys(["value", "y", "errors", "dy", "dvalue"], values)
+    mapped = {name: buffer for name, buffer in mapped.items() if tile.wgmma and hasattr(t, name)}
+    return Space({"state": state, **errors}, staged, mapped)
 
 
 def _count_blocks(t: Any, tile: Tile) -> int:
@@ -111,8 +115,6 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
         for s in relay.stages():
             before = warp.rounded(state.get())
             recalled, answers = before @ s.key.T, before @ s.query.T
-            relay.claim()
-            shared.state.band(warp.index).store(before)
 
             values = s.values.T.band(warp.index)
             missing = warp.rounded(
@@ -125,6 +127,9 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
             rounded = warp.rounded(errors)
             y = rounded.times(s.scores.T, plus=y)
             after = warp.rounded(s.factors[Factor.KEY_WRITE].by_column() * errors).times(s.key, plus=kept)
+
+            relay.claim()
+            shared.state.band(warp.index).store(before)
             shared.errors.T.band(warp.index).store(rounded)
             values.store(warp.rounded(y))
             state.set(after)
@@ -147,8 +152,6 @@ def scan_back(block: "Block", options: None, t: ScanBack["Array"]) -> None:
             after, values = warp.rounded(dstate.get()), s.values.T.band(warp.index)
             dwritten, dy = after @ s.key.T, values.load()
             dscored = dy @ s.scores
-            relay.claim()
-            shared.state.band(warp.index).store(after)
 
             kept = s.factors[Factor.DECAY].last() * dstate.get()
             danswers = warp.rounded(s.factors[Factor.QUERY_READ].by_column() * dy.widened())
@@ -156,6 +159,8 @@ def scan_back(block: "Block", options: None, t: ScanBack["Array"]) -> None:
             derrors = warp.rounded(s.factors[Factor.KEY_WRITE].by_column() * dwritten + dscored)
             dvalue = derrors.times(s.inverse, plus=derrors @ s.inverse_rest)
             before = danswers.times(s.query, plus=kept)
+            relay.claim()
+            shared.state.band(warp.index).store(after)
 
             drecalled = warp.rounded(-s.factors[Factor.KEY_READ].by_column() * dvalue)
             before = drecalled.times(s.key, plus=before)

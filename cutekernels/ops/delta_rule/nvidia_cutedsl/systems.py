@@ -13,6 +13,7 @@ from cutekernels.ops.delta_rule.nvidia_cutedsl.chunks import (
     count_key_chunks,
     group_of,
     key_chunk,
+    members_of,
     refusal,
 )
 from cutekernels.ops.delta_rule.operands import CHUNK, LEAST_LOG_DECAY, NORM_EPS, Factor, RuleOptions, Solve
@@ -39,20 +40,17 @@ def _space(t: Solve[TensorSpec], tile: Tile) -> Space | Refusal:
     return refusal(t.key) or Space({**matrices, **lines}, {})
 
 
-@chunk_kernel(Solve, [Tile(_BANDS, resident=each) for each in (3, 2, 1)], _space, count_key_chunks)
+@chunk_kernel(Solve, [Tile(_BANDS, resident=each) for each in (2, 1)], _space, count_key_chunks)
 def solve(block: "Block", options: RuleOptions, t: Solve["Array"]) -> None:
     (chunk, key_head), group, warp, s = key_chunk(block, t), group_of(t), block.warp, block.shared
     first = warp.index * BAND
     with block.when(chunk.start < chunk.stop):
         s.query.fetch(chunk.of(t.query, key_head))
         s.key.fetch(chunk.of(t.key, key_head))
-        # Each warp sees to some of the heads' gates.
-        members = [
-            block.choose(warp.index + at < group, warp.index + at, 0) for at in range(0, group, _BANDS)
-        ]
+        members = members_of(block, group)
         gates = [
             [warp.load_line(chunk.of(each, key_head * group + member)) for each in (t.log_decay, t.beta)]
-            for member in members
+            for member, _ in members
         ]
         block.commit()
         block.wait()
@@ -64,8 +62,8 @@ def solve(block: "Block", options: RuleOptions, t: Solve["Array"]) -> None:
         s.query_norm.band(warp.index).store_by_row(query_norm)
         s.key_norm.band(warp.index).store_by_row(key_norm)
         block.sync()
-        for at, member, (log_decay, beta) in zip(range(0, group, _BANDS), members, gates, strict=True):
-            with block.when(warp.index + at < group):
+        for (member, exists), (log_decay, beta) in zip(members, gates, strict=True):
+            with block.when(exists):
                 factors = chunk.slot_of(t.factors, key_head * group + member)
                 _store_factors(warp, s, member, factors, log_decay.max(LEAST_LOG_DECAY), beta)
         asked, recalled = warp.matmuls([query, key], s.key.T)
