@@ -13,6 +13,7 @@ import cutekernels as ck
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CHAIN, check_backend
 from cutekernels.dispatch.records import dtype_name
+from cutekernels.ops.delta_rule.nvidia_cutedsl.chunks import refusal
 from cutekernels.testing.cases import Case, Shape
 from cutekernels.testing.table import OPS
 from cutekernels.testing.typical import shape_problem, typical_case, usual_shapes
@@ -91,7 +92,7 @@ def _has_kernel(recipe: Recipe) -> bool:
     """Whether CuTe DSL has one for the dtype, and for the delta rule's head size."""
     case = recipe.case
     if case.op.is_delta_rule:
-        return case.dtype == torch.bfloat16 and case.shape[-1] in (32, 64, 96, 128)
+        return not refusal(case.dtype, case.shape[-1])
     return not (case.op.is_attention and case.dtype == torch.float32)
 
 

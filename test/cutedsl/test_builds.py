@@ -17,6 +17,7 @@ from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
 from cutekernels.engines.cute.cast.plan import CastPlan
+from cutekernels.engines.cute.chunk.plan import ChunkPlan
 from cutekernels.engines.cute.element.plan import ElementPlan
 from cutekernels.engines.cute.gemm.kernel import GemmKernel
 from cutekernels.engines.cute.gemm.plan import GemmPlan, Grouping
@@ -30,6 +31,7 @@ from cutekernels.testing.builds import launches, launches_in, representatives
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import (
     FUSED_ADD_RMS_NORM,
+    GATED_DELTA_RULE,
     GROUP_NORM,
     LAYER_NORM,
     LAYER_OPS,
@@ -67,6 +69,10 @@ LOGPROB_FOR_TRL = FUSED_LINEAR_LOGPROB.case(
 LARGE_PLANS = [
     *(op.case(32, 4096 + 128) for op in OPS),
     RMS_NORM.case(32, 50257),
+    *(
+        case(GATED_DELTA_RULE, (1, 200, 16, 128), options={"heads": heads, "lengths": (70, 130)})
+        for heads in (16, 32)
+    ),
     FUSED_LINEAR_JSD.case(32, 128256, options={"chunk_size": 16}),
     case(GROUP_NORM, (4, 512, 16, 16), views={"x": "channels-last"}),
     case(GROUP_NORM, (4, 1280, 16, 16), views={"x": "channels-last"}),
@@ -272,6 +278,21 @@ def check_thin_build(plans, code, arch):
     assert not re.search(r"\b(ATOM|RED)\w*\b", opcodes)  # Their order would vary.
 
 
+def check_chunk_build(plans, code, arch):
+    """Only Hopper's tiles leave the instructions that every card has."""
+    [plan], [function] = plans, code.functions
+    opcodes = [each.opcode.partition(".")[0] for each in function.instructions]
+    assert plan.shared_bytes <= arch.shared_bytes_each(plan.tile.resident)
+    assert function.registers * plan.tile.threads * plan.tile.resident <= 2**16
+    assert ("HGMMA" in opcodes) == plan.tile.wgmma == ("HMMA" not in opcodes)
+    assert ("UTMALDG" in opcodes) == ("UTMASTG" in opcodes) == bool(plan.space.mapped)
+    assert arch.major == 9 or not (plan.tile.wgmma or plan.space.mapped)
+    # The assembler waits after each `wgmma` if it doubts the use of the accumulators.
+    waits = sum(each.opcode == "WARPGROUP.DEPBAR.LE" for each in function.instructions)
+    assert 2 * waits <= opcodes.count("HGMMA")
+    assert not {"ATOM", "ATOMG", "ATOMS", "RED", "REDG"} & set(opcodes)  # Their order would vary.
+
+
 def check_window_build(plans, code, arch):
     """Rows move in whole vectors, and no thread waits for another warp."""
     [plan] = plans
@@ -305,6 +326,7 @@ CHECKS = {
     ElementPlan: check_element_build,
     CastPlan: check_cast_build,
     ThinPlan: check_thin_build,
+    ChunkPlan: check_chunk_build,
     WindowPlan: check_window_build,
     ListPlan: check_list_build,
 }

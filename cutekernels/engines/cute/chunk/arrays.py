@@ -1,7 +1,7 @@
 """Views of global memory."""
 
 import dataclasses
-import itertools
+from typing import TypeAlias
 
 import torch
 from cutlass import Boolean, Int32, Int64, Uint32
@@ -10,7 +10,7 @@ from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.tensor_maps import TensorMap
 from cutekernels.engines.cute.ptx import Value
 
-Index = Int32 | int | slice
+Index: TypeAlias = Int32 | slice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,16 +26,15 @@ class Array:
     map: TensorMap | None = None
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> "Array":
-        indices = indices if isinstance(indices, tuple) else (indices,)
+        given = indices if isinstance(indices, tuple) else (indices,)
         address, corner, kept = self.address, list(self.corner), []
-        for index, size, stride, dim in itertools.zip_longest(
-            indices, self.shape, self.strides, self.dims, fillvalue=slice(None)
-        ):
-            if isinstance(index, slice):
-                index, stop = (0 if index.start is None else index.start), index.stop
-                kept.append(((size if stop is None else stop) - index, stride, dim))
-            address += (index if isinstance(index, int) else Int64(index)) * stride
-            corner[dim] += index
+        for at, (size, stride, dim) in enumerate(zip(self.shape, self.strides, self.dims, strict=True)):
+            first: Int32 = given[at] if at < len(given) else slice(None)
+            if isinstance(run := first, slice):
+                first = 0 if run.start is None else run.start
+                kept.append(((size if run.stop is None else run.stop) - first, stride, dim))
+            address += (first if isinstance(first, int) else Int64(first)) * stride
+            corner[dim] += first
         shape, strides, dims = zip(*kept, strict=True) if kept else ((), (), ())
         return Array(address, self.dtype, shape, strides, tuple(corner), dims, self.map)
 

@@ -26,7 +26,6 @@ from cutekernels.engines.cute.chunk.warp import Warp
 from cutekernels.engines.cute.fragment import Fragment
 from cutekernels.engines.cute.ptx import Value
 
-
 _Held = TypeVar("_Held", Fragment, Band)
 
 
@@ -48,12 +47,8 @@ class Block:
     when, choose, carried = staticmethod(ptx.when), staticmethod(ptx.select), Carried
 
     def __init__(self, plan: ChunkPlan, arch: Arch) -> None:
-        self.index, self.warp, self.tile = (
-            Int32(cute.arch.block_idx()[0]),
-            Warp(arch, plan.tile.wgmma),
-            plan.tile,
-        )
-        self._space = plan.space
+        self.index, self.warp = Int32(cute.arch.block_idx()[0]), Warp(arch, plan.tile.wgmma)
+        self.tile, self._space = plan.tile, plan.space
         self._address = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=SWIZZLE_BYTES).toint())
         self.shared = self._placed(plan.space.once, self._address)
 
@@ -75,15 +70,11 @@ class Block:
             ptx.asm("fence.proxy.async.shared::cta;")
 
     def barrier(self, step: Int32) -> cute.Pointer | None:
-        """The mbarrier on which TMA counts the bytes of that step's stage."""
-        once, staged, mapped = self._space
-        first = self._address + size_of(once) + self.tile.stages * size_of(staged)
-        address = first + self.divmod(step, self.tile.stages)[1] * BARRIER_BYTES
-        return (
-            cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=BARRIER_BYTES)
-            if mapped
-            else None
-        )
+        """The mbarrier on which TMA counts the bytes of that step's stage, if it moves any."""
+        if not self._space.mapped:
+            return None
+        address = self._start_of(self.tile.stages) + self.divmod(step, self.tile.stages)[1] * BARRIER_BYTES
+        return cute.make_ptr(cutlass.Int64, address, cutlass.AddressSpace.smem, assumed_align=BARRIER_BYTES)
 
     def loop(self, count: Int32) -> Iterator[Int32]:
         yield from [0] if isinstance(count, int) and count == 1 else ptx.loop(0, count)
@@ -123,11 +114,11 @@ class Block:
         return Relay(self, count, fetch)
 
     def stage(self, step: Int32) -> SimpleNamespace:
-        once, staged, _ = self._space
         _, index = self.divmod(step, self.tile.stages)
-        return self._placed(
-            staged, self._address + size_of(once) + index * size_of(staged), self.barrier(step)
-        )
+        return self._placed(self._space.staged, self._start_of(index), self.barrier(step))
+
+    def _start_of(self, stage: Int32) -> Int32:
+        return self._address + size_of(self._space.once) + stage * size_of(self._space.staged)
 
     def _placed(
         self, buffers: Buffers, address: Int32, barrier: cute.Pointer | None = None

@@ -91,6 +91,7 @@ class Relay(_Stages):
         for step in ptx.loop(0, self._count):
             if self._stages == 1:
                 self._sync(_TAKEN_AWAY)
+            # A warp that loads its own right operands has too many addresses to hold.
             with contextlib.nullcontext() if self._block.tile.wgmma else self._block.warp.afresh():
                 yield self._block.stage(step)
             self._block.publish()

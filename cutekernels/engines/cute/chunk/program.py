@@ -36,7 +36,7 @@ def build(plans: Sequence[ChunkPlan], arch: Arch, compile_: Callable[..., Compil
 
 
 class ChunkProgram:
-    """`fixed` holds the number of blocks, the operands' open sizes, their strides in bytes, and the floats."""
+    """`fixed` holds the number of blocks, the open sizes, the open strides in bytes, and the floats."""
 
     def __init__(self, plan: ChunkPlan, arch: Arch, min_blocks: int) -> None:
         self.plan, self.arch, self.min_blocks = plan, arch, min_blocks

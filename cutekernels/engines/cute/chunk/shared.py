@@ -247,12 +247,12 @@ class Lines:
     def store_by_row(self, band: Fragment) -> None:
         own = self._after(self.warp.row)
         for at, value in zip((0, GRANULE), band.values[::2], strict=True):
-            ptx.store_shared(own._after(at).address, [value])
+            ptx.store_shared(own._after(at).address, [value], self.warp.column == 0)
 
     def store_by_column(self, band: Fragment) -> None:
         own = self._after(self.warp.column)
         for at in range(0, len(band.values), 4):
-            ptx.store_shared(own._after(2 * at).address, band.values[at : at + 2])
+            ptx.store_shared(own._after(2 * at).address, band.values[at : at + 2], self.warp.row == 0)
 
     def _after(self, numbers: Int32) -> "Lines":
         return dataclasses.replace(self, address=self.address + numbers * _NUMBER_BYTES)

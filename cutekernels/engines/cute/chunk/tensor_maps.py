@@ -15,7 +15,7 @@ _ATOMS = {128: warpgroup.SmemLayoutAtomKind.K_SW128, 64: warpgroup.SmemLayoutAto
 
 
 class TensorMap(NamedTuple):
-    """What TMA knows of an operand. A matrix's rows lie along a 4D one's second dimension, or else the last but one."""
+    """What TMA knows of an operand."""
 
     atom: cute.CopyAtom
     coordinates: cute.Tensor
@@ -30,12 +30,8 @@ class TensorMap(NamedTuple):
         is_output: bool,
     ) -> "TensorMap":
         """On the host. The strides are in bytes."""
-        steps = [
-            each // DTYPE.itemsize
-            if isinstance(each, int)
-            else cute.assume(each // DTYPE.itemsize, divby=GRANULE)
-            for each in strides
-        ]
+        steps = [each // DTYPE.itemsize for each in strides]
+        steps = [each if isinstance(each, int) else cute.assume(each, divby=GRANULE) for each in steps]
         sizes = [each if isinstance(each, int) else cutlass.max(each, 1) for each in shape]
         pointer = cute.make_ptr(_ELEMENT, address, cutlass.AddressSpace.gmem, assumed_align=GRANULE_BYTES)
         tensor = cute.make_tensor(pointer, cute.make_layout(_ordered(sizes), stride=_ordered(steps)))
@@ -73,7 +69,7 @@ class TensorMap(NamedTuple):
 
 
 def _ordered(dims: Sequence[Int32]) -> tuple[Int32, ...]:
-    """The rows, the columns, and then the others."""
+    """A matrix's rows, its columns, and the others. With four, the rows are tokens, and come before heads."""
     others = list(dims[:-1])
     rows = others.pop(1 if len(dims) == 4 else -1)
     return rows, dims[-1], *others[::-1]

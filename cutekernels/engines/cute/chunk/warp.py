@@ -5,6 +5,7 @@ A *band* is 16 rows. In fp32 it is a Fragment in the order of `mma`'s sums, whic
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.arrays import Array
 from cutekernels.engines.cute.chunk.matmuls import Band, Operand, multiply
-from cutekernels.engines.cute.chunk.plan import BAND, DTYPE, GRANULE
+from cutekernels.engines.cute.chunk.plan import DTYPE, GRANULE
 from cutekernels.engines.cute.chunk.warpgroup import Queue
 from cutekernels.engines.cute.fragment import Condition, Fragment
 
@@ -49,7 +50,7 @@ class Warp:
 
     @contextlib.contextmanager
     def afresh(self) -> Iterator[None]:
-        """Addresses and masks are worked out within this. The assembler would hold them all through a loop."""
+        """Addresses and masks are worked out anew within this, and so are not held through a loop."""
         lane, self.lane = self.lane, ptx.pinned(self.lane) & (WARP - 1)
         yield
         self.lane = lane
@@ -92,11 +93,9 @@ class Warp:
         return Condition(band, holds).choose(band, otherwise)
 
     def row_sums(self, band: Fragment) -> Fragment:
-        rows = (
-            [v for v, (down, _) in zip(band.values, _places(band), strict=True) if down == at]
-            for at in (0, GRANULE)
-        )
-        top, bottom = ptx.butterfly(operator.add, [sum(rest, first) for first, *rest in rows], _QUAD)
+        values = band.values
+        rows = [functools.reduce(operator.add, [*values[at::4], *values[at + 1 :: 4]]) for at in (0, 2)]
+        top, bottom = ptx.butterfly(operator.add, rows, _QUAD)
         return Fragment(self.arch, [top, top, bottom, bottom])
 
     def row_dots(self, one: Fragment, other: Fragment) -> Fragment:
@@ -107,15 +106,10 @@ class Warp:
 
     def column_sums(self, band: Fragment) -> Fragment:
         """Each row gets them."""
-        pairs = [
-            band.values[at + side] + band.values[at + side + 2]
-            for at in range(0, len(band.values), 4)
-            for side in (0, 1)
-        ]
-        sums = ptx.butterfly(operator.add, pairs, WARP // _QUAD, _QUAD)
-        return Fragment(
-            self.arch, [each for at in range(0, len(sums), 2) for each in [*sums[at : at + 2]] * 2]
-        )
+        values, firsts = band.values, range(0, len(band.values), 4)
+        pairs = [values[at + side] + values[at + side + 2] for at in firsts for side in (0, 1)]
+        sums = list(ptx.butterfly(operator.add, pairs, WARP // _QUAD, _QUAD))
+        return Fragment(self.arch, [each for at in firsts for each in sums[at // 2 :][:2] * 2])
 
     def load_band(self, matrix: Array) -> Fragment:
         """Its first rows, an element at a time."""
@@ -152,10 +146,9 @@ class Warp:
 
     def _running_sums(self, direction: str, first: Float32, second: Float32) -> list[Float32]:
         def shifted(value: Float32, lanes: int) -> Float32:
-            text = (
-                f"{{ .reg .pred p; shfl.sync.{direction}.b32 $0|p, $1, {lanes}, {0 if direction == 'up' else 31}, -1; "
-                "selp.f32 $0, $0, 0f00000000, p; }"
-            )
+            edge = 0 if direction == "up" else WARP - 1
+            shuffle = f"shfl.sync.{direction}.b32 $0|p, $1, {lanes}, {edge}, -1;"
+            text = f"{{ .reg .pred p; {shuffle} selp.f32 $0, $0, 0f00000000, p; }}"
             return ptx.asm(text, value, outputs=[Float32])[0]
 
         total = shifted(first + second, 1)

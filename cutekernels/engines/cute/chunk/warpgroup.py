@@ -11,7 +11,6 @@ from cutekernels.engines.cute.chunk.plan import BAND, DTYPE, GRANULE, GRANULE_BY
 from cutekernels.engines.cute.fragment import Fragment
 from cutekernels.engines.cute.ptx import Words
 
-
 _SWIZZLES = {128: 1, 64: 2}  # A descriptor's code, by the pitch.
 
 
@@ -67,5 +66,5 @@ class Pending(Fragment):
         self._queue, self._number, self.registers = queue, number, registers
 
     @functools.cached_property
-    def values(self) -> list[Float32]:  # type: ignore[override]
+    def values(self) -> list[Float32]:
         return self._queue.wait(self._number, self.registers)

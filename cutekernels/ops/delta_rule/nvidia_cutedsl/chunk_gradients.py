@@ -59,7 +59,7 @@ def _space(t: Gradients[TensorSpec], tile: Tile) -> Space | Refusal:
     }
     staged = dict.fromkeys(["dy", "dvalue", "errors"], MatrixBuffer(CHUNK, _SLICE))
     staged |= dict.fromkeys(["states", "dstates"], MatrixBuffer(_SLICE, key_size))
-    return refusal(t.key, t.dy) or Space(once, staged)
+    return refusal(t.key.dtype, key_size, t.dy.shape[3]) or Space(once, staged)
 
 
 class _Products(NamedTuple):
@@ -77,8 +77,7 @@ class _Share:
     """A warp's part of the work."""
 
     def __init__(self, block: "Block", key_size: int) -> None:
-        self.warp, self.s, self.columns = block.warp, block.shared, key_size // _HALVES
-        self.block = block
+        self.block, self.warp, self.s, self.columns = block, block.warp, block.shared, key_size // _HALVES
         self.band, self.half = block.warp.index & (_BANDS - 1), block.warp.index >> 2
 
     def of(self, keys: "View") -> "View":
@@ -137,10 +136,8 @@ class _Share:
             return warp.where(band, lambda row, column: column + by <= ahead + row)
 
         decays = (by_row(s.log2_decay[member]) - by_column(s.log2_decay[member])).exp2()
-        weights, beta = (
-            (decays * by_column(factors[Factor.KEY_NORM])).settled(),
-            by_column(factors[Factor.BETA]),
-        )
+        weights = (decays * by_column(factors[Factor.KEY_NORM])).settled()
+        beta = by_column(factors[Factor.BETA])
         asked = (weights * by_row(factors[Factor.QUERY_NORM]) * products.asked).settled()
         recalled = below(weights * -by_row(factors[Factor.KEY_NORM]) * products.recalled)
         s.asked.band(self.band).strip(self.half, _PAIRED).store(warp.rounded(below(asked * beta, by=0)))
@@ -148,9 +145,8 @@ class _Share:
 
         def add_columns(part: "Int32", sums: list["Fragment"]) -> list["Fragment"]:
             query, key = (each.strip(part, _SLICE) for each in (s.query, s.key))
-            return warp.matmuls(
-                [query.band(self.band), key.band(self.band)], key.T.strip(self.half, _PAIRED), sums
-            )
+            lefts = query.band(self.band), key.band(self.band)
+            return warp.matmuls(lefts, key.T.strip(self.half, _PAIRED), sums)
 
         scores, overlaps = self.block.fold(s.key.columns // _SLICE, add_columns, [warp.zeros(_PAIRED)] * 2)
         pairs = asked * scores + recalled * overlaps
@@ -236,15 +232,9 @@ def _replace_with_gradients(
 ) -> None:
     """Of the queries and keys in shared memory. A normalised vector's has no part along the vector."""
     s, factors = block.shared, block.shared.factors.band(own.band)
-    both = (
-        (
-            s.query,
-            dquery,
-            s.along_query,
-            factors[Factor.QUERY_NORM].by_row() * block.warp.all_of(options.scale).reciprocal(),
-        ),
-        (s.key, dkey, s.along_key, factors[Factor.KEY_NORM].by_row()),
-    )
+    query_norm = factors[Factor.QUERY_NORM].by_row() * block.warp.all_of(options.scale).reciprocal()
+    key_norm = factors[Factor.KEY_NORM].by_row()
+    both = (s.query, dquery, s.along_query, query_norm), (s.key, dkey, s.along_key, key_norm)
     for matrix, gradient, along, _ in both if options.normalizes else ():
         along[own.half].band(own.band).store_by_row(own.dot(matrix, gradient))
     block.sync()

@@ -3,11 +3,12 @@
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
+
 from cutekernels.dispatch.records import Reason, dtype_name
 from cutekernels.dispatch.signature import Refusal
 from cutekernels.engines.cute.chunk.plan import DTYPE, Tile
 from cutekernels.ops.delta_rule.operands import CHUNK
-from cutekernels.replay.specs import TensorSpec
 
 if TYPE_CHECKING:
     from cutlass import Boolean, Int32
@@ -43,16 +44,15 @@ class Tokens(NamedTuple):
         return tensor[self.row, self.slot, head]
 
 
-def refusal(key: TensorSpec, value: TensorSpec | None = None) -> Refusal | None:
+def refusal(dtype: torch.dtype, key_size: int, value_size: int = SIZE_UNIT) -> Refusal | None:
     """fp16 lacks the range: the factors of a normalisation are applied to operands that are then rounded."""
-    if key.dtype != DTYPE:
-        return Refusal(
-            Reason.DTYPE, f"the rule's kernels take {dtype_name(DTYPE)}; got {dtype_name(key.dtype)}"
-        )
-    if (size := int(key.shape[3])) % SIZE_UNIT or size > _WIDEST_KEY:
-        return Refusal(Reason.SHAPE, f"key size {size} is not a multiple of {SIZE_UNIT} up to {_WIDEST_KEY}")
-    if value is not None and (size := int(value.shape[3])) % SIZE_UNIT:
-        return Refusal(Reason.SHAPE, f"value size {size} is not a multiple of {SIZE_UNIT}")
+    if dtype != DTYPE:
+        return Refusal(Reason.DTYPE, f"the rule's kernels take {dtype_name(DTYPE)}; got {dtype_name(dtype)}")
+    if key_size % SIZE_UNIT or key_size > _WIDEST_KEY:
+        detail = f"key size {int(key_size)} is not a multiple of {SIZE_UNIT} up to {_WIDEST_KEY}"
+        return Refusal(Reason.SHAPE, detail)
+    if value_size % SIZE_UNIT:
+        return Refusal(Reason.SHAPE, f"value size {int(value_size)} is not a multiple of {SIZE_UNIT}")
     return None
 
 

@@ -35,12 +35,16 @@ def _values_of(t: Any) -> Any:
 
 
 def _space(t: Scan[TensorSpec] | ScanBack[TensorSpec], tile: Tile) -> Space | Refusal:
-    if problem := refusal(t.key, _values_of(t)):
+    key_size, value_size, columns = int(t.key.shape[3]), _values_of(t).shape[3], tile.workers * BAND
+    if problem := refusal(t.key.dtype, key_size, value_size):
         return problem
-    key_size, columns = int(t.key.shape[3]), tile.workers * BAND
-    if _values_of(t).shape[3] % columns:
+    if value_size % columns:
         return Refusal(Reason.SHAPE, f"the value size is not a multiple of {columns}")
-    keys, values = MatrixBuffer(CHUNK, key_size), MatrixBuffer(CHUNK, columns)
+    keys, values, state = (
+        MatrixBuffer(CHUNK, key_size),
+        MatrixBuffer(CHUNK, columns),
+        MatrixBuffer(columns, key_size),
+    )
     staged: Buffers = {
         "query": keys,
         "key": keys,
@@ -48,12 +52,10 @@ def _space(t: Scan[TensorSpec] | ScanBack[TensorSpec], tile: Tile) -> Space | Re
         "factors": LineBuffer(Factor.KEY_WRITE + 1),
         **dict.fromkeys(["inverse", "inverse_rest", "scores"], _TRIANGLE),
     }
-    errors = {"errors": values} if isinstance(t, Scan) else {}
-    state = MatrixBuffer(columns, key_size)
-    mapped = {"query": keys, "key": keys, "states": state, "dstates": state}
-    mapped |= dict.fromkeys(["value", "y", "errors", "dy", "dvalue"], values)
-    mapped = {name: buffer for name, buffer in mapped.items() if tile.wgmma and hasattr(t, name)}
-    return Space({"state": state, **errors}, staged, mapped)
+    once = {"state": state, "errors": values} if isinstance(t, Scan) else {"state": state}
+    whole = dict.fromkeys(["query", "key"], keys) | dict.fromkeys(["states", "dstates"], state)
+    whole |= dict.fromkeys(["value", "y", "errors", "dy", "dvalue"], values)
+    return Space(once, staged, {name: each for name, each in whole.items() if tile.wgmma and name in t.roles})
 
 
 def _count_blocks(t: Any, tile: Tile) -> int:

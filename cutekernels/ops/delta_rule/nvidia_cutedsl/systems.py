@@ -37,7 +37,7 @@ def _space(t: Solve[TensorSpec], tile: Tile) -> Space | Refusal:
     matrices = {"query": keys, "key": keys} | dict.fromkeys(["scores", "system", "system_rest"], triangle)
     lines = dict.fromkeys(["query_norm", "key_norm"], LineBuffer(1))
     lines |= dict.fromkeys(["log2_decay", "writing"], LineBuffer(group_of(t)))
-    return refusal(t.key) or Space({**matrices, **lines}, {})
+    return refusal(t.key.dtype, keys.columns) or Space({**matrices, **lines}, {})
 
 
 @chunk_kernel(Solve, [Tile(_BANDS, resident=each) for each in (2, 1)], _space, count_key_chunks)
