@@ -15,6 +15,7 @@ from torch import nn
 
 import cutekernels as ck
 from cutekernels.integrations.decoder import pacing, replays
+from cutekernels.integrations.hf import walks
 from cutekernels.integrations.memory import budget
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
@@ -661,6 +662,31 @@ def test_a_trainer_logs_what_it_logs_as_stock_and_leaves_no_graphs(twins, settin
 def test_outside_training_a_trainer_counts_the_model_as_it_is(tiny, batch, settings, fresh_accelerate):
     transformers = pytest.importorskip("transformers")
     ck.patch(trainer := transformers.Trainer(tiny(), transformers.TrainingArguments(**settings)))
+    before = trainer.floating_point_ops(batch())
+    del trainer.model.model.layers[1]
+    assert before > trainer.floating_point_ops(batch()) == type(trainer).floating_point_ops(trainer, batch())
+
+
+def test_a_trainer_counts_once_in_a_step_and_anew_after_an_interrupt(
+    tiny, batch, settings, fresh_accelerate, monkeypatch
+):
+    transformers = pytest.importorskip("transformers")
+
+    class Interrupt(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step:
+                raise KeyboardInterrupt
+
+    walked, walk = [], walks.parameters_of
+    monkeypatch.setattr(walks, "parameters_of", lambda model: walked.append(model) or walk(model))
+    rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 32
+    arguments = transformers.TrainingArguments(
+        **settings | {"max_steps": 3, "gradient_accumulation_steps": 2, "optim": "sgd"}
+    )
+    ck.patch(trainer := transformers.Trainer(tiny(), arguments, train_dataset=rows, callbacks=[Interrupt()]))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert len(walked) == 2
     before = trainer.floating_point_ops(batch())
     del trainer.model.model.layers[1]
     assert before > trainer.floating_point_ops(batch()) == type(trainer).floating_point_ops(trainer, batch())

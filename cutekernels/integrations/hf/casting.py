@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +15,7 @@ from cutekernels.core.casts import Casts
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.hf.looks import LIBRARIES, has_only
 from cutekernels.integrations.hf.optimizers import listens_to, without_ours
+from cutekernels.integrations.hf.steps import Follower
 from cutekernels.integrations.memory.budget import UNSEEN_STATE, Budget, budget_of
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.guards import home_of
@@ -25,7 +25,7 @@ from cutekernels.integrations.rewrite.subclasses import stock_class
 if TYPE_CHECKING:
     from transformers import Trainer
 
-FETCH, STEP = "get_batch_samples", "training_step"  # The trainer's methods, for a step and for a pass.
+STEP = "training_step"  # The trainer's method for a pass.
 _IN_A_PASS = {STEP, "compute_loss", "_prepare_inputs"}
 _APART = {
     "train",
@@ -39,14 +39,14 @@ _PLAIN_TRAINERS = {"transformers.trainer", *(f"trl.trainer.{each}_trainer" for e
 _LIBRARIES = tuple(f"{each}." for each in (*LIBRARIES, "torch", "accelerate", "trl"))
 
 
-class Caster:
+class Caster(Follower):
     """For one trainer. Its copies give way when the card's memory is needed."""
 
     size = 0  # The allocator counts them.
 
     def __init__(self) -> None:
-        self._casts, self._has_use, self._has_begun = Casts(), True, False
-        self._batches: list[object] = []  # Those of the step that are still to come.
+        super().__init__()
+        self._casts, self._has_use = Casts(), True
         self._budget: Budget | None = None  # While it keeps copies.
 
     def drop(self) -> None:
@@ -55,13 +55,8 @@ class Caster:
             self._budget.pools.discard(self)
         self._budget = None
 
-    def expect(self, batches: Sequence[object]) -> None:
-        self._batches, self._has_begun = [*batches], False
-
     def begin_pass(self, trainer: Trainer, batch: object) -> Casts | None:
-        """Only the trainer's own loop brings a step's batches in turn."""
-        if not (self._batches and self._batches.pop(0) is batch):
-            self._batches = []
+        if not self._advance(batch):
             return None
         if self._has_use and not self._has_begun:
             self._has_begun = True
@@ -87,12 +82,6 @@ class Caster:
     def _give_up(self, problem: str) -> None:
         self.drop()
         lose_fusion("optimizer", f"fp32 weights are cast in each pass, because {problem}", warns=False)
-
-
-def fetch(get: Function, caster: Caster, *args: object, **kwargs: object) -> object:
-    found: Any = get(*args, **kwargs)
-    caster.expect(found[0])
-    return found
 
 
 def take_pass(

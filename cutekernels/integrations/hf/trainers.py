@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
-from cutekernels.integrations.hf import casting, optimizers, trl, walks
+from cutekernels.integrations.hf import casting, optimizers, steps, trl, walks
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
@@ -56,16 +56,20 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
     _wrap(trainer, "prediction_step", _predict)
     _wrap(trainer, "call_model_init", _make_model, patch)
     _wrap(trainer, "train", _train, trainer)
+    followers: list[steps.Follower] = []
     if home_of(trainer.floating_point_ops) == "transformers.trainer":
-        _wrap(trainer, "floating_point_ops", walks.count_operations, trainer, {})
+        followers.append(counter := walks.Counter())
+        _wrap(trainer, "floating_point_ops", walks.count_operations, trainer, counter)
     if optimizes:
         _wrap(trainer, optimizers.CREATE, optimizers.create, trainer)
         _wrap(trainer, optimizers.CLIP, optimizers.clip, trainer)
     else:
         optimizers.restore(trainer)
     if optimizes and casts and autocasts(trainer):
-        _wrap(trainer, casting.FETCH, casting.fetch, caster := casting.Caster())
+        followers.append(caster := casting.Caster())
         _wrap(trainer, casting.STEP, casting.take_pass, trainer, caster)
+    if followers:
+        _wrap(trainer, steps.FETCH, steps.fetch, followers)
     if _has_trls_sft_loss(trainer):
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
@@ -79,7 +83,7 @@ def uninstall(trainer: Trainer) -> None:
         walks.count_operations,
         optimizers.create,
         optimizers.clip,
-        casting.fetch,
+        steps.fetch,
         casting.take_pass,
     )
     for name, wrapper in list(vars(trainer).items()):
@@ -132,8 +136,8 @@ def rehearsal(trainer: Trainer, batch: object) -> Iterator[Objective]:
     The trainer's counters, buffered completions and metrics are put back afterwards.
     """
     with _attributes_kept(trainer), _attributes_kept(trainer.state), _attributes_kept(trainer.accelerator):
-        steps = trainer.args.gradient_accumulation_steps
-        vars(trainer).setdefault("current_gradient_accumulation_steps", steps)
+        passes = trainer.args.gradient_accumulation_steps
+        vars(trainer).setdefault("current_gradient_accumulation_steps", passes)
         if batch is None:
             if trainer.train_dataset is None:
                 raise ValueError("batch must be given, since the trainer has no train_dataset")

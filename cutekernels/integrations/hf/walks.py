@@ -6,6 +6,7 @@ from typing import Any
 from torch.nn import Module, Parameter
 
 from cutekernels._compat import own_parameters, submodules
+from cutekernels.integrations.hf.steps import Follower
 from cutekernels.integrations.rewrite.subclasses import stock_class
 
 
@@ -16,20 +17,31 @@ def train(layer: Module, mode: bool = True) -> Module:
     return layer if is_set and stock is Module.train else stock(layer, mode)
 
 
+class Counter(Follower):
+    """A model's operations for each token. Within a step, only the first pass looks whether to count anew."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: list[int] | None = None
+        self._per_token = 0
+
+    def operations(self, count: Callable[[Any], int], model: Module, inputs: Mapping[str, Any]) -> int:
+        is_in_step, name = self._advance(inputs), getattr(model, "main_input_name", "input_ids")
+        if name not in inputs or not (tokens := inputs[name].numel()):
+            return count(inputs)
+        if not (is_in_step and self._has_begun):
+            parameters = parameters_of(model)
+            if (sizes := [*map(id, parameters), *(each.numel() for each in parameters)]) != self._sizes:
+                self._sizes, self._per_token = sizes, count(inputs) // tokens
+            self._has_begun = True
+        return self._per_token * tokens
+
+
 def count_operations(
-    count: Callable[[Any], int], trainer: Any, last: dict[str, Any], inputs: Mapping[str, Any]
+    count: Callable[[Any], int], trainer: Any, counter: Counter, inputs: Mapping[str, Any]
 ) -> int:
-    """For `Trainer.floating_point_ops`. Once in each step, it looks whether to count anew."""
-    name = getattr(trainer.model, "main_input_name", "input_ids")
-    if name not in inputs or not (tokens := inputs[name]).numel():
-        return count(inputs)
-    step = trainer.is_in_train and (id(trainer.state), trainer.state.global_step)
-    if not step or step != last.get("step"):
-        parameters = parameters_of(trainer.model)
-        if (sizes := [*map(id, parameters), *(each.numel() for each in parameters)]) != last.get("sizes"):
-            last.update(sizes=sizes, per_token=count(inputs) // tokens.numel())
-        last["step"] = step
-    return last["per_token"] * tokens.numel()
+    """For `Trainer.floating_point_ops`."""
+    return counter.operations(count, trainer.model, inputs)
 
 
 def parameters_of(model: Module) -> list[Parameter]:
