@@ -17,10 +17,10 @@ from cutekernels.core.checks import FLOATS, check_flag, check_positive
 from cutekernels.core.sharded import is_sharded, sum_over_shards
 from cutekernels.ops.adamw import Batch, Settings
 from cutekernels.ops.adamw.operands import LISTS
+from cutekernels.replay.programs import PLAIN_CLASSES
 
 _OWN_OPTIONS = "max_grad_norm", "compensated"
 UNSERVED = "amsgrad", "maximize", "differentiable"  # Of PyTorch's.
-_PLAIN = {Tensor, torch.nn.Parameter}
 _gradient_of, _dtype_of = map(operator.attrgetter, ("grad", "dtype"))
 _step_of = operator.itemgetter("step")
 
@@ -151,7 +151,7 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _by_kind(parameters: list[Tensor]) -> dict[Hashable, list[Tensor]]:
     """By dtype, device and sharding. Most groups have one kind, and then need no loop."""
-    is_plain = _PLAIN.issuperset(map(type, parameters))
+    is_plain = set(PLAIN_CLASSES).issuperset(map(type, parameters))
     if is_plain and len({*map(_dtype_of, parameters)}) == len({*map(Tensor.get_device, parameters)}) == 1:
         return {(parameters[0].dtype, parameters[0].device): parameters}
     found: dict[Hashable, list[Tensor]] = collections.defaultdict(list)

@@ -16,7 +16,7 @@ MAX_KEYS, MAX_PROGRAMS = 4096, 64
 
 Description = tuple[Hashable, list[tuple[int, ...]]]  # A call's key, and its tensors' shapes and strides.
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 
 class _Programs(list[Program]):
@@ -56,7 +56,7 @@ def describe(
         for t in tensors:
             if t is None:
                 key.append(None)
-            elif type(t) in _PLAIN or any_class:
+            elif type(t) in PLAIN_CLASSES or any_class:
                 sizes += t.shape, t.stride()
                 key += t.ndim, t.dtype, t.device, t.requires_grad, t.data_ptr() % MAX_ALIGNMENT
             else:

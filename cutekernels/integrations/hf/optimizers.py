@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module, Parameter
 
 from cutekernels._compat import has_step_hooks
+from cutekernels.core.checks import AUTOCAST_FLOATS
 from cutekernels.dispatch.choice import TORCH, current
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.hf import walks
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 CREATE, CLIP, _NORM = "create_optimizer", "_clip_grad_norm", "_get_grad_norm"  # The trainer's methods.
 _EVENTS = "on_pre_optimizer_step", "on_optimizer_step"  # A callback can read clipped gradients in these.
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
 class _TrainersAdamW(AdamW):
@@ -63,7 +63,7 @@ def create(make: Function, trainer: Trainer, *args: object, **kwargs: object) ->
         return stock
     weights = [each for group in stock.param_groups for each in group["params"]]
     is_unserved = any(group.get(name) for group in stock.param_groups for name in UNSERVED)
-    if is_unserved or not all(type(each) is Parameter and each.dtype in _DTYPES for each in weights):
+    if is_unserved or not all(type(each) is Parameter and each.dtype in AUTOCAST_FLOATS for each in weights):
         lose_fusion("optimizer", "it has an option or a parameter that our AdamW does not take", warns=False)
     elif current.request.backend == TORCH or all(each.is_cuda for each in weights):
         trainer.optimizer = _TrainersAdamW(stock.param_groups, compensated=False)
