@@ -9,14 +9,13 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import dtype_name
 from cutekernels.dispatch.signature import Signature
 from cutekernels.engines.cute.element.plan import ElementPlan, Tile
-from cutekernels.engines.cute.kernel import Kernel, name_of
-from cutekernels.engines.cute.launching import add_launch
+from cutekernels.engines.cute.kernel import name_of
 from cutekernels.engines.cute.plan import Key, split_options
-from cutekernels.replay.recording import Recording
+from cutekernels.engines.cute.single_tile import SingleTileKernel
 
 
 @dataclasses.dataclass(frozen=True)
-class ElementKernel(Kernel):
+class ElementKernel(SingleTileKernel):
     """Its body takes an element of the first operand, the options, and the operands.
 
     All its operands must be contiguous.
@@ -35,16 +34,8 @@ class ElementKernel(Kernel):
             operands=tuple((name, spec.dtype) for name, spec in signature.tensors.items()),
         )
 
-    def launch(self, plan: ElementPlan, signature: Signature, steps: Recording) -> None:
-        if count := signature.first.numel():
-            values = [count, *plan.pack_options(signature.options)]
-            add_launch(steps, [plan], values, list(signature.tensors.values()))
-
-    def fault(self, key: Key, arch: Arch, tile: Tile) -> str | None:
-        return None if tile == Tile() else "this kernel is too short to be tuned"
-
-    def candidates(self, key: Key, arch: Arch) -> list[Tile]:
-        return [Tile()]
+    def count(self, signature: Signature) -> int:
+        return signature.first.numel()
 
 
 def element_kernel(operands: type[Operands[Any]]) -> Callable[[Callable[..., None]], ElementKernel]:

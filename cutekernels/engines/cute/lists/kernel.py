@@ -8,15 +8,14 @@ from cutekernels.core.lists import ListOperands
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import dtype_name
 from cutekernels.dispatch.signature import Signature
-from cutekernels.engines.cute.kernel import Kernel, name_of
-from cutekernels.engines.cute.launching import add_launch
+from cutekernels.engines.cute.kernel import name_of
 from cutekernels.engines.cute.lists.plan import ListPlan, Tile
 from cutekernels.engines.cute.plan import Key, split_options
-from cutekernels.replay.recording import Recording
+from cutekernels.engines.cute.single_tile import SingleTileKernel
 
 
 @dataclasses.dataclass(frozen=True)
-class ListKernel(Kernel):
+class ListKernel(SingleTileKernel):
     """Its body takes one element of the lists, and the options. Their `lists` names the table's columns."""
 
     tile_type = Tile
@@ -32,16 +31,8 @@ class ListKernel(Kernel):
             operands=tuple(signature.tensors),
         )
 
-    def launch(self, plan: ListPlan, signature: Signature, steps: Recording) -> None:
-        if chunks := signature.operands.places.shape[0]:
-            values = [chunks, *plan.pack_options(signature.options)]
-            add_launch(steps, [plan], values, list(signature.tensors.values()))
-
-    def fault(self, key: Key, arch: Arch, tile: Tile) -> str | None:
-        return None if tile == Tile() else "this kernel has only one tile"
-
-    def candidates(self, key: Key, arch: Arch) -> list[Tile]:
-        return [Tile()]
+    def count(self, signature: Signature) -> int:
+        return signature.operands.places.shape[0]
 
 
 def list_kernel(operands: type[ListOperands[Any]]) -> Callable[[Callable[..., None]], ListKernel]:
