@@ -4,7 +4,7 @@ The tensors at one place in the lists have the same size. Each is cut into chunk
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cutekernels.core.operands import Lookup, Operands, Read, RowInput, T
 from cutekernels.core.sizes import ceil_div
+from cutekernels.dispatch.context import set_to
 
 CHUNK_BYTES = 8192
 SUMS_FOR_A_CHUNK = 4  # A kernel may divide a chunk's sum among them in any fixed way.
@@ -56,10 +57,5 @@ class Table:
             self.operands["table"].copy_(torch.from_numpy(self._host), non_blocking=True)
 
 
-@contextlib.contextmanager
-def describing(lists: Lists) -> Iterator[None]:
-    token = described.set(lists)
-    try:
-        yield
-    finally:
-        described.reset(token)
+def describing(lists: Lists) -> contextlib.AbstractContextManager[None]:
+    return set_to(described, lists)

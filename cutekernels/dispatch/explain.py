@@ -9,6 +9,7 @@ from torch.nn import Module
 
 from cutekernels._compat import run_backward, tree_leaves, tree_map_only
 from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.dispatch.context import set_to
 from cutekernels.dispatch.meta import WithoutValues, autocast_for_meta, on_meta, with_meta_state
 from cutekernels.dispatch.records import Call, Trace
 
@@ -39,17 +40,13 @@ def explain(op: Callable[..., Any], /, *args: Any, arch: str | None = None, **kw
     dry = Rehearsal(device, arch_of(device) if arch is None else Arch.parse(arch), [])
     args, kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
 
-    token = rehearsal.set(dry)
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            if isinstance(op, Module):
-                with_meta_state(op, lambda: _run_model(op, args, kwargs, device))
-            elif (outputs := _differentiable(op(*args, **kwargs))) and (
-                inputs := _differentiable((args, kwargs))
-            ):
-                torch.autograd.grad(outputs, inputs, list(map(torch.empty_like, outputs)), allow_unused=True)
-    finally:
-        rehearsal.reset(token)
+    with set_to(rehearsal, dry), torch.autograd.set_multithreading_enabled(False):
+        if isinstance(op, Module):
+            with_meta_state(op, lambda: _run_model(op, args, kwargs, device))
+        elif (outputs := _differentiable(op(*args, **kwargs))) and (
+            inputs := _differentiable((args, kwargs))
+        ):
+            torch.autograd.grad(outputs, inputs, list(map(torch.empty_like, outputs)), allow_unused=True)
     return Trace(dry.calls)
 
 

@@ -325,7 +325,7 @@ def test_a_product_that_fails_its_trial_is_a_fallback(fault, precision, card):
 def test_a_trial_that_a_capture_puts_off_comes_with_the_next_call(card, monkeypatch):
     given, (x, weight, _) = card("sm_100", WRONG_PRODUCTS["drops the bias"]), operands("cpu")
     for is_capturing in (True, False):
-        monkeypatch.setattr(scaled, "_is_capturing", lambda device, answer=is_capturing: answer)
+        monkeypatch.setattr(scaled, "is_capturing", lambda device, answer=is_capturing: answer)
         with ck.trace() as calls:
             ck.linear(x, weight, precision="fp8")
         assert bool(calls[-1].fallbacks) != is_capturing

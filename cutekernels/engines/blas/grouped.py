@@ -12,6 +12,7 @@ from cutekernels.core.operands import Lookup, Matrix, Operands, T, Write
 from cutekernels.core.passes import Pass
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUBLAS, TORCH
+from cutekernels.dispatch.context import is_capturing
 from cutekernels.dispatch.records import GroupedMatmul
 from cutekernels.dispatch.signature import Signature
 from cutekernels.engines.blas import multiplier
@@ -80,7 +81,7 @@ def _in_one_kernel(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
 def _in_a_loop(
     multiply: Callable[..., None], problem: str, a: Tensor, b: Tensor, ends: Tensor, out: Tensor
 ) -> None:
-    if a.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(a.device):
         raise RuntimeError(problem)
     bounds = [0] if a.is_meta else [0, *ends.tolist()]
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):

@@ -16,6 +16,7 @@ from cutekernels.core.passes import Pass
 from cutekernels.core.precision import FP8, MXFP8, Quantized
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUBLAS, TORCH, Request
+from cutekernels.dispatch.context import is_capturing
 from cutekernels.dispatch.explain import rehearsal
 from cutekernels.dispatch.records import Reason, ScaledMatmul
 from cutekernels.dispatch.signature import Refusal, Signature
@@ -151,17 +152,13 @@ def _fault(device: torch.device, arch: Arch, precision: str) -> str:
     if rehearsal.get() and arch != arch_of(device):
         return ""
     if (device, precision) not in _faults and not rehearsal.get():
-        if _is_capturing(device):  # That forbids the trial's wait.
+        if is_capturing(device):  # That forbids the trial's wait.
             mark_provisional()
         else:
             matmuls = (_scaled, _scaled_afterwards) if arch == _ADA else (_scaled,)
             with _fit_for_a_trial(device):
                 _faults[device, precision] = _try(matmuls, device, precision)
     return _faults.get((device, precision), "")
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @contextlib.contextmanager

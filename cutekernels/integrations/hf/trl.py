@@ -18,6 +18,7 @@ from torch.nn import Module
 
 from cutekernels.core.tensors import autocast_dtype
 from cutekernels.dispatch.choice import current
+from cutekernels.dispatch.context import set_to
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.dispatch.signal import FallbackError
 from cutekernels.integrations.hf.trl_heads import OUTPUTS, SERVED, TrlHead
@@ -102,14 +103,9 @@ def _rename(function: FunctionType, renamed: Callable[[str], str]) -> None:
         function.__code__ = function.__code__.replace(co_names=names)
 
 
-@contextlib.contextmanager
-def summing(is_summed: bool) -> Iterator[None]:
+def summing(is_summed: bool) -> contextlib.AbstractContextManager[None]:
     """Whether the trainer's loss is a plain sum of the log-probabilities. Only time depends on it."""
-    token = _is_summed.set(is_summed)
-    try:
-        yield
-    finally:
-        _is_summed.reset(token)
+    return set_to(_is_summed, is_summed)
 
 
 def run_with_head(head: Module, options: TrlOptions, forward: Callable[[], object]) -> object:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cutekernels._compat import is_transforming, version_of
 from cutekernels.core.tensors import autocast_dtype
+from cutekernels.dispatch.context import is_capturing
 from cutekernels.integrations.memory.budget import make_room
 from cutekernels.ops.linear import Adapter
 from cutekernels.ops.linear_loss.adapters import low_rank
@@ -60,8 +61,7 @@ class Projection:
     def compute(self) -> Tensor:
         """The logits. Checking that they are those of the call costs a host sync."""
         self.check_versions()
-        is_capturing = self.hidden.is_cuda and torch.cuda.is_current_stream_capturing()
-        has_values = self._find_versions() is not None and not is_capturing
+        has_values = self._find_versions() is not None and not is_capturing(self.hidden.device)
         if has_values and not torch.equal(self._find_sums(), self._sums):
             raise _too_late()
         if has_values:

@@ -5,25 +5,20 @@ copying would cost every model a pass over its activations, so a model is watche
 """
 
 import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from cutekernels._compat import is_transforming, saved_tensors_hooks, version_of
+from cutekernels.dispatch.context import set_to
 
 _learns = ContextVar("learns", default=True)
 
 
-@contextlib.contextmanager
-def not_learning() -> Iterator[None]:
+def not_learning() -> contextlib.AbstractContextManager[None]:
     """For passes that say nothing of training, as they have dropout off."""
-    token = _learns.set(False)
-    try:
-        yield
-    finally:
-        _learns.reset(token)
+    return set_to(_learns, False)
 
 
 class Mark:

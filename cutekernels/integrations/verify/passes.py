@@ -22,6 +22,7 @@ from cutekernels._compat import accumulation_hooks
 from cutekernels.core.sharded import is_sharded
 from cutekernels.core.tensors import autocast_dtype
 from cutekernels.dispatch.attributes import attributes_kept
+from cutekernels.dispatch.context import set_to
 from cutekernels.integrations.decoder.packing import Packing, packings
 from cutekernels.integrations.rewrite.overwrites import not_learning
 from cutekernels.integrations.verify.packed import but_for_padding, swap_packed
@@ -77,7 +78,11 @@ class Runner:
         with state_kept(model), _fresh_gradients(model), torch.enable_grad():
             for module in model.modules():
                 module.training = False  # `eval()` may do more, such as bind Hub kernels.
-            with holder.hooked(self._held, dither), _SameChoices(self._choices) as choices, _packings_noted():
+            with (
+                holder.hooked(self._held, dither),
+                _SameChoices(self._choices) as choices,
+                set_to(packings, []),
+            ):
                 loss = self._loss()
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
@@ -91,15 +96,6 @@ class Runner:
             parameters = (p for prefix, one in self._models.items() for p in one.named_parameters(prefix))
             gradients = {name: _on_cpu(each.grad) for name, each in parameters if each.grad is not None}
             return Results(_on_cpu(loss), gradients, {name: each for name, (each, _) in holder.noted.items()})
-
-
-@contextlib.contextmanager
-def _packings_noted() -> Iterator[None]:
-    token = packings.set([])
-    try:
-        yield
-    finally:
-        packings.reset(token)
 
 
 def _last_packing() -> Packing | None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cutekernels.dispatch.context import is_capturing
 from cutekernels.engines.reference import Formula, widen
 from cutekernels.ops.attention.operands import AttentionOptions, Backward, Forward, finite, shares_of
 
@@ -124,7 +125,7 @@ def _spans(cu_seqlens: Tensor | None, tokens: int, bound: int) -> list[range]:
     """Each sample's tokens. Only this backend reads the boundaries on the host, and so can check them."""
     if cu_seqlens is None:
         return [range(tokens)]
-    if cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(cu_seqlens.device):
         raise RuntimeError("attention cannot be captured in a CUDA graph: the torch backend reads cu_seqlens")
     ends = cu_seqlens.tolist()
     if ends[0] or ends[-1] != tokens or ends != sorted(ends):

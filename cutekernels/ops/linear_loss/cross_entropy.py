@@ -16,6 +16,7 @@ from cutekernels.core.passes import Pass
 from cutekernels.core.sharded import Sharding, is_sharded, on_shards
 from cutekernels.core.tensors import Tensors, empty_like, flat, realised
 from cutekernels.dispatch.choice import CUTEDSL
+from cutekernels.dispatch.context import is_capturing
 from cutekernels.dispatch.records import EPILOGUE, LIBRARY
 from cutekernels.ops.cross_entropy.criterion import (
     PUBLIC_RESULTS,
@@ -395,7 +396,7 @@ def _differentiate(run: Pass, options: _Options, ctx: Context[_Inputs, _Outputs]
 
 def _is_uniform(upstream: Tensor) -> bool:
     """It takes a host sync, so a CUDA graph cannot tell."""
-    if upstream.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(upstream.device):
         return False
     return bool(upstream.min() == upstream.max())
 
