@@ -17,6 +17,7 @@ from torch import Tensor
 from cutekernels._compat import after_backward, is_forward_ad_enabled, is_in_backward, saved_tensors_hooks
 from cutekernels.dispatch.caller import call_as, caller
 from cutekernels.dispatch.counts import lose_fusion
+from cutekernels.integrations.memory.transfers import Transfer
 from cutekernels.integrations.rewrite.guards import home_of
 
 Result = TypeVar("Result")
@@ -99,16 +100,11 @@ class Readers:
             return
         sizes = torch.linalg.vector_norm(gradient.detach().reshape(real.numel(), -1), torch.inf, -1)
         at_padding = sizes.masked_fill(real.flatten(), 0).amax()
-        found = torch.stack([sizes.masked_fill(~real.flatten(), 0).amax(), at_padding])
-        found, arrival = found.to("cpu", non_blocking=found.is_cuda), None
-        if gradient.is_cuda:
-            arrival = torch.cuda.current_stream(gradient.device).record_event()
+        found = Transfer.start(torch.stack([sizes.masked_fill(~real.flatten(), 0).amax(), at_padding]))
 
         def conclude() -> None:
             """By now the answer has arrived, so the host does not wait."""
-            if arrival is not None:
-                arrival.synchronize()
-            at_tokens, at_padding = found.tolist()
+            at_tokens, at_padding = found.read().tolist()
             if not math.isfinite(at_tokens):  # An overflow under a loss scale can turn zeros into NaN.
                 return
             if at_padding == 0 and at_tokens:

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 
 from cutekernels._compat import version_of, without_subclass_functions
+from cutekernels.integrations.memory.transfers import Transfer
 from cutekernels.replay.programs import describe
 
 _FOLLOWED = Tensor.__getitem__, Tensor.__ne__, Tensor.ne  # With slices or numbers.
 
 
 @dataclasses.dataclass(frozen=True)
-class HostCopy:
-    values: Tensor
-    arrival: torch.cuda.Event | None
+class HostCopy(Transfer):
     version: int
 
     @classmethod
@@ -29,14 +28,7 @@ class HostCopy:
         """None where a graph is being made, whose shapes cannot depend on values."""
         if not (isinstance(source, Tensor) and can_follow(source)):
             return None
-        values = source.to("cpu", non_blocking=True)
-        arrival = torch.cuda.current_stream(source.device).record_event() if source.is_cuda else None
-        return cls(values, arrival, version_of(source))
-
-    def read(self) -> Tensor:
-        if self.arrival is not None:
-            self.arrival.synchronize()
-        return self.values
+        return cls.start(source, version_of(source))
 
 
 def can_follow(source: Tensor) -> bool:
