@@ -75,19 +75,8 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
 
 
 def uninstall(trainer: Trainer) -> None:
-    wrappers = (
-        _predict,
-        _make_model,
-        _train,
-        _compute_sft_loss,
-        walks.count_operations,
-        optimizers.create,
-        optimizers.clip,
-        steps.fetch,
-        casting.take_pass,
-    )
     for name, wrapper in list(vars(trainer).items()):
-        if getattr(wrapper, "func", None) in wrappers:
+        if isinstance(wrapper, _Wrapper):
             inner = wrapper.args[0]
             if getattr(inner, "__func__", None) is getattr(type(trainer), name):
                 del vars(trainer)[name]
@@ -176,9 +165,13 @@ def _copied(value: object) -> object:
     return copied
 
 
+class _Wrapper(functools.partial):
+    """Marks ours. `functools.wraps` would copy an attribute to a wrapper of the user's."""
+
+
 def _wrap(trainer: Trainer, method: str, wrapper: Function, *args: object) -> None:
     inner = getattr(trainer, method)
-    vars(trainer)[method] = functools.update_wrapper(functools.partial(wrapper, inner, *args), inner)
+    vars(trainer)[method] = functools.update_wrapper(_Wrapper(wrapper, inner, *args), inner)
 
 
 def _predict(
