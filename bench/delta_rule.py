@@ -114,14 +114,15 @@ def _microseconds(call: Callable[[], object]) -> float:
     return device_microseconds(call, _REPEATS, lambda: sleep_on_gpu(2 * SLEEP_CYCLES))
 
 
-def _table(results: dict[str, dict[str, dict[str, float]]]) -> Table:
-    title = f"µs, bf16, head size {_HEAD_SIZE}"
-    table = report.table(title, "pass", "ours", "ours on nvidia-triton", "FLA", "FLA ÷ ours")
-    for (case, found), name in itertools.product(results.items(), _PASSES):
-        times = {contender: each[name] for contender, each in found.items()}
-        figures = (f"{times[each]:,.0f}" if each in times else "" for each in _CONTENDERS)
-        ratio = f"{times[_PEER] / times[_OURS]:.2f}" if times.keys() >= {_OURS, _PEER} else ""
-        table.add_row(case, name, *figures, ratio)
+def rule_table(results: dict[str, dict[str, dict[str, float]]]) -> Table:
+    """Ours by pass, and the others for both passes."""
+    others = [each for each in _CONTENDERS[1:] if any(each in found for found in results.values())]
+    table = report.table(f"µs, bf16, head size {_HEAD_SIZE}", *_PASSES, *others, f"{_PEER} ÷ ours")
+    for case, found in results.items():
+        ours = found.get(_OURS, {})
+        times = [*map(ours.get, _PASSES), *(found[each]["both"] for each in others)]
+        ratio = f"{found[_PEER]['both'] / ours['both']:.2f}" if ours and _PEER in found else ""
+        table.add_row(case, *(f"{each:,.0f}" if each else "" for each in times), ratio)
     return table
 
 
@@ -145,7 +146,7 @@ def main(argv: list[str] | None = None) -> int:
                 for contender in args.only
             }
             report.save(run | {"rules": results}, args.json)
-    report.terminal().print(report.heading(run), _table(results), sep="\n")
+    report.terminal().print(report.heading(run), rule_table(results), sep="\n")
     return 0
 
 

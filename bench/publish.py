@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.table import Table
 
-from bench import chart, convergence, heads, lora, report
+from bench import chart, convergence, delta_rule, heads, lora, report
 from bench.jobs.results import gpu_table, our_table, peak_table
 from bench.step import __main__ as steps
 from bench.step import chart as step_chart
@@ -44,6 +44,7 @@ def _tables(results: Path) -> Iterator[Table]:
     yield peak_table(read("least")["jobs"])
     yield lora.pass_table(read("lora")["passes"])
     yield gpu_table(read("qlora")["jobs"])
+    yield delta_rule.rule_table(read("delta-rule")["rules"])
     bf16 = read("step")["steps"]
     yield steps.step_table(bf16)
     contenders = {step["contender"] for step in bf16}
