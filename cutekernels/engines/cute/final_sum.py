@@ -3,7 +3,6 @@
 Every addition has a fixed place in the order, so the result repeats bitwise.
 """
 
-import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Int64
@@ -28,7 +27,7 @@ class FinalSum:
         self.blocks = ceil_div(width, self.columns)
 
     def trace(self, block: Int32, partials: Int64, rows: Int32, output: Int64, dtype: torch.dtype) -> None:
-        index, shared = cute.arch.thread_idx()[0], Int32(cute.arch.get_dyn_smem(cutlass.Float32).toint())
+        index, shared = cute.arch.thread_idx()[0], ptx.shared_memory()
         column = block * self.columns + index % self.columns
         inside = column < self.width
         total = ptx.Variable([Float32(0)])

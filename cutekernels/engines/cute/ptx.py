@@ -145,6 +145,11 @@ def store_vectors(
         store(opcode + vector_suffix(vector), address + 4 * i, values[i : i + vector], predicate)
 
 
+def shared_memory(alignment: int = 128) -> Int32:
+    """The address of the block's shared memory."""
+    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=alignment).toint())
+
+
 def load_shared(address: Int32, count: int, predicate: Boolean = True) -> Words:
     return load_vectors("ld.shared", address, count, min(count, 4), predicate)
 

@@ -21,6 +21,26 @@ def log1p(values: tl.tensor) -> tl.tensor:
     return tl.log(total) + (values - (total - 1)) / total
 
 
+@triton.jit
+def sample_of(
+    places: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sample_count: tl.tensor,
+    UNIT: tl.constexpr = 1,
+    GAP: tl.constexpr = 0,
+) -> tl.tensor:
+    """The last sample that starts at or before each place, by bisection. Whatever the boundaries, it exists.
+
+    Sample `s` starts at `cu_seqlens[s] // UNIT + s * GAP`.
+    """
+    sample, span = places * 0, sample_count.to(tl.int32)
+    while span > 1:
+        trial = sample + span // 2
+        sample = tl.where(tl.load(cu_seqlens + trial) // UNIT + trial * GAP <= places, trial, sample)
+        span -= span // 2
+    return sample
+
+
 # The interpreter has no libdevice.
 
 

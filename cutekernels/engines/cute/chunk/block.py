@@ -1,17 +1,14 @@
 """What a chunk kernel's body is given: its place, its shared memory, and the flow of control."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Generic, TypeVar
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Uint32
+from cutlass import Int32, Uint32
 
 from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute import ptx
-from cutekernels.engines.cute.chunk.matmuls import Band
 from cutekernels.engines.cute.chunk.pipelines import Fetch, Pipeline, Relay
 from cutekernels.engines.cute.chunk.plan import (
     BARRIER_BYTES,
@@ -24,32 +21,17 @@ from cutekernels.engines.cute.chunk.plan import (
 from cutekernels.engines.cute.chunk.shared import Lines, Matrix
 from cutekernels.engines.cute.chunk.warp import Warp
 from cutekernels.engines.cute.fragment import Fragment
-from cutekernels.engines.cute.ptx import Value
-
-_Held = TypeVar("_Held", Fragment, Band)
-
-
-class Carried(Generic[_Held]):
-    """A band that keeps its values from one iteration of a loop to the next."""
-
-    def __init__(self, initial: _Held) -> None:
-        self._made: Callable[[list[Value]], _Held] = functools.partial(type(initial), initial.arch)
-        self._variable = ptx.Variable(initial.values)
-
-    def get(self) -> _Held:
-        return self._made(self._variable.get())
-
-    def set(self, band: _Held) -> None:
-        self._variable.set(band.values)
+from cutekernels.engines.cute.loops import Carried, last_where
 
 
 class Block:
-    when, choose, carried = staticmethod(ptx.when), staticmethod(ptx.select), Carried
+    when, choose = staticmethod(ptx.when), staticmethod(ptx.select)
+    carried, last_where = Carried, staticmethod(last_where)
 
     def __init__(self, plan: ChunkPlan, arch: Arch) -> None:
         self.index, self.warp = Int32(cute.arch.block_idx()[0]), Warp(arch, plan.tile.wgmma)
         self.tile, self._space = plan.tile, plan.space
-        self._address = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=SWIZZLE_BYTES).toint())
+        self._address = ptx.shared_memory(SWIZZLE_BYTES)
         self.shared = self._placed(plan.space.once, self._address)
 
     def sync(self) -> None:
@@ -86,26 +68,16 @@ class Block:
         initial: Sequence[Fragment],
     ) -> list[Fragment]:
         """A loop in which each step takes its index and what the step before it returned."""
-        held = list(map(Carried, initial))
+        held = Carried(initial)
         for index in self.loop(count):
-            for each, band in zip(held, step(index, [each.get() for each in held]), strict=True):
-                each.set(band)
-        return [each.get() for each in held]
+            held.set(step(index, held.get()))
+        return held.get()
 
     def divmod(self, index: Int32, size: Int32) -> tuple[Int32, Int32]:
         """Unsigned, which spares the instructions that correct for a sign."""
         if isinstance(index, int):
             return divmod(index, size)
         return Int32(Uint32(index) // Uint32(size)), Int32(Uint32(index) % Uint32(size))
-
-    def last_where(self, count: Int32, test: Callable[[Int32], Boolean]) -> Int32:
-        """By bisection. The test must hold for a run of indices from 0."""
-        found, bits = ptx.Variable([Int32(0)]), 32 - ptx.asm("clz.b32 $0, $1;", count - 1, outputs=[Int32])[0]
-        for step in ptx.loop(0, bits):
-            [low] = found.get()
-            trial = cutlass.min(low + (Int32(1) << (bits - 1 - step)), count - 1)
-            found.set([ptx.select(test(trial), trial, low)])
-        return found.get()[0]
 
     def pipeline(self, count: Int32, fetch: Fetch) -> Pipeline:
         return Pipeline(self, count, fetch)

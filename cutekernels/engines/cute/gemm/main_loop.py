@@ -29,7 +29,7 @@ class MainLoop(abc.ABC):
     def __init__(self, plan: GemmPlan, problem: Problem, loader: Loader) -> None:
         self._plan, self._problem, self._loader = plan, problem, loader
         # A shuffle keeps each in a uniform register. Otherwise it is derived anew for each k-tile.
-        shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=SWIZZLE_BYTES).toint())
+        shared = ptx.shared_memory(SWIZZLE_BYTES)
         self._shared, self._warp = (
             Int32(cute.arch.shuffle_sync(each, 0)) for each in (shared, cute.arch.warp_idx())
         )

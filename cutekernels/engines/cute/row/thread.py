@@ -2,18 +2,13 @@
 
 import copy
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
 from cutekernels.core.sizes import round_up
 from cutekernels.dispatch.arch import Arch
+from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.row.plan import LINE_BYTES, RowPlan
-
-
-def shared_memory() -> Int32:
-    """The address of the block's shared memory."""
-    return Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=LINE_BYTES).toint())
 
 
 class Thread:
@@ -23,7 +18,7 @@ class Thread:
         """`block` counts from the first that has this plan."""
         self.plan, self.arch = plan, arch
         self.tile = tile = plan.tile
-        self.shared = shared_memory()
+        self.shared = ptx.shared_memory(LINE_BYTES)
         self.span = tile.strip_lanes * tile.vector
 
         self.index = cute.arch.thread_idx()[0]

@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 import torch
 from cutlass import Float32, Int32, Uint32
@@ -77,7 +76,7 @@ class Bands:
         self.dtype = problem.part.having(Role.READ, Role.WRITE)[0].dtype
         self._first, last = self._index * problem.height, (self._index + 1) * problem.height
         self._last = ptx.select(last < problem.bands, last, problem.bands)
-        self._shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=128).toint())
+        self._shared = ptx.shared_memory()
         self._stage_bytes = problem.part.stage_bytes(problem.tile)
         for step in range(stages - 1):
             self._request(Int32(step))

@@ -203,7 +203,7 @@ def gradients(block: "Block", options: RuleOptions, t: Gradients["Array"]) -> No
                 s.log2_decay[member].store((warp.sums_before(log_decay) + log_decay) * LOG2_E)
                 s.lasting[member].store(warp.sums_after(log_decay).exp() * key_norm)
         # The sums over the heads so far are rounded, to leave registers for the products.
-        so_far = [block.carried(warp.rounded(warp.zeros(own.columns))) for _ in range(2)]
+        so_far = block.carried([warp.rounded(warp.zeros(own.columns))] * 2)
         for member in block.loop(group):
             products = own.multiply(pipeline, member * slices, slices)
             with warp.afresh():
@@ -215,9 +215,9 @@ def gradients(block: "Block", options: RuleOptions, t: Gradients["Array"]) -> No
             with warp.afresh():
                 dquery, dkey = own.through_pairs(dquery, dkey)
                 if group > 1:
-                    dquery, dkey = dquery + so_far[0].get().widened(), dkey + so_far[1].get().widened()
-                for carried, total in zip(so_far, (dquery, dkey), strict=True):
-                    carried.set(warp.rounded(total))
+                    earlier = so_far.get()
+                    dquery, dkey = dquery + earlier[0].widened(), dkey + earlier[1].widened()
+                so_far.set([warp.rounded(dquery), warp.rounded(dkey)])
                 with block.when(warp.index == 0):
                     for out, line in zip((t.dlog_decay, t.dbeta), own.gates(member), strict=True):
                         warp.store_line(chunk.of(out, first + member), line)

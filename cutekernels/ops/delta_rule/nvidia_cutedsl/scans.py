@@ -113,9 +113,10 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
         return [(shared.state, own.saved_in(t.states, chunk)), *by_token]
 
     with relay.working(results):
-        state = block.carried(own.load_state(t.initial_state))
+        carried = block.carried([own.load_state(t.initial_state)])
         for s in relay.stages():
-            before = warp.rounded(state.get())
+            [state] = carried.get()
+            before = warp.rounded(state)
             recalled, answers = before @ s.key.T, before @ s.query.T
 
             values = s.values.T.band(warp.index)
@@ -124,7 +125,7 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
             )
             errors = missing.times(s.inverse.T, plus=missing @ s.inverse_rest.T)
             y = s.factors[Factor.QUERY_READ].by_column() * answers
-            kept = s.factors[Factor.DECAY].last() * state.get()
+            kept = s.factors[Factor.DECAY].last() * state
 
             rounded = warp.rounded(errors)
             y = rounded.times(s.scores.T, plus=y)
@@ -134,8 +135,8 @@ def scan(block: "Block", options: None, t: Scan["Array"]) -> None:
             shared.state.band(warp.index).store(before)
             shared.errors.T.band(warp.index).store(rounded)
             values.store(warp.rounded(y))
-            state.set(after)
-        own.store_state(t.final_state, state.get())
+            carried.set([after])
+        own.store_state(t.final_state, *carried.get())
 
 
 @chunk_kernel(ScanBack, _TILES, _space, _count_blocks)
@@ -149,13 +150,14 @@ def scan_back(block: "Block", options: None, t: ScanBack["Array"]) -> None:
         return [(shared.state, own.saved_in(t.dstates, chunk)), (stage.values, own.of(t.dvalue, chunk))]
 
     with relay.working(results):
-        dstate = block.carried(own.load_state(t.dfinal_state))
+        carried = block.carried([own.load_state(t.dfinal_state)])
         for s in relay.stages():
-            after, values = warp.rounded(dstate.get()), s.values.T.band(warp.index)
+            [dstate] = carried.get()
+            after, values = warp.rounded(dstate), s.values.T.band(warp.index)
             dwritten, dy = after @ s.key.T, values.load()
             dscored = dy @ s.scores
 
-            kept = s.factors[Factor.DECAY].last() * dstate.get()
+            kept = s.factors[Factor.DECAY].last() * dstate
             danswers = warp.rounded(s.factors[Factor.QUERY_READ].by_column() * dy.widened())
 
             derrors = warp.rounded(s.factors[Factor.KEY_WRITE].by_column() * dwritten + dscored)
@@ -167,5 +169,5 @@ def scan_back(block: "Block", options: None, t: ScanBack["Array"]) -> None:
             drecalled = warp.rounded(-s.factors[Factor.KEY_READ].by_column() * dvalue)
             before = drecalled.times(s.key, plus=before)
             values.store(warp.rounded(dvalue))
-            dstate.set(before)
-        own.store_state(t.dinitial_state, dstate.get())
+            carried.set([before])
+        own.store_state(t.dinitial_state, *carried.get())

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from cutekernels.engines.triton import kernel
+from cutekernels.engines.triton.functions import sample_of
 from cutekernels.engines.triton.rows import INTERPRETED, rounded
 from cutekernels.ops.delta_rule import operands
 from cutekernels.ops.delta_rule.operands import Factor
@@ -45,11 +46,7 @@ def locate_slot(
     if cu_seqlens is None:
         sample = slot // slot_count
     else:
-        sample, beyond = slot * 0, sample_count.to(tl.int64)
-        while beyond - sample > 1:
-            middle = (sample + beyond) // 2
-            is_later = tl.load(cu_seqlens + middle) // CHUNK + middle > slot
-            sample, beyond = tl.where(is_later, sample, middle), tl.where(is_later, middle, beyond)
+        sample = sample_of(slot, cu_seqlens, sample_count, UNIT=CHUNK, GAP=1)
     start, end, first = locate_sample(sample, cu_seqlens, token_count, slot_count)
     return tl.where(slot < first, end, start + (slot - first) * CHUNK), end
 
