@@ -1,7 +1,6 @@
 """Carries the state, or its gradient, through a sample. A program has STEP of one head's values.
 
-Every tile has a row for each of those values, so that each product is the left factor of the next. In fp16
-a factor goes on the query or key that it normalises: on the other side, that of a zero key would overflow.
+Every tile has a row for each of those values, so that each product is the left factor of the next.
 """
 
 import triton
@@ -38,19 +37,46 @@ def _programs(grid: Grid, value: Tensor) -> tuple[int]:
 
 @triton.jit
 def _locate_part(
+    cu_seqlens: tl.tensor,
+    token_count: tl.tensor,
+    slot_count: tl.tensor,
     HEADS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tuple:
-    """A program's sample, head, values and keys; and its places in a first or last state, with a mask."""
+    """A program's tokens, first slot, head, values and keys; and its part of a first or last state."""
     PARTS: tl.constexpr = (VALUE_SIZE + STEP - 1) // STEP
     at = tl.program_id(0).to(tl.int64) // PARTS
+    start, end, slot = chunks.locate_sample(at // HEADS, cu_seqlens, token_count, slot_count)
     values = tl.program_id(0) % PARTS * STEP + tl.arange(0, STEP)[:, None]
     keys = tl.arange(0, KEY_BLOCK)[None, :]
     places, exists = chunks.locate_state(keys, values, at, KEY_SIZE, VALUE_SIZE)
-    return at // HEADS, at % HEADS, values, keys, places, exists
+    return start, end, slot, at % HEADS, values, keys, places, exists
+
+
+@triton.jit
+def _first_state(states: tl.tensor, places: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    state = tl.zeros(places.shape, tl.float32)
+    if states is not None:
+        state = tl.load(states + places, exists, other=0.0)
+    return state
+
+
+@triton.jit
+def _add_outer_products(
+    total: tl.tensor, left: tl.tensor, factors: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Each token's, times its factor. `right` holds queries or keys, which stay as they came if they can.
+
+    In fp16 they take the factor: on the other side, the one that normalises a zero key would overflow.
+    """
+    if DTYPE.is_fp16():
+        right *= tl.load(factors + tl.arange(0, CHUNK)[:, None])
+    else:
+        left *= tl.load(factors + tl.arange(0, CHUNK)[None, :])
+    return product(left, right, total, DTYPE)
 
 
 @triton.jit
@@ -94,13 +120,12 @@ def _scan(
     STAGES: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = key.dtype.element_ty
-    sample, head, values, keys, places, exists = _locate_part(HEADS, VALUE_SIZE, KEY_SIZE, KEY_BLOCK, STEP)
-    start, end, slot = chunks.locate_sample(sample, cu_seqlens, token_count, slot_count)
+    start, end, slot, head, values, keys, places, exists = _locate_part(
+        cu_seqlens, token_count, slot_count, HEADS, VALUE_SIZE, KEY_SIZE, KEY_BLOCK, STEP
+    )
     key_head = head // (HEADS // KEY_HEADS)
     down, across = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    state = tl.zeros((STEP, KEY_BLOCK), tl.float32)
-    if initial_state is not None:
-        state = tl.load(initial_state + places, exists, other=0.0)
+    state = _first_state(initial_state, places, exists)
 
     for chunk in tl.range(tl.cdiv(end - start, CHUNK), num_stages=STAGES):
         at, first = (slot + chunk) * HEADS + head, start + chunk * CHUNK
@@ -119,8 +144,8 @@ def _scan(
         store_head(errors, errors_stride, first + across, end, head, values, VALUE_SIZE, error)
         store(states + chunks.locate_state(values, keys, at, VALUE_SIZE, KEY_SIZE)[0], state, exists)
 
-        writing = own_keys * tl.load(factor(factors, at, chunks.KEY_WRITE, down))
-        state = product(error, writing, state * tl.load(factor(factors, at, chunks.DECAY, CHUNK - 1)), DTYPE)
+        state *= tl.load(factor(factors, at, chunks.DECAY, CHUNK - 1))
+        state = _add_outer_products(state, error, factor(factors, at, chunks.KEY_WRITE, 0), own_keys, DTYPE)
 
     if final_state is not None:
         tl.store(final_state + places, state, exists)
@@ -154,13 +179,12 @@ def _scan_back(
     STAGES: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = key.dtype.element_ty
-    sample, head, values, keys, places, exists = _locate_part(HEADS, VALUE_SIZE, KEY_SIZE, KEY_BLOCK, STEP)
-    start, end, slot = chunks.locate_sample(sample, cu_seqlens, token_count, slot_count)
+    start, end, slot, head, values, keys, places, exists = _locate_part(
+        cu_seqlens, token_count, slot_count, HEADS, VALUE_SIZE, KEY_SIZE, KEY_BLOCK, STEP
+    )
     key_head, count = head // (HEADS // KEY_HEADS), tl.cdiv(end - start, CHUNK)
     down, across = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    dstate = tl.zeros((STEP, KEY_BLOCK), tl.float32)
-    if dfinal_state is not None:
-        dstate = tl.load(dfinal_state + places, exists, other=0.0)
+    dstate = _first_state(dfinal_state, places, exists)
 
     for done in tl.range(count, num_stages=STAGES):
         chunk = count - 1 - done
@@ -176,11 +200,10 @@ def _scan_back(
         store_head(dvalue, dvalue_stride, first + across, end, head, values, VALUE_SIZE, dwanted)
 
         dstate *= tl.load(factor(factors, at, chunks.DECAY, CHUNK - 1))
-        reading = own_keys * tl.load(factor(factors, at, chunks.KEY_READ, down))
-        dstate = product(-dwanted, reading, dstate, DTYPE)
+        reading, asking = factor(factors, at, chunks.KEY_READ, 0), factor(factors, at, chunks.QUERY_READ, 0)
+        dstate = _add_outer_products(dstate, -dwanted, reading, own_keys, DTYPE)
         queries = load_head(query, query_stride, first + down, end, key_head, keys, KEY_SIZE)
-        asking = queries * tl.load(factor(factors, at, chunks.QUERY_READ, down))
-        dstate = product(danswer, asking, dstate, DTYPE)
+        dstate = _add_outer_products(dstate, danswer, asking, queries, DTYPE)
 
     if dinitial_state is not None:
         tl.store(dinitial_state + places, dstate, exists)
