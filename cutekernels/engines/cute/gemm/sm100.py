@@ -115,6 +115,7 @@ class Sm100Loop(MainLoop):
             for index, value in enumerate(tensor_memory.load(address, plan.tile.n)):
                 accumulators[index] = value
             ptx.asm(_BEFORE_SYNC)
+            cute.arch.sync_warp()  # One lane arrives for all, so their loads must come before that.
             with cute.arch.elect_one():
                 self._acc_pipeline.consumer_release(acc_stage)
             epilogue(layout, accumulators)
