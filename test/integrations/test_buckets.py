@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cutekernels.dispatch.context import set_to
 from cutekernels.integrations.decoder import pacing
 from cutekernels.integrations.decoder.buckets import Bucket, FixedPacking
 from cutekernels.integrations.decoder.packing import Packing
@@ -62,6 +63,18 @@ def test_captures_pay_for_themselves(seed):
     assert captures <= 2 * pacing._MOST_GRAPHS
     assert simulate(lengths, 0.1, 2.5e-4)[0] < 1.01
     assert simulate(lengths, 0.001, 2e-5) == (1, 0)
+
+
+def test_no_capture_comes_too_late_in_a_run_whose_end_is_known():
+    lengths = np.random.default_rng(0).lognormal(8.3, 0.2, (20, 30))
+    blind = np.mean([simulate(run, 0.1, 1e-5) for run in lengths], 0)
+
+    def knowing(run):
+        left = iter(run)
+        with set_to(pacing.passes_left, left.__length_hint__):
+            return simulate(left, 0.1, 1e-5)
+
+    assert all(np.mean([knowing(run.tolist()) for run in lengths], 0) < blind)
 
 
 def test_batches_that_keep_growing_cost_only_a_few_captures():

@@ -2,17 +2,22 @@
 
 import collections
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 
 from cutekernels.integrations.decoder.buckets import Bucket
 
 _FIRST_WAITS = 3  # Passes that have waited for the host, before the first capture.
 _LAG = 1.05  # Where the GPU ends later than this, it is the limit and not the host.
 _CAPTURE = 1.25  # In eager passes.
-_HORIZON = 100  # A run is taken to go on for so many passes, or for as many as it has had.
+_HORIZON = 100  # At most, a run is taken to go on for so many passes, or for as many as it has had.
 _CREDIT = 4  # The captures that replays need not have paid for yet.
 _HEADROOM = 2  # Of the largest bucket over the largest batch, where memory is ample.
 _LEAST_GAIN = 0.95
 _MOST_GRAPHS = 16
+
+# A trainer knows when its run will end.
+passes_left: ContextVar[Callable[[], float]] = ContextVar("passes_left", default=lambda: math.inf)
 
 
 class Pacer:
@@ -78,7 +83,8 @@ class Pacer:
         return self._replay[nearest] * tokens / nearest if nearest else 0.0
 
     def _pays(self, gain_so_far: float, captures: int) -> bool:
-        gain, cost = gain_so_far * max(_HORIZON / self._seen.total(), 1), _CAPTURE * self._host
+        ahead = min(max(_HORIZON, self._seen.total()), passes_left.get()())
+        gain, cost = gain_so_far * ahead / self._seen.total(), _CAPTURE * self._host
         return min(gain, self._saved + _CREDIT * cost) > captures * cost
 
     def _start(self, needed: Bucket, ample: float) -> Bucket:

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from cutekernels.dispatch.context import set_to
+from cutekernels.integrations.decoder import pacing
 from cutekernels.integrations.hf import casting, optimizers, steps, trl, walks
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
 from cutekernels.integrations.memory import budget
@@ -199,7 +201,12 @@ def _train(train: Function, trainer: Trainer, *args: object, **kwargs: object) -
     """Without Liger-Kernel. What follows it may need the memory of the graphs."""
     asked, trainer.args.use_liger_kernel = trainer.args.use_liger_kernel, False
     try:
-        return train(*args, **kwargs)
+        with set_to(pacing.passes_left, functools.partial(_passes_left, trainer)):
+            return train(*args, **kwargs)
     finally:
         trainer.args.use_liger_kernel = asked
         budget.drop_pools()
+
+
+def _passes_left(trainer: Trainer) -> float:
+    return (trainer.state.max_steps - trainer.state.global_step) * trainer.args.gradient_accumulation_steps
