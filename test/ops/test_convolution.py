@@ -89,5 +89,4 @@ def test_autocast_rounds_the_input_and_keeps_the_gradients_dtypes(target):
 def test_a_frozen_weight_leaves_the_backward_pass_no_sums_and_no_input_to_read():
     x = torch.empty(1, 40, CHANNELS, device="meta", requires_grad=True)
     _, backward = ck.explain(ck.causal_conv1d, x, torch.empty(CHANNELS, 4, device="meta"), arch="sm_90")
-    [plan] = backward.plan.plans
-    assert [operand.name for operand in plan.operands] == ["dy", "weight", "dx"]
+    assert [operand.name for operand in backward.plan.operands] == ["dy", "weight", "dx"]

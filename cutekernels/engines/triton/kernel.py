@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from cutekernels.core.layout import Layout, addressable, lay_out, numbers_per_row, zero_outputs
+from cutekernels.core.layout import Layout, lay_out, numbers_per_row, through_copies, zero_outputs
 from cutekernels.core.lists import CHUNK_BYTES, SUMS_FOR_A_CHUNK
 from cutekernels.core.operands import PER_ROW, Role
 from cutekernels.core.sizes import ceil_div, next_power_of_two
@@ -76,12 +76,13 @@ class RowKernel:
     function: str  # "module:name" of a function of a Grid and of the operands.
     max_block: int = MAX_BLOCK
     levels: int = 1  # Leading strides that the kernels can follow, up to three.
+    min_tile: int = MIN_TILE  # Elements. Narrow rows lie side by side until there are so many.
 
     def plan(self, signature: Signature, arch: Arch | None) -> TritonPlan:
         layout = self._layout(signature)
         is_whole = layout.width <= self.max_block
         block = next_power_of_two(layout.width) if is_whole else min(SPLIT_BLOCK, self.max_block)
-        rows = max(1, min((MIN_TILE if arch else INTERPRETED_TILE) // block, 128))
+        rows = max(1, min((self.min_tile if arch else INTERPRETED_TILE) // block, 128))
         warps = max(4, min(block // 512, 16))
         return TritonPlan(layout.width, block, rows, warps, not layout.misaligned, tuple(layout.copies))
 
@@ -89,7 +90,7 @@ class RowKernel:
         layout, function = self._layout(signature), pkgutil.resolve_name(self.function)
         if not layout.rows * layout.width:
             return zero_outputs(signature, steps)
-        with addressable(signature, layout, steps) as tensors:
+        with through_copies(signature, layout.copies, steps) as tensors:
             operands = dataclasses.replace(signature.operands, **tensors)
             grid = self._grid(plan, layout, signature._replace(operands=operands))
             steps.add(on_device(signature.device, function), grid, operands)

@@ -1,14 +1,13 @@
 """The causal convolution in CuTe DSL. Each pass reads its inputs once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
-
-from torch import Tensor
 
 from cutekernels.engines.cute.window.kernel import window_kernel
 from cutekernels.engines.cute.window.plan import Operand, Tile
-from cutekernels.engines.sequence import KernelSequence, Stage
 from cutekernels.ops.convolution.operands import Backward, ConvOptions, Forward
+from cutekernels.ops.glu.nvidia_cutedsl import Gated
+from cutekernels.ops.glu.operands import GluOptions
 
 if TYPE_CHECKING:
     from cutekernels.engines.cute.fragment import Fragment
@@ -21,7 +20,7 @@ class _Convolution:
     def __init__(self, run: "Run", t: Forward[Operand] | Backward[Operand]) -> None:
         self._x, self.taps = t.x, run.parameters(t.weight)[::-1]
         self._bias = run.parameters(t.bias)[0] if t.bias else run.zeros
-        self._earlier = run.carry(run.earlier(t.x, len(self.taps) - 1) if t.x else [])
+        self._earlier = run.carried(run.earlier(t.x, len(self.taps) - 1) if t.x else [])
 
     def slide(self, token: "Token") -> list["Fragment"]:
         """The window that ends with this token."""
@@ -44,19 +43,16 @@ def forward(run: "Run", options: ConvOptions, t: Forward[Operand]) -> None:
         token.store(t.y, z * z.sigmoid()[0] if options.silu else z)
 
 
-def _silu_slope(z: "Fragment") -> "Fragment":
-    opening, closing = z.sigmoid()
-    return opening * (z * closing + 1.0)
-
-
-def _gradients(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
+@window_kernel(Backward, Tile(vector=4, steps=0, stages=3, threads=128, resident=4), delays=True)
+def backward(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
     convolution = _Convolution(run, t)
-    unfinished = run.carry([run.zeros] * (options.width - 1))  # The dx of the latest tokens.
-    dtaps, dbias = run.carry([run.zeros] * options.width), run.carry([run.zeros])
+    unfinished = run.carried([run.zeros] * (options.width - 1))  # The dx of the latest tokens.
+    dtaps, dbias = run.carried([run.zeros] * options.width), run.carried([run.zeros])
     for token in run:
         dz, window = token.load(t.dy), convolution.slide(token) if t.x else []
         if options.silu:
-            dz = (dz * _silu_slope(convolution.before_activation(token, window))).settled()
+            z = convolution.before_activation(token, window)
+            dz = (dz * Gated(GluOptions(), z, z).gate_slope).settled()
         if t.dx:
             pairs = enumerate(zip([run.zeros, *unfinished.get()], convolution.taps, strict=True))
             *later, finished = (token.add(total, tap * dz, lag) for lag, (total, tap) in pairs)
@@ -71,22 +67,3 @@ def _gradients(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
         run.store_sums(t.dweight, dtaps.get()[::-1])
     if t.dbias:
         run.store_sums(t.dbias, dbias.get())
-
-
-@window_kernel(Backward, Tile(vector=4, steps=0, stages=3, threads=128, resident=4), delays=True)
-def input_gradient(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
-    _gradients(run, options, t)
-
-
-@window_kernel(Backward, Tile(vector=4, steps=0, stages=3, threads=128, resident=4), delays=True)
-def all_gradients(run: "Run", options: ConvOptions, t: Backward[Operand]) -> None:
-    """It is tuned apart, since the sums take registers and each run leaves partials."""
-    _gradients(run, options, t)
-
-
-def _backward(options: ConvOptions, t: Backward[Tensor]) -> Iterator[Stage]:
-    is_frozen = t.dweight is None and t.dbias is None
-    yield Stage(input_gradient if is_frozen else all_gradients, t, options)
-
-
-backward = KernelSequence(_backward)

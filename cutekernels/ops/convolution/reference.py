@@ -8,6 +8,8 @@ from torch import Tensor
 from cutekernels.core.tensors import working_dtype
 from cutekernels.engines.reference import Formula, sum_rows, widen
 from cutekernels.ops.convolution.operands import Backward, ConvOptions, Forward
+from cutekernels.ops.glu.operands import GluOptions
+from cutekernels.ops.glu.reference import Gated
 
 
 class _Convolution:
@@ -50,7 +52,7 @@ def backward(options: ConvOptions, t: Backward[Tensor]) -> None:
     dz = widen(t.dy, convolution.dtype)
     if options.silu:
         z = convolution.before_activation()
-        dz = dz * z.sigmoid() * (1 + z * (-z).sigmoid())
+        dz = dz * Gated(GluOptions(), z, z).gate_slope
     if t.dx is not None:
         t.dx.copy_(convolution.mixed(dz, 1))
     if t.dweight is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cutekernels.core.layout import Layout, addressable, lay_out, width_of, zero_outputs
+from cutekernels.core.layout import Layout, lay_out, through_copies, width_of, zero_outputs
 from cutekernels.core.operands import Operands, Role
 from cutekernels.core.sizes import ceil_div
 from cutekernels.dispatch.arch import WARP, Arch
@@ -79,7 +79,7 @@ class WindowKernel(Kernel):
         spacing = signature.first.shape[1] if boundaries is None else boundaries.shape[0]
         pitches = [layout.strides.get(each.name, (0,))[0] * each.dtype.itemsize for each in plan.operands]
         values = [runs, length, layout.rows, spacing, *pitches, *plan.pack_options(signature.options)]
-        with addressable(signature, layout, steps) as tensors:
+        with through_copies(signature, layout.copies, steps) as tensors:
             sums = [tensors[each.name] for each in plan.having(Role.COLUMN_SUM)]
             partials = [each.new_empty((runs, *each.shape), torch.float32) for each in sums]
             add_launch(steps, [plan], values, [*tensors.values(), *partials])

@@ -16,6 +16,7 @@ from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import WARP, Arch
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.fragment import Condition, Fragment
+from cutekernels.engines.cute.loops import Carried, last_where
 from cutekernels.engines.cute.window.plan import BOUNDARIES, STEP, Operand, WindowPlan
 
 
@@ -29,21 +30,9 @@ class Memory(NamedTuple):
     partials: Mapping[Operand, Int64]  # Of each COLUMN_SUM: an fp32 row for each run.
 
 
-class Carried:
-    """Fragments that last from one token to the next."""
-
-    def __init__(self, arch: Arch, initial: Sequence[Fragment]) -> None:
-        self._arch, self._variables = arch, [ptx.Variable(each.values) for each in initial]
-
-    def get(self) -> list[Fragment]:
-        return [Fragment(self._arch, each.get()) for each in self._variables]
-
-    def set(self, fragments: Sequence[Fragment]) -> None:
-        for variable, fragment in zip(self._variables, fragments, strict=True):
-            variable.set(fragment.values)
-
-
 class Run:
+    carried = Carried
+
     def __init__(self, plan: WindowPlan, arch: Arch, memory: Memory) -> None:
         self.plan, self.arch, self.memory, tile = plan, arch, memory, plan.tile
         block, self._thread = Uint32(cute.arch.block_idx()[0]), cute.arch.thread_idx()[0]
@@ -55,7 +44,7 @@ class Run:
         self._first = self._index * memory.length
         self._walked = cutlass.min(memory.length, memory.tokens - self._first) + plan.delay
         self._fetched = cutlass.min(self._walked, memory.tokens - self._first)
-        self._shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=128).toint())
+        self._shared = ptx.shared_memory()
         self.zeros = Fragment(arch, [Float32(0)] * tile.vector)
         for stage in range(tile.stages):
             self._fetch(Int32(stage * STEP), Int32(stage))
@@ -90,9 +79,6 @@ class Run:
         places = ((self._row(operand, Int32(-lag)), self._first >= lag) for lag in range(1, count + 1))
         loaded = [ptx.load(opcode, address, words, exists) for address, exists in places]
         return [Fragment(self.arch, ptx.unpack(each, operand.dtype)) for each in loaded]
-
-    def carry(self, initial: Sequence[Fragment]) -> Carried:
-        return Carried(self.arch, initial)
 
     def owns(self, offset: Int32) -> Boolean:
         """Whether the token so far after the first is this run's."""
@@ -144,17 +130,13 @@ class Run:
         return ptx.select(token < self.memory.tokens, position, 0)
 
     def _last_boundary(self, boundaries: Operand, token: Int32) -> Int32:
-        """At or before the token, by bisection. Of an int64 it reads the low half."""
-        count, found = self.memory.spacing, ptx.Variable([Int32(0), Int32(0)])
-        levels = 32 - ptx.asm("clz.b32 $0, $1;", count, outputs=[Int32], pure=True)[0]
-        for level in ptx.loop(0, levels):
-            passed, start = found.get()
-            tried = passed + (Int32(1) << (levels - 1 - level))
-            address = self.memory.addresses[boundaries] + Int64(tried - 1) * boundaries.dtype.itemsize
-            [boundary] = ptx.load("ld.global.b32", address, predicate=tried <= count)
-            is_passed = (tried <= count) & (boundary <= Uint32(token))
-            found.set([ptx.select(is_passed, tried, passed), ptx.select(is_passed, Int32(boundary), start)])
-        return found.get()[1]
+        """At or before the token. Of an int64 it reads the low half."""
+
+        def boundary(index: Int32) -> Int32:
+            address = self.memory.addresses[boundaries] + Int64(index) * boundaries.dtype.itemsize
+            return Int32(ptx.load("ld.global.b32", address)[0])
+
+        return boundary(last_where(self.memory.spacing, lambda index: boundary(index) <= token))
 
 
 class Token(NamedTuple):

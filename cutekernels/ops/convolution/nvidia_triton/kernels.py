@@ -1,154 +1,167 @@
-"""A row is a token. All tokens lie in one line, in which each row of a batch is a sample."""
+"""All tokens lie in one line, in which each row of a batch is a sample.
+
+Each row of a tile walks along its own run of tokens. Taps and windows go by how many tokens they look back.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from cutekernels.core.sizes import ceil_div
+from cutekernels.engines.triton.functions import sample_of
 from cutekernels.engines.triton.kernel import Grid
 from cutekernels.engines.triton.rows import (
+    INTERPRETED,
     add_partials,
     load,
-    locate,
     locate_block,
     new_partials,
     row_kernel,
     store,
 )
 from cutekernels.ops.convolution.operands import Backward, Forward
+from cutekernels.ops.glu.nvidia_triton.kernels import activation
+
+_RUN = tl.constexpr(4 if INTERPRETED else 32)  # Tokens. The interpreter's time goes by a run's steps.
+_STAGES = tl.constexpr(4)  # The steps whose loads are under way at once.
+_PLACED = tl.constexpr(512)  # The tokens whose positions one program finds.
 
 
 def forward(grid: Grid, t: Forward[Tensor]) -> None:
-    grid.launch(_forward, (grid.tiles * grid.blocks,), **_settings(grid, t, t.x))
+    grid.launch(_forward, (ceil_div(grid.tiles, _RUN.value) * grid.blocks,), **_settings(grid, t, t.x))
 
 
 def backward(grid: Grid, t: Backward[Tensor]) -> None:
-    settings = _settings(grid, t, t.dy)
-    if t.dx is not None:
-        grid.launch(_input_gradient, (grid.tiles * grid.blocks,), **settings)
-    if t.dweight is not None or t.dbias is not None:
-        weights, biases = new_partials(grid.residents, t.dweight), new_partials(grid.residents, t.dbias)
-        grid.launch(_partial_sums, (grid.blocks, grid.residents), weights=weights, biases=biases, **settings)
-        add_partials(grid, weights, t.dweight)
-        add_partials(grid, biases, t.dbias)
+    tiles = ceil_div(grid.tiles, _RUN.value)
+    weights, biases = new_partials(tiles, t.dweight), new_partials(tiles, t.dbias)
+    grid.launch(_backward, (tiles * grid.blocks,), weights=weights, biases=biases, **_settings(grid, t, t.dy))
+    add_partials(grid, weights, t.dweight)
+    add_partials(grid, biases, t.dbias)
 
 
 def _settings(grid: Grid, t: Forward[Tensor] | Backward[Tensor], rows: Tensor) -> dict[str, object]:
-    """`spacing_count` is the number of boundaries; or without any, the tokens in each sample.
-
-    `taps` has a row for each tap, which loads in vectors as a token's does.
-    """
-    taps = t.weight.view(rows.shape[2], -1).T.clone(memory_format=torch.contiguous_format)
+    """The positions are found beforehand, since a search would hold up each step of a run."""
+    positions = rows.new_empty(grid.arguments["count"], dtype=torch.int32)
+    settings = {"positions": positions, "TAPS": grid.arguments["width"]}
     spacing = rows.shape[1] if t.cu_seqlens is None else len(t.cu_seqlens)
-    return {"taps": taps, "spacing_count": spacing, "TAPS": len(taps), "SILU": grid.arguments["silu"]}
+    programs = ceil_div(len(positions), _PLACED.value)
+    grid.launch(_find_positions, (programs,), spacing_count=spacing, **settings)
+    return settings
 
 
-@triton.jit
-def _neighbours(row: tl.tensor, count: tl.tensor, cu_seqlens: tl.tensor, spacing: tl.tensor) -> tuple:
-    """How many tokens of its sample precede each row, and how many follow. All of those exist."""
+@row_kernel
+def _find_positions(
+    cu_seqlens: tl.tensor, positions: tl.tensor, count: tl.int64, spacing_count: tl.int64, TAPS: tl.constexpr
+) -> None:
+    """Of each token in its sample, up to the width.
+
+    `spacing_count` is the number of boundaries; or without any, the tokens in each sample.
+    """
+    token = tl.program_id(0).to(tl.int64) * _PLACED + tl.arange(0, _PLACED)
     if cu_seqlens is None:
-        start = row - row % spacing
-        end = start + spacing
+        position = token % spacing_count
     else:
-        start, end, passed = row * 0, row * 0 + count, row * 0
-        span = spacing.to(tl.int64)
-        while span > 0:  # A bisection, which ends having tried the boundaries on both sides.
-            tried = passed + (span + 1) // 2
-            boundary = tl.load(cu_seqlens + tried - 1).to(tl.int64)
-            is_passed = boundary <= row
-            start = tl.where(is_passed, tl.maximum(boundary, 0), start)
-            end = tl.where(is_passed, end, tl.minimum(boundary, count))
-            passed = tl.where(is_passed, tried, passed)
-            span = span // 2
-    return row - start, end - 1 - row
+        position = token - tl.load(cu_seqlens + sample_of(token, cu_seqlens, spacing_count))
+    tl.store(positions + token, tl.minimum(position, TAPS), token < count)
 
 
 @triton.jit
-def _before_activation(
-    x: tl.tensor, taps: tl.tensor, bias: tl.tensor, stride: tl.tensor,
-    row: tl.tensor, before: tl.tensor, columns: tl.tensor, wanted: tl.tensor,
-    TAPS: tl.constexpr, WIDTH: tl.constexpr, UNIT: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The parameters are loaded for every row. One row alone would be spread through shared memory."""
-    total = tl.zeros(wanted.shape, tl.float32)
-    if bias is not None:
-        total += load(bias, 0, columns, wanted)
+def _parameters(
+    weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, wanted: tl.tensor, TAPS: tl.constexpr
+) -> tuple:
+    """The taps, and the bias or zeros."""
+    taps = []
     for lag in tl.static_range(TAPS):
-        earlier = load(x, (row - lag) * UNIT * stride, columns, wanted & (before >= lag))
-        total = tl.fma(earlier, load(taps, (TAPS - 1 - lag) * WIDTH, columns, wanted), total)
-    return total
+        taps += [load(weight, TAPS - 1 - lag, columns * TAPS, wanted)]
+    return taps, tl.zeros(wanted.shape, tl.float32) if bias is None else load(bias, 0, columns, wanted)
 
 
 @triton.jit
-def _silu_slope(z: tl.tensor) -> tl.tensor:
-    return tl.sigmoid(z) * (1 + z * tl.sigmoid(-z))
+def _window_before(
+    x: tl.tensor, stride: tl.tensor, token: tl.tensor, columns: tl.tensor, wanted: tl.tensor,
+    TAPS: tl.constexpr,
+) -> list:  # fmt: skip
+    window = []
+    for lag in tl.static_range(1, TAPS + 1):
+        window += [load(x, (token - lag) * stride, columns, wanted & (token >= lag))]
+    return window
+
+
+@triton.jit
+def _slide(window: tl.tuple, latest: tl.tensor, position: tl.tensor) -> list:
+    """The next window, with zeros before its sample's start."""
+    slid = [latest]
+    for lag in tl.static_range(1, len(window)):
+        slid += [tl.where(position >= lag, window[lag - 1], 0.0)]
+    return slid
+
+
+@triton.jit
+def _before_activation(window: tl.tuple, taps: tl.tuple, total: tl.tensor) -> tl.tensor:
+    for lag in tl.static_range(len(taps)):
+        total = tl.fma(window[lag], taps[lag], total)
+    return total
 
 
 @row_kernel
 def _forward(
-    x: tl.tensor, taps: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor, y: tl.tensor,
-    x_stride: tl.int64, y_stride: tl.int64, count: tl.int64, spacing_count: tl.int64,
-    TAPS: tl.constexpr, SILU: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, positions: tl.tensor, y: tl.tensor,
+    x_stride: tl.int64, y_stride: tl.int64, count: tl.int64, silu: tl.constexpr, TAPS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
-    before, _ = _neighbours(row, count, cu_seqlens, spacing_count)
-    z = _before_activation(x, taps, bias, x_stride, row, before, columns, wanted, TAPS, WIDTH, UNIT)
-    store(y, row * UNIT * y_stride, columns, z * tl.sigmoid(z) if SILU else z, wanted)
+    run, columns, wanted = locate_block(tl.cdiv(count, _RUN), WIDTH, BLOCK, ROWS)
+    taps, offset = _parameters(weight, bias, columns, wanted, TAPS)
+    window = _window_before(x, UNIT * x_stride, run * _RUN, columns, wanted, TAPS)
+    for step in tl.range(_RUN, num_stages=_STAGES):
+        token = run * _RUN + step
+        position, exists = tl.load(positions + token, token < count, other=0), wanted & (token < count)
+        window = _slide(window, load(x, token * UNIT * x_stride, columns, exists), position)
+        z = _before_activation(window, taps, offset)
+        store(y, token * UNIT * y_stride, columns, activation(z)[0] if silu else z, exists)
 
 
 @row_kernel
-def _input_gradient(
-    dy: tl.tensor, x: tl.tensor, taps: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor, dx: tl.tensor,
-    dy_stride: tl.int64, x_stride: tl.int64, dx_stride: tl.int64, count: tl.int64, spacing_count: tl.int64,
-    TAPS: tl.constexpr, SILU: tl.constexpr,
+def _backward(
+    dy: tl.tensor, x: tl.tensor, weight: tl.tensor, bias: tl.tensor, positions: tl.tensor,
+    dx: tl.tensor, weights: tl.tensor, biases: tl.tensor,
+    dy_stride: tl.int64, x_stride: tl.int64, dx_stride: tl.int64, count: tl.int64,
+    silu: tl.constexpr, TAPS: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
-    before, after = _neighbours(row, count, cu_seqlens, spacing_count)
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for lag in range(TAPS):
-        later, counts = row + lag, wanted & (after >= lag)
-        dz = load(dy, later * UNIT * dy_stride, columns, counts)
-        if SILU:
-            dz *= _silu_slope(
-                _before_activation(
-                    x, taps, bias, x_stride, later, before + lag, columns, counts, TAPS, WIDTH, UNIT
-                )
-            )
-        total = tl.fma(dz, load(taps, (TAPS - 1 - lag) * WIDTH, columns, wanted), total)
-    store(dx, row * UNIT * dx_stride, columns, total, wanted)
-
-
-@row_kernel
-def _partial_sums(
-    dy: tl.tensor, x: tl.tensor, taps: tl.tensor, bias: tl.tensor, cu_seqlens: tl.tensor,
-    weights: tl.tensor, biases: tl.tensor,
-    dy_stride: tl.int64, x_stride: tl.int64, count: tl.int64, spacing_count: tl.int64,
-    TAPS: tl.constexpr, SILU: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
-) -> None:  # fmt: skip
-    columns = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    dbias = tl.zeros((ROWS, BLOCK), tl.float32)
-    dtaps = []
+    """A token's `dx` is finished with the last window that holds it, so a run walks on into the next."""
+    run, columns, wanted = locate_block(tl.cdiv(count, _RUN), WIDTH, BLOCK, ROWS)
+    taps, offset = _parameters(weight, bias, columns, wanted, TAPS)
+    zeros = tl.zeros((ROWS, BLOCK), tl.float32)
+    dwindow = []
     for _ in tl.static_range(TAPS):
-        dtaps += [dbias]
-    for tile in range(tl.program_id(1), tl.cdiv(count, ROWS), tl.num_programs(1)):
-        row = locate(tl.full((), 0, tl.int64) + tile, count, None, ROWS)[0]
-        before = _neighbours(row, count, cu_seqlens, spacing_count)[0]
-        wanted = (row < count) & (columns < WIDTH)
-        dz = load(dy, row * UNIT * dy_stride, columns, wanted)
-        if SILU:
-            z = _before_activation(x, taps, bias, x_stride, row, before, columns, wanted, TAPS, WIDTH, UNIT)
-            dz *= _silu_slope(z)
-        dbias += dz
+        dwindow += [zeros]
+    dtaps, dbias = dwindow, zeros
+    if x is not None:
+        window = _window_before(x, UNIT * x_stride, run * _RUN, columns, wanted, TAPS)
+    for step in tl.range(_RUN + TAPS - 1, num_stages=_STAGES):
+        token = run * _RUN + step
+        position, exists = tl.load(positions + token, token < count, other=0), wanted & (token < count)
+        dz = load(dy, token * UNIT * dy_stride, columns, exists)
+        if x is not None:
+            window = _slide(window, load(x, token * UNIT * x_stride, columns, exists), position)
+        if silu:
+            dz *= activation(_before_activation(window, taps, offset))[1]
+        if dx is not None:
+            sums = [dz * taps[0]]
+            for lag in tl.static_range(1, TAPS):
+                sums += [tl.where(position >= lag, tl.fma(dz, taps[lag], dwindow[lag - 1]), dwindow[lag - 1])]
+            dwindow, oldest = sums, token - (TAPS - 1)
+            is_finished = wanted & (step >= TAPS - 1) & (oldest < count)
+            store(dx, oldest * UNIT * dx_stride, columns, dwindow[TAPS - 1], is_finished)
+        is_own = exists & (step < _RUN)
+        dbias = tl.where(is_own, dbias + dz, dbias)
         if weights is not None:
             sums = []
             for lag in tl.static_range(TAPS):
-                earlier = load(x, (row - lag) * UNIT * x_stride, columns, wanted & (before >= lag))
-                sums += [dtaps[lag] + dz * earlier]
+                sums += [tl.where(is_own, tl.fma(dz, window[lag], dtaps[lag]), dtaps[lag])]
             dtaps = sums
-    channels = tl.program_id(1).to(tl.int64) * WIDTH + columns
+    channels = (tl.program_id(0) // tl.cdiv(WIDTH, BLOCK)).to(tl.int64) * WIDTH + columns
     if weights is not None:
         for lag in tl.static_range(TAPS):
             total = tl.sum(dtaps[lag], 0, keep_dims=True)

@@ -1,6 +1,5 @@
 """The inputs may be views, and the results are dense. A row wider than one block is read twice or more."""
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from cutekernels.engines.triton.rows import (
     sum_columns,
 )
 from cutekernels.ops.gated_norm.operands import Backward
-from cutekernels.ops.glu.nvidia_triton.kernels import gated
+from cutekernels.ops.glu.nvidia_triton.kernels import activation
 
 
 def backward(grid: Grid, t: Backward[Tensor]) -> None:
@@ -26,13 +25,6 @@ def backward(grid: Grid, t: Backward[Tensor]) -> None:
     partials = new_partials(programs, t.dweight)
     grid.launch(_backward, (programs, grid.blocks), partials=partials)
     add_partials(grid, partials, t.dweight)
-
-
-@triton.jit
-def _activation(gate: tl.tensor, sigmoid: tl.constexpr) -> tuple:
-    """Its value and its slope."""
-    opened, _, slope, _ = gated(gate, gate, (1.0, 0.0, 0.0), False, False, sigmoid)
-    return opened, slope
 
 
 @by_tiles
@@ -58,7 +50,7 @@ def forward(
         columns = first + tl.arange(0, BLOCK)[None, :]
         wanted = present & (columns < WIDTH)
         up = load(x, x_start, columns, wanted) * rstd * load(weight, 0, columns, columns < WIDTH)
-        opened = _activation(load(gate, gate_start, columns, wanted), sigmoid)[0]
+        opened = activation(load(gate, gate_start, columns, wanted), sigmoid)[0]
         store(y, row * WIDTH, columns, opened * up, wanted)
 
 
@@ -82,7 +74,7 @@ def _backward(
         gate_start = start_of(index, gate_outer_stride, gate_middle_stride, gate_stride)
         dy_start = start_of(index, dy_outer_stride, dy_middle_stride, dy_stride)
         values, upstream = load(x, x_start, columns, wanted), load(dy, dy_start, columns, wanted)
-        opened, slope = _activation(load(gate, gate_start, columns, wanted), sigmoid)
+        opened, slope = activation(load(gate, gate_start, columns, wanted), sigmoid)
         dnormed = upstream * opened * scale
         if WIDTH <= BLOCK:
             squares, overlap = values * values, values * dnormed
@@ -92,7 +84,7 @@ def _backward(
                 summed = first + tl.arange(0, BLOCK)[None, :]
                 inside = present & (summed < WIDTH)
                 part, dpart = load(x, x_start, summed, inside), load(dy, dy_start, summed, inside)
-                dpart *= _activation(load(gate, gate_start, summed, inside), sigmoid)[0]
+                dpart *= activation(load(gate, gate_start, summed, inside), sigmoid)[0]
                 squares += part * part
                 overlap += part * (dpart * load(weight, 0, summed, summed < WIDTH))
         rstd = tl.where(present, tl.rsqrt(sum_columns(squares) / WIDTH + eps), 0.0)

@@ -35,6 +35,13 @@ def gated(
     return opened, up, gate_slope, up_slope
 
 
+@triton.jit
+def activation(gate: tl.tensor, sigmoid: tl.constexpr = False) -> tuple:
+    """The value and the slope of SiLU, or of the sigmoid."""
+    opened, _, slope, _ = gated(gate, gate, (1.0, 0.0, 0.0), False, False, sigmoid)
+    return opened, slope
+
+
 @by_blocks
 def forward(
     a: tl.tensor, b: tl.tensor, y: tl.tensor,
