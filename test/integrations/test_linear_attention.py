@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import sys
 import types
 
@@ -189,6 +190,29 @@ def test_a_bias_carries_left_padding_into_the_state(biased, hybrid, rows, alike)
     assert ck.summary().tokens.padding
 
 
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_separate_projections_are_convolved_where_they_lie(
+    lora, hybrid, rows, packed_row, alike, monkeypatch
+):
+    def convolve(x, *args, **kwargs):
+        makers.append(x.grad_fn)
+        return ck.causal_conv1d(x, *args, **kwargs)
+
+    monkeypatch.setattr("cutekernels.integrations.fusions.linear_attention.causal_conv1d", convolve)
+    stock, makers = hybrid("olmo_hybrid", lora), []
+    model = patched(stock, projections=True, graphs=False)
+    for inputs in (rows("left"), rows("holes"), packed_row):
+        makers.clear()
+        assert alike(stock, model, inputs) >= OPS
+        assert makers == makers[:1] * 3  # The op that projects them all.
+
+
+def test_separate_projections_share_out_the_convolutions_bias(hybrid, rows, alike):
+    convolution = net_of(stock := hybrid("olmo_hybrid")).conv1d
+    convolution.bias = nn.Parameter(torch.randn_like(convolution.weight[:, 0, 0]))
+    assert alike(stock, patched(stock), rows()) >= OPS
+
+
 def test_a_mask_that_numbers_its_samples_scales_them(hybrid, rows, alike):
     stock, inputs = hybrid(), rows()
     inputs["attention_mask"][0, 40:] = 2
@@ -241,8 +265,10 @@ def test_the_proof_runs_no_kernel_of_another_package(hybrid, rows, monkeypatch):
     assert "scale" in proof.unserved
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
-@pytest.mark.parametrize("reentrant", [None, True, False])
+@pytest.mark.parametrize(
+    ("family", "reentrant"),
+    [*itertools.product(["qwen3_5_text", "qwen3_next"], [None, True, False]), ("olmo_hybrid", False)],
+)
 def test_adapters_and_checkpoints(family, reentrant, hybrid, rows, alike, lost_fusions):
     stock = hybrid(family, lora={})
     if reentrant is not None:
@@ -435,8 +461,9 @@ def test_a_pickle_stays_patched_until_unpatch(hybrid, rows, alike):
     assert not alike(stock, model, rows())
 
 
-def test_a_compiled_layer_is_one_graph(hybrid, device):
-    stock = hybrid("qwen3_next")
+@pytest.mark.parametrize("family", ["qwen3_next", "olmo_hybrid"])
+def test_a_compiled_layer_is_one_graph(family, hybrid, device):
+    stock = hybrid(family)
     nets = net_of(stock), torch.compile(net_of(patched(stock)), backend="aot_eager", fullgraph=True)
     x = torch.randn(2, 9, stock.config.hidden_size, device=device, dtype=stock.dtype, requires_grad=True)
     wanted, found = (torch.autograd.grad(net(x).square().sum(), x)[0] for net in nets)
@@ -444,7 +471,7 @@ def test_a_compiled_layer_is_one_graph(hybrid, device):
     assert "gated_delta_rule.solve" in {path.op for path in ck.summary()}
 
 
-def test_a_graph_serves_any_rows(hybrid, rows, packed_row, alike, device, monkeypatch):
+def test_a_graph_serves_any_rows(hybrid, rows, alike, device, monkeypatch):
     wait_for_the_host(monkeypatch, device)
     model = patched(stock := hybrid(lora={}))
     for _ in range(EAGER_PASSES + 2):

@@ -1,6 +1,7 @@
 """Runs a Gated DeltaNet layer on our ops, in a pass with no cache."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from cutekernels.integrations.rewrite import rejection
 from cutekernels.integrations.rewrite.subclasses import Change, NewForward, Promise
 from cutekernels.ops.convolution import causal_conv1d
 from cutekernels.ops.delta_gates import delta_gates
-from cutekernels.ops.delta_rule import joined_delta_rule
+from cutekernels.ops.delta_rule import gated_delta_rule, joined_delta_rule
 from cutekernels.ops.gated_norm import gated_rms_norm
 
 _OPS = "causal_conv1d", "gated_delta_rule", "gated_rms_norm"
@@ -93,13 +94,21 @@ class LinearAttention(NewForward):
             rows = cu_seqlens = mask.route.packing.rows_on(x.device)
         children = submodules(module)
         (taps, bias), norm = weight_and_bias(children[style.parts.convolution]), children[style.parts.norm]
-        qkv, gate, b, a = style.operands(projected)
-        qkv = causal_conv1d(qkv, taps.squeeze(1), bias, activation="silu", cu_seqlens=rows)
+        *inputs, gate, b, a = style.operands(projected)
+        convolve = functools.partial(causal_conv1d, activation="silu", cu_seqlens=rows)
         log_decay, beta = delta_gates(a, b, getattr(module, style.a_log), getattr(module, style.dt_bias))
-        beta = beta if style.largest_beta == 1 else beta * style.largest_beta
-        y = joined_delta_rule(
-            qkv, log_decay, beta, key_heads=style.key_heads, key_size=style.key_size, cu_seqlens=cu_seqlens
-        )
+        gates = log_decay, beta if style.largest_beta == 1 else beta * style.largest_beta
+        if len(inputs) == 1:
+            qkv = convolve(inputs[0], taps.squeeze(1), bias)
+            y = joined_delta_rule(
+                qkv, *gates, key_heads=style.key_heads, key_size=style.key_size, cu_seqlens=cu_seqlens
+            )
+        else:  # To join them would take a copy.
+            biases = [None] * len(inputs) if bias is None else bias.split(style.widths)
+            query, key, value = map(convolve, inputs, taps.squeeze(1).split(style.widths), biases)
+            query, key = (each.unflatten(2, (style.key_heads, style.key_size)) for each in (query, key))
+            value = value.unflatten(2, (style.heads, style.value_size))
+            y = gated_delta_rule(query, key, value, *gates, normalize_qk=True, cu_seqlens=cu_seqlens)
         y = gated_rms_norm(y, gate.view_as(y), norm.weight, getattr(norm, style.eps), activation=style.gate)
         return y.flatten(2)
 

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cutekernels.ops.delta_rule.operands import NORM_EPS
+
 # By the number of input projections, the places of the gates' among them. Theirs is one channel for a head.
 _NARROW = {2: (1,), 4: (2, 3), 6: (3, 4)}
-_UNIT_EPS = 1e-6  # In the lengths of the queries and keys.
 _GATES: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 _Sizes = tuple[tuple[int, ...], ...]
 
@@ -41,11 +42,16 @@ class DeltaNetStyle(NamedTuple):
         """The projections for beta and for the decay."""
         return [self.parts.inputs[at] for at in _NARROW[len(self.parts.inputs)]]
 
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values, which are the convolution's channels in that order."""
+        return self.key_heads * self.key_size, self.key_heads * self.key_size, self.heads * self.value_size
+
     def operands(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
-        """From the projections' results: the convolution's input, the norm's gate, `b` and `a`."""
+        """From the projections' results: the convolution's one or three inputs, the gate, `b` and `a`."""
         if len(projected) == 6:
             query, key, value, b, a, gate = projected
-            return torch.cat((query, key, value), -1), gate, b, a
+            return query, key, value, gate, b, a
         if len(projected) == 2:  # Each key head has a run of channels in both.
             (wide, narrow), share = projected, self.heads // self.key_heads
             qkv = self.key_size, self.key_size, share * self.value_size
@@ -57,12 +63,12 @@ class DeltaNetStyle(NamedTuple):
 
     def formula(self, layer: Any, projected: Sequence[Tensor]) -> Tensor:
         """What the output projection is given, token by token."""
-        qkv, gate, b, a = self.operands(projected)
+        *inputs, gate, b, a = self.operands(projected)
         convolution, norm = getattr(layer, self.parts.convolution), getattr(layer, self.parts.norm)
-        taps = convolution.weight[:, 0]
+        qkv, taps = torch.cat(inputs, -1), convolution.weight[:, 0]
         windows = F.pad(qkv, (0, 0, taps.shape[1] - 1, 0)).unfold(1, taps.shape[1], 1)
         qkv = F.silu((windows * taps).sum(-1) + (0 if convolution.bias is None else convolution.bias))
-        *query_and_key, value = qkv.tensor_split([self.key_heads * self.key_size * n for n in (1, 2)], -1)
+        *query_and_key, value = qkv.split(self.widths, -1)
         decay = (-getattr(layer, self.a_log).exp() * F.softplus(a + getattr(layer, self.dt_bias))).exp()
         value, beta = value.unflatten(-1, (self.heads, -1)), self.largest_beta * b.sigmoid()
         y = _recurrence(*map(self._unit_heads, query_and_key), value, decay, beta) * self.key_size**-0.5
@@ -72,7 +78,7 @@ class DeltaNetStyle(NamedTuple):
     def _unit_heads(self, x: Tensor) -> Tensor:
         """One for each value head."""
         x = x.unflatten(-1, (self.key_heads, -1)).repeat_interleave(self.heads // self.key_heads, 2)
-        return x / (x.square().sum(-1, keepdim=True) + _UNIT_EPS).sqrt()
+        return x / (x.square().sum(-1, keepdim=True) + NORM_EPS).sqrt()
 
 
 def styles_of(
