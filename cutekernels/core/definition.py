@@ -61,7 +61,7 @@ class Definition(abc.ABC, Generic[Inputs, Outputs, Options]):
     public_outputs: ClassVar[int | None] = None  # So many of the first outputs reach the caller, if not all.
     # Whether the options set the number of tensors. Then no output is absent, nor a needed gradient.
     is_variadic: ClassVar[bool] = False
-    # Whether a checkpoint may keep its outputs, since they cost much for each byte. It saves all its tensors.
+    # Whether a checkpoint may keep its outputs, since they cost much for each byte.
     is_costly: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

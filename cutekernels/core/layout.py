@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -73,10 +73,8 @@ def lay_out(signature: Signature, *, vector: int, levels: int, realigns: bool) -
     return Layout(width_of(signature), sizes, strides, copies, frozenset(misaligned), batches)
 
 
-def addressable(
-    signature: Signature, layout: Layout, steps: Recording
-) -> contextlib.AbstractContextManager[dict[str, TensorSpec]]:
-    return through_copies(signature, layout.copies, steps)
+def dense_copies(signature: Signature, names: Iterable[str]) -> dict[str, TensorSpec]:
+    return {name: (spec := signature.tensors[name]).new_empty(spec.shape) for name in names}
 
 
 @contextlib.contextmanager

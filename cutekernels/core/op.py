@@ -141,15 +141,14 @@ class Op(Definition[Inputs, Outputs, Options]):
             return self._eager_forward(ctx, given, *inputs)
         if (recalled := memo.recall(given[0])) is None:
             results = self._eager_forward(ctx, given, *inputs)
-            memo.note(given[0], ctx.to_save[len(inputs) :], (ctx.state, ctx.accumulable))
+            outputs = results + ctx.to_save[len(inputs) + len(results) :]
+            saves = [each is not None for each in ctx.to_save]
+            memo.note(given[0], outputs, (ctx.state, ctx.accumulable, saves))
             return results
-        outputs, (ctx.state, ctx.accumulable) = recalled
-        ctx.to_save, ctx.module, ctx.materialize_grads, given[-1] = (
-            inputs + outputs,
-            caller.get(),
-            False,
-            None,
-        )
+        outputs, (ctx.state, ctx.accumulable, saves) = recalled
+        tensors = zip(inputs + outputs, saves, strict=True)
+        ctx.to_save = tuple([each if is_saved else None for each, is_saved in tensors])
+        ctx.module, ctx.materialize_grads, given[-1] = caller.get(), False, None
         return outputs[: self.count_results(ctx.state[1])]
 
     def _eager_backward(self, ctx: Any, *upstream: Any) -> Tensors:

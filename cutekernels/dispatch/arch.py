@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 WARP = 32  # Threads.
+SWIZZLE_BYTES = 1024  # The period of the tensor cores' swizzle in shared memory: eight rows of 128 bytes.
 PORTABLE_CLUSTER = 8  # Larger clusters depend on how many SMs the card's processing clusters (GPCs) have.
 
 

@@ -141,6 +141,16 @@ def test_a_state_carries_on_at_a_chunks_end_with_the_same_bits(target):
     assert_same_results({"y": torch.cat(parts, 1), "state": state}, {"y": y, "state": final})
 
 
+def test_the_values_the_states_and_the_result_may_change_before_the_backward_pass(target):
+    arguments, upstream = drawn(packed(options=STATES | {"lengths": (66, 5)}), target.device)
+    expected = results(arguments, upstream)
+    y, state = GATED_DELTA_RULE.function(**arguments)
+    for each in (arguments["value"], arguments["initial_state"], y, state):
+        each.detach().fill_(torch.nan)
+    found = parity.differentiate({"y": y, "final_state": state}, arguments, upstream)
+    assert_same_results(found, {name: each for name, each in expected.items() if name.startswith("d")})
+
+
 def test_boundaries_may_be_int64_and_strided(target):
     arguments = packed(options={"lengths": (3, 9)}).arguments(target.device)
     expected = GATED_DELTA_RULE.function(**arguments)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cutekernels.core.layout import addressable, lay_out, rank_rows
+from cutekernels.core.layout import lay_out, rank_rows, through_copies
 from cutekernels.core.operands import Operands, Read, T, Update, Write
 from cutekernels.dispatch.signature import Signature
 from cutekernels.replay.programs import replay
@@ -78,7 +78,7 @@ def test_a_kernel_that_follows_the_layout_finds_every_row(shape, width, views, l
         layout = lay_out(signature, vector=8, levels=levels, realigns=realigns)
         assert len(layout.sizes) <= levels
         assert not layout.misaligned or realigns or width % 8
-        with addressable(signature, layout, steps) as tensors:
+        with through_copies(signature, layout.copies, steps) as tensors:
             steps.add(kernel, layout, tensors)
 
     replay(None, (x, y, total), record)

@@ -41,8 +41,7 @@ class FinalSum:
         cute.arch.sync_threads()
         with ptx.when(inside & (index < self.columns)):
             result = sum_shared(shared + 4 * index, self.groups, 4 * self.columns)
-            word = ptx.pack([result, result], dtype)[0]
-            ptx.store(f"st.global.b{8 * dtype.itemsize}", output + Int64(column * dtype.itemsize), [word])
+            ptx.store_element(output + Int64(column * dtype.itemsize), result, dtype)
 
 
 def sum_shared(address: Int32, count: int, stride: int) -> Float32:

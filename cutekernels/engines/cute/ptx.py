@@ -132,6 +132,21 @@ def store(opcode: str, address: Int32 | Int64, values: Sequence[Value], predicat
         asm(f"@${len(values) + 1} {text}", address, *values, predicate)
 
 
+def load_element(address: Int64, dtype: torch.dtype, predicate: Boolean = True) -> Value:
+    """From global memory: a Float32, or an Int32, which is the low half of an int64."""
+    words = load(f"ld.global.u{8 * min(dtype.itemsize, 4)}", address, 1, predicate)
+    return unpack(words, dtype)[0] if dtype.is_floating_point else Int32(words[0])
+
+
+def store_element(address: Int64, value: Value, dtype: torch.dtype, predicate: Boolean = True) -> None:
+    """To global memory."""
+    if dtype.is_floating_point:
+        bits = pack([Float32(value)] * 2, dtype)[0]
+    else:
+        bits = {torch.int64: Int64, torch.int32: Int32}[dtype](value)
+    store(f"st.global.b{8 * dtype.itemsize}", address, [bits], predicate)
+
+
 def load_vectors(opcode: str, address: Int32 | Int64, count: int, vector: int, predicate: Boolean) -> Words:
     """`count` words, `vector` at a time. `opcode` lacks only the type."""
     opcode, firsts = opcode + vector_suffix(vector), range(0, count, vector)

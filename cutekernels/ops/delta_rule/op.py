@@ -49,12 +49,17 @@ class _Outputs(NamedTuple):
     states: Tensor
 
 
+class _Heads(NamedTuple):
+    keys: int
+    key_size: int
+    values: int
+
+
 class _Options(NamedTuple):
     scale: float
     normalizes: bool
     returns_state: bool
-    key_heads: int
-    key_size: int
+    heads: _Heads
 
     @property
     def of_kernels(self) -> RuleOptions:
@@ -91,8 +96,7 @@ class _Rule(Op[_Inputs, _Outputs, _Options]):
             int(key_size) ** -0.5 if scale is None else check_scale("scale", scale),
             check_flag("normalize_qk", normalize_qk),
             check_flag("return_state", return_state),
-            int(key_heads),
-            int(key_size),
+            _Heads(int(key_heads), int(key_size), int(heads)),
         )
 
     def allocate(self, inputs: _Inputs, options: _Options) -> _Outputs:
@@ -106,7 +110,7 @@ class _Rule(Op[_Inputs, _Outputs, _Options]):
             inverse=value.new_empty((*slots, 2, CHUNK, CHUNK)),
             scores=value.new_empty((*slots, CHUNK, CHUNK)),
             errors=empty_like(value),
-            states=value.new_empty((*slots, value_size, options.key_size)),
+            states=value.new_empty((*slots, value_size, options.heads.key_size)),
         )
 
     def forward(self, run: Pass, options: _Options, inputs: _Inputs, outputs: _Outputs) -> None:
@@ -115,15 +119,21 @@ class _Rule(Op[_Inputs, _Outputs, _Options]):
         run.task("scan").launch(Scan.given(tensors))
 
     def save(self, inputs: _Inputs, outputs: _Outputs, options: _Options) -> Tensors:
-        return *inputs, *outputs
+        return inputs.query, inputs.key, inputs.log_decay, inputs.beta, inputs.cu_seqlens, *outputs[2:]
+
+    def allocate_gradients(self, ctx: Context[_Inputs, _Outputs]) -> Tensors:
+        """The errors have the values' shape."""
+        inputs, errors = ctx.inputs, ctx.outputs.errors
+        by_token = map(empty_like, (inputs.query, inputs.key, errors, inputs.log_decay, inputs.beta))
+        return *by_token, _empty_state(inputs.key, errors, inputs.cu_seqlens)
 
     def backward(self, run: Pass, options: _Options, ctx: Context[_Inputs, _Outputs], grad: _Inputs) -> None:
-        inputs, dy = ctx.inputs, ctx.upstream.y
-        if dy is None:
-            run.do(Tensor.zero_, dy := empty_like(inputs.value))
-        tensors = inputs._asdict() | ctx.outputs._asdict()
-        for name, gradient in list(grad._asdict().items())[:5]:  # The kernels write them all.
-            tensors[f"d{name}"] = empty_like(tensors[name]) if gradient is None else gradient
+        if (dy := ctx.upstream.y) is None:
+            run.do(Tensor.zero_, dy := empty_like(ctx.outputs.errors))
+        tensors = ctx.inputs._asdict() | ctx.outputs._asdict()
+        # The kernels write all five, needed or not.
+        for name, gradient, spare in zip(grad._fields[:5], grad, self.allocate_gradients(ctx), strict=False):
+            tensors[f"d{name}"] = spare if gradient is None else gradient
         tensors |= {"dy": dy, "dstates": empty_like(ctx.outputs.states)}
         tensors |= {"dfinal_state": ctx.upstream.final_state, "dinitial_state": grad.initial_state}
         run.task("scan").launch(ScanBack.given(tensors))
@@ -140,34 +150,33 @@ class _JoinedRule(Op[_JoinedInputs, _Outputs, _Options]):
     public_outputs, is_costly = 1, True
 
     def check(self, inputs: _JoinedInputs, key_heads: int, key_size: int) -> _Options:
-        return RULE.check(_apart(inputs, inputs.beta, key_heads, key_size), None, True, False)
+        heads = _Heads(key_heads, key_size, inputs.beta.shape[2])
+        return RULE.check(_apart(inputs, heads), None, True, False)
 
     def allocate(self, inputs: _JoinedInputs, options: _Options) -> _Outputs:
-        return RULE.allocate(_apart(inputs, inputs.beta, options.key_heads, options.key_size), options)
+        return RULE.allocate(_apart(inputs, options.heads), options)
 
     def forward(self, run: Pass, options: _Options, inputs: _JoinedInputs, outputs: _Outputs) -> None:
-        apart = _apart(inputs, inputs.beta, options.key_heads, options.key_size)
-        RULE.forward(run._replace(op=RULE.name), options, apart, outputs)
+        RULE.forward(run._replace(op=RULE.name), options, _apart(inputs, options.heads), outputs)
 
     def save(self, inputs: _JoinedInputs, outputs: _Outputs, options: _Options) -> Tensors:
-        return *inputs, *outputs
+        return *inputs, *outputs[2:]
 
     def backward(
         self, run: Pass, options: _Options, ctx: Context[_JoinedInputs, _Outputs], grad: _JoinedInputs
     ) -> None:
-        sizes = ctx.inputs.beta, options.key_heads, options.key_size
-        apart = Context(_apart(ctx.inputs, *sizes), *ctx[1:])
-        RULE.backward(run._replace(op=RULE.name), options, apart, _apart(grad, *sizes))
+        apart = Context(_apart(ctx.inputs, options.heads), *ctx[1:])
+        RULE.backward(run._replace(op=RULE.name), options, apart, _apart(grad, options.heads))
 
 
-def _apart(joined: _JoinedInputs, beta: Tensor, key_heads: int, key_size: int) -> _Inputs:
-    """`beta` gives the number of value heads. A gradient's `qkv` may be absent."""
+def _apart(joined: _JoinedInputs, heads: _Heads) -> _Inputs:
+    """A gradient's `qkv` may be absent."""
     views: Tensors = None, None, None
     if joined.qkv is not None:
-        keys, heads = key_heads * key_size, beta.shape[2]
+        keys = heads.keys * heads.key_size
         query, key, value = joined.qkv.split([keys, keys, joined.qkv.shape[2] - 2 * keys], 2)
-        query, key = (each.unflatten(2, (key_heads, key_size)) for each in (query, key))
-        views = query, key, value.unflatten(2, (heads, value.shape[2] // heads))
+        query, key = (each.unflatten(2, (heads.keys, heads.key_size)) for each in (query, key))
+        views = query, key, value.unflatten(2, (heads.values, value.shape[2] // heads.values))
     return _Inputs._make([*views, joined.log_decay, joined.beta, None, joined.cu_seqlens])
 
 

@@ -56,10 +56,8 @@ class Array:
         return ptx.mad_wide(self.address, Uint32(rows), Uint32(pitch))
 
     def load(self, wanted: Boolean = True) -> Value:
-        """Its first element, or zero: Int32, which is an int64's low half, or Float32."""
-        words = ptx.load(f"ld.global.u{8 * min(self.dtype.itemsize, 4)}", self.address, 1, wanted)
-        return ptx.unpack(words, self.dtype)[0] if self.dtype.is_floating_point else Int32(words[0])
+        """Its first element, or zero."""
+        return ptx.load_element(self.address, self.dtype, wanted)
 
     def store(self, value: Value, wanted: Boolean = True) -> None:
-        words = ptx.pack([value, value], self.dtype)[:1]
-        ptx.store(f"st.global.b{8 * self.dtype.itemsize}", self.address, words, wanted)
+        ptx.store_element(self.address, value, self.dtype, wanted)

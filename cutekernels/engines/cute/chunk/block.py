@@ -7,17 +7,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from cutekernels.dispatch.arch import WARP, Arch
+from cutekernels.dispatch.arch import SWIZZLE_BYTES, WARP, Arch
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.chunk.pipelines import Fetch, Pipeline, Relay
-from cutekernels.engines.cute.chunk.plan import (
-    BARRIER_BYTES,
-    SWIZZLE_BYTES,
-    Buffers,
-    ChunkPlan,
-    MatrixBuffer,
-    size_of,
-)
+from cutekernels.engines.cute.chunk.plan import BARRIER_BYTES, Buffers, ChunkPlan, MatrixBuffer, size_of
 from cutekernels.engines.cute.chunk.shared import Lines, Matrix
 from cutekernels.engines.cute.chunk.warp import Warp
 from cutekernels.engines.cute.fragment import Fragment

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cutekernels.core.layout import through_copies
+from cutekernels.core.layout import dense_copies, through_copies
 from cutekernels.core.operands import Operands
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Reason, dtype_name
@@ -61,8 +61,7 @@ class ChunkKernel(Kernel):
         """The values are in the order that `program.py` reads."""
         if not (blocks := self.count_blocks(signature.operands, plan.tile)):
             return
-        copies = {name: (spec := signature.tensors[name]).new_empty(spec.shape) for name in plan.copied}
-        with through_copies(signature, copies, steps) as specs:
+        with through_copies(signature, dense_copies(signature, plan.copied), steps) as specs:
             sizes = [size for spec in specs.values() for size in spec.shape[:OPEN_DIMS]]
             strides = [each * spec.itemsize for spec in specs.values() for each in spec.strides[:OPEN_DIMS]]
             values = [blocks, *sizes, *strides, *plan.pack_options(signature.options)]

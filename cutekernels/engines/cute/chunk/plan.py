@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from cutekernels.core.sizes import ceil_div
-from cutekernels.dispatch.arch import WARP
+from cutekernels.core.sizes import round_up
+from cutekernels.dispatch.arch import SWIZZLE_BYTES, WARP
 from cutekernels.engines.cute.plan import Plan
 
 DTYPE = torch.bfloat16  # Of every matmul's operands.
@@ -19,7 +19,6 @@ LINE = 2 * WARP  # The numbers in a line, of which each thread holds two.
 OPEN_DIMS = 2  # The leading dimensions of an operand, whose sizes and strides are passed at launch.
 BANKS_BYTES = 128
 BARRIER_BYTES = 8
-SWIZZLE_BYTES = 1024  # The period of the swizzle, to which every matrix is aligned.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +86,8 @@ class Space(NamedTuple):
 
 
 def size_of(buffers: Buffers) -> int:
-    return ceil_div(sum(each.size for each in buffers.values()), SWIZZLE_BYTES) * SWIZZLE_BYTES
+    """With padding, since every matrix must be aligned to the swizzle."""
+    return round_up(sum(each.size for each in buffers.values()), SWIZZLE_BYTES)
 
 
 class Operand(NamedTuple):

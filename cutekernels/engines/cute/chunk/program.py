@@ -56,14 +56,10 @@ class ChunkProgram:
             block=[self.plan.tile.threads, 1, 1],
             smem=self.plan.shared_bytes,
             min_blocks_per_mp=self.min_blocks,
-            preferred_smem_carveout=self._carveout(),
+            preferred_smem_carveout=100,
             use_pdl=True,
             stream=stream,
         )
-
-    def _carveout(self) -> int:
-        """In percent. The rest is L1, which bounds the bytes that `cp.async` has in flight."""
-        return min(100, 2 + 100 * self.plan.shared_bytes // self.arch.shared_bytes_each(self.min_blocks))
 
     @cute.kernel(preprocess=False)
     def chunks(self, fixed: Sequence[Value], addresses: Sequence[Int64], maps: Sequence[TensorMap]) -> None:

@@ -8,7 +8,8 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from cutekernels.engines.cute.chunk.plan import DTYPE, GRANULE, GRANULE_BYTES, SWIZZLE_BYTES, MatrixBuffer
+from cutekernels.dispatch.arch import SWIZZLE_BYTES
+from cutekernels.engines.cute.chunk.plan import DTYPE, GRANULE, GRANULE_BYTES, MatrixBuffer
 
 _ELEMENT = cutlass.BFloat16
 _ATOMS = {128: warpgroup.SmemLayoutAtomKind.K_SW128, 64: warpgroup.SmemLayoutAtomKind.K_SW64}  # By the pitch.

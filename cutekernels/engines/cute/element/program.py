@@ -50,12 +50,11 @@ class Array(NamedTuple):
         """Zero where it is not wanted."""
         if self.dtype == torch.int64:
             return ptx.load_int64("ld.global", self._address_of(index), wanted)
-        words = ptx.load(f"ld.global.u{8 * self.dtype.itemsize}", self._address_of(index), 1, wanted)
-        return ptx.unpack(words, self.dtype)[0] if self.dtype.is_floating_point else Int64(Int32(words[0]))
+        value = ptx.load_element(self._address_of(index), self.dtype, wanted)
+        return value if self.dtype.is_floating_point else Int64(value)
 
     def store(self, index: Int64, value: Value, wanted: Boolean) -> None:
-        kind = {torch.int64: Int64, torch.int32: Int32, torch.float32: Float32}[self.dtype]
-        ptx.store(f"st.global.b{8 * self.dtype.itemsize}", self._address_of(index), [kind(value)], wanted)
+        ptx.store_element(self._address_of(index), value, self.dtype, wanted)
 
     def _address_of(self, index: Int64) -> Int64:
         return self.address + index * self.dtype.itemsize

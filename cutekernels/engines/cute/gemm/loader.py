@@ -20,6 +20,7 @@ import torch
 from cutlass import Int16, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, tcgen05, warpgroup
 
+from cutekernels.dispatch.arch import SWIZZLE_BYTES
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.gemm.plan import ALIGNMENT, GemmPlan, Grouping, Loop, Term
 from cutekernels.engines.cute.gemm.problem import Problem
@@ -27,7 +28,6 @@ from cutekernels.engines.cute.gemm.scheduler import WorkTile
 from cutekernels.engines.cute.gemm.tile import CTA_GROUP, LINE_BYTES
 
 ELEMENTS = {torch.bfloat16: cutlass.BFloat16, torch.float16: cutlass.Float16}
-SWIZZLE_BYTES = 1024  # The pattern repeats after eight rows.
 
 TensorMap = tuple[cute.CopyAtom, cute.Tensor]  # A TMA atom, and the coordinates that it copies from.
 

@@ -10,11 +10,12 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32, pipeline
 
+from cutekernels.dispatch.arch import SWIZZLE_BYTES
 from cutekernels.engines.cute import ptx
 from cutekernels.engines.cute.gemm.gather import gather_for
 from cutekernels.engines.cute.gemm.groups import scheduler_for
 from cutekernels.engines.cute.gemm.layout import AccumulatorLayout
-from cutekernels.engines.cute.gemm.loader import SWIZZLE_BYTES, Loader
+from cutekernels.engines.cute.gemm.loader import Loader
 from cutekernels.engines.cute.gemm.plan import GemmPlan, Term
 from cutekernels.engines.cute.gemm.problem import Problem
 from cutekernels.engines.cute.gemm.scheduler import Scheduler, WorkTile

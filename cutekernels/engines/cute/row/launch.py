@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from cutekernels.core.layout import Layout, addressable, rank_rows
+from cutekernels.core.layout import Layout, rank_rows, through_copies
 from cutekernels.core.operands import STRIDED, Role
 from cutekernels.core.sizes import ceil_div
 from cutekernels.dispatch.arch import arch_of
@@ -56,7 +56,7 @@ def launch(members: Sequence[Member], steps: Recording) -> None:
     with contextlib.ExitStack() as copies:
         tensors: list[TensorSpec] = []
         for plan, layout, signature in members:
-            own = copies.enter_context(addressable(signature, layout, steps))
+            own = copies.enter_context(through_copies(signature, layout.copies, steps))
             for mask in plan.having(Role.MASK) if plan.ranked else ():
                 ranks = own[mask.name].new_empty((layout.rows,), torch.int64)
                 steps.add(rank_rows, own[mask.name], ranks)

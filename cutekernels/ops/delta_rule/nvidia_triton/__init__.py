@@ -5,7 +5,7 @@ import pkgutil
 
 import torch
 
-from cutekernels.core.layout import through_copies
+from cutekernels.core.layout import dense_copies, through_copies
 from cutekernels.core.sizes import next_power_of_two
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Reason
@@ -51,9 +51,8 @@ class _RuleKernel:
         return RulePlan(key_block, step, stages, warps, tuple(copies))
 
     def launch(self, plan: RulePlan, signature: Signature, steps: Recording) -> None:
-        function, given = pkgutil.resolve_name(f"{__name__}.{self.function}"), signature.tensors
-        copies = {name: given[name].new_empty(given[name].shape) for name in plan.copies}
-        with through_copies(signature, copies, steps) as tensors:
+        function = pkgutil.resolve_name(f"{__name__}.{self.function}")
+        with through_copies(signature, dense_copies(signature, plan.copies), steps) as tensors:
             operands = dataclasses.replace(signature.operands, **tensors)
             grid = _grid(plan, signature._replace(operands=operands))
             steps.add(on_device(signature.device, function), grid, operands)
