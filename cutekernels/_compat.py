@@ -48,6 +48,8 @@ PRIVATE_NAMES = {
     "aten_flash_backward": "torch:ops.aten._flash_attention_backward.default",
     "flash_forward": "flash_attn.cute.interface:_flash_attn_fwd",
     "flash_backward": "flash_attn.cute.interface:_flash_attn_bwd",
+    "FakeTensorMode": "torch._subclasses:FakeTensorMode",  # Under it, FlashAttention-4 only compiles.
+    "cute_dsl": "cutlass.cutlass_dsl:BaseDSL._get_dsl",  # It holds the default architecture.
     # Each of these three has a public counterpart that takes at least twice the host time.
     "current_device": "torch._C:_cuda_getDevice",
     "current_raw_stream": "torch._C:_cuda_getCurrentRawStream",

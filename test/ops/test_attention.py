@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import pickle
 import re
 from pathlib import Path
 
@@ -19,10 +20,11 @@ from cutekernels.dispatch import task
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TRITON
 from cutekernels.engines.cute import flash
-from cutekernels.ops.attention import reference
+from cutekernels.ops.attention import ahead, reference
 from cutekernels.replay import programs
 from cutekernels.testing import parity
 from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
+from cutekernels.testing.builds import explained
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import ATTENTION, cases_of
 from cutekernels.testing.table.attention import FP32, SINKS, SOFTCAP, UNEVEN, packed
@@ -358,6 +360,67 @@ def test_compiled_kernels_are_kept_and_the_environment_is_left_alone(python, tmp
     *_, variables, folder = python(script, CUTEKERNELS_CACHE_DIR=str(tmp_path), **own)().splitlines()
     assert variables == str(list(own))
     assert Path(folder).is_relative_to(tmp_path / ("own" if is_users else "flash-attn-4"))
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "case",
+    [
+        WITH_SINKS,
+        packed(size=60, options={"softcap": 5.0, "max_seqlen": None}, frozen=("key",)),
+        Case(ATTENTION, (2, 2, 200, 192), NATIVE, options={"key_heads": 2, "keys": 130, "value_size": 128}),
+    ],
+    ids=str,
+)
+def test_compiling_ahead_makes_the_calls_of_a_real_pass(case, imitated, monkeypatch):
+    def described(value):
+        return (value.shape, value.dtype) if torch.is_tensor(value) else value
+
+    def note(*arguments, **keywords):
+        seen.append([*map(described, arguments), {name: described(each) for name, each in keywords.items()}])
+        return None, None, None, keywords["learnable_sink"]
+
+    seen = []
+    monkeypatch.setattr(flash, "pretend", lambda target: None)
+    for name in ("flash_forward", "flash_backward"):
+        monkeypatch.setattr(flash_imitation, name, note)
+    for each in ahead.passes_in([*explained(case, "sm_90")] * 2):
+        ahead.compile_pass(flash.Target(Arch(9, 0)), pickle.loads(pickle.dumps(each)))
+    with ck.use_backend(CUTEDSL, strict=True):
+        parity.both_passes(case, case.arguments("cpu"))
+    assert len(seen) == 4
+    assert seen[:2] == seen[2:]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(
+    "case", [packed(dtype=torch.float32), Case(ATTENTION, (2, 4, 0, 64), NATIVE)], ids=str
+)
+def test_a_fallback_or_an_empty_call_has_nothing_to_compile(case):
+    assert not ahead.passes_in(explained(case, "sm_90"))
+
+
+@pytest.mark.gpu
+def test_a_call_that_was_compiled_ahead_compiles_nothing(python, tmp_path):
+    case, target = packed(), flash.Target.of_this_gpu()
+    job = pickle.dumps((target, ahead.passes_in(explained(case, str(target.arch)))))
+    compiling = f"""
+        import pickle, torch
+        from cutekernels.ops.attention.ahead import compile_pass
+        target, passes = pickle.loads({job!r})
+        for each in passes:
+            compile_pass(target, each)
+        assert not torch.cuda.is_initialized()
+    """
+    calling = """
+        import cutlass.cute
+        from cutekernels.testing import parity
+        from cutekernels.testing.table.attention import packed
+        cutlass.cute.compile = None
+        parity.check_accuracy(packed(), "nvidia-cutedsl", "cuda")
+    """
+    for script in (compiling, calling):
+        python(script, CUTEKERNELS_CACHE_DIR=str(tmp_path))()
 
 
 @pytest.mark.gpu

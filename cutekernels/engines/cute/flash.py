@@ -5,23 +5,66 @@ import functools
 import hashlib
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from cutekernels import _compat
 from cutekernels._versions import installed_version
 from cutekernels.dispatch import compilers
-from cutekernels.dispatch.arch import arch_of
+from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.engines.cute import cache
 
 NAME, REQUIREMENT = "FlashAttention-4", "flash-attn-4==4.0.0b43"
 _IS_ON, _FOLDER = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"
 _NEWEST_KEYWORDS = {"learnable_sink", "config"}  # Other releases lack them, as does flash-attn 2's own copy.
+
+
+class Target(NamedTuple):
+    """The card that its kernels are compiled for."""
+
+    arch: Arch
+    sms: int = 148  # A B200's. Only on sm_10x and sm_11x does their number shape a kernel.
+
+    @classmethod
+    def of_this_gpu(cls) -> "Target | None":
+        if not torch.cuda.is_available() or not (arch := arch_of(device := torch.device("cuda"))):
+            return None
+        return cls(arch, torch.cuda.get_device_properties(device).multi_processor_count)
+
+    def __str__(self) -> str:
+        return f"{self.arch}x{self.sms}" if self.arch.major in (10, 11) else str(self.arch)
+
+
+_pretended: Target | None = None
+
+
+def pretend(target: Target) -> None:
+    """Make this process one that only compiles, and for this target alone. It can use no GPU afterwards."""
+    global _pretended
+    if target == _pretended:
+        return
+    if "flash_attn.cute" in sys.modules or _pretended or torch.cuda.is_initialized():
+        raise RuntimeError(f"{NAME} compiles for {target.arch} only in a new process that uses no GPU")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A fake tensor would make a context on a GPU that it saw.
+    os.environ.update(FLASH_ATTENTION_ARCH=str(target.arch), FLASH_ATTENTION_NUM_SMS=str(target.sms))
+    if problem := compilers.import_problem(CUTEDSL):
+        raise RuntimeError(problem)
+    from cutlass.utils import HardwareInfo
+
+    _compat.cute_dsl().envar.arch = target.arch.target
+    # Its persistent kernels would ask the driver for the size of their grid.
+    HardwareInfo.__init__ = lambda self: None
+    HardwareInfo.get_device_multiprocessor_count = lambda self: target.sms
+    torch.cuda.current_device = lambda: 0  # DLPack compares it with a tensor's device.
+    with _compat.FakeTensorMode(), warnings.catch_warnings(action="ignore"):
+        torch.empty(1).data_ptr()  # PyTorch warns of this once, and from TVM FFI no filter would hide that.
+    _pretended = target
 
 
 @functools.cache
@@ -52,14 +95,14 @@ def fix() -> str:
     return f"pip uninstall flash-attn-4, and then pip install {REQUIREMENT}"
 
 
-def cache_folder() -> Path | None:
+def cache_folder(target: Target | None = None) -> Path | None:
     """Its cache keys hold neither the GPU of every kernel nor the CPU of their host code, so this does."""
-    if not torch.cuda.is_available():
+    if not (target := target or _pretended or Target.of_this_gpu()):
         return None
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     cpu = hashlib.sha256(features.encode()).hexdigest()[:8]
-    return cache.directory() / "flash-attn-4" / f"{arch_of(torch.device('cuda'))}-{cpu}"
+    return cache.directory() / "flash-attn-4" / f"{target}-{cpu}"
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from cutekernels.core.sizes import round_up
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.records import Reason, dtype_name
 from cutekernels.dispatch.signature import Refusal, Signature
-from cutekernels.ops.attention.operands import Forward, empty_heads
+from cutekernels.ops.attention.operands import AttentionOptions, Forward, empty_heads
 from cutekernels.replay.recording import Recording
 
 VECTOR = 8  # Elements in 16 bytes. Head sizes, strides and addresses are multiples of it.
@@ -31,6 +31,7 @@ class LibraryPlan:
     library: str
     head_size: int  # This and the next are the kernel's. Smaller heads are padded with zeros.
     value_size: int
+    options: AttentionOptions
     copies: tuple[str, ...] = ()  # The operands that pass through a copy.
 
     def __str__(self) -> str:
@@ -71,7 +72,9 @@ class Library(abc.ABC):
             return Refusal(Reason.SHAPE, f"{self.name} takes at most {MAX_SAMPLES} samples")
         size, value_size = (round_up(int(each.shape[3]), VECTOR) for each in (t.query, t.value))
         is_grouped = t.query.shape[1] != t.key.shape[1]
-        plan = LibraryPlan(self.name, *self.kernel_sizes(size, value_size, is_grouped, arch))
+        plan = LibraryPlan(
+            self.name, *self.kernel_sizes(size, value_size, is_grouped, arch), signature.options
+        )
         copies = (name for name in signature.tensors if not _is_addressable(plan, signature, name))
         return dataclasses.replace(plan, copies=tuple(copies))
 

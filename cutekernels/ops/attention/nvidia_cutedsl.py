@@ -12,6 +12,7 @@ from cutekernels.dispatch.records import Reason
 from cutekernels.dispatch.signature import Refusal, Signature
 from cutekernels.engines.cute import flash
 from cutekernels.ops.attention.library import MAX_HEAD_SIZE, Library
+from cutekernels.ops.attention.operands import AttentionOptions
 
 _LATENT_SIZES = 192, 128  # DeepSeek's. They have a kernel of their own, which on sm_90 has no grouped heads.
 _NARROW = 128  # sm_12x has shared memory for no larger head, and sm_10x no other kernel but that of 256.
@@ -43,29 +44,29 @@ class _FlashAttention4(Library):
         return (size, size) if arch.major == 9 or size <= _NARROW else (MAX_HEAD_SIZE, MAX_HEAD_SIZE)
 
     def step(self, signature: Signature) -> Callable[..., None]:
-        options = signature.options
-        settings = {
-            "softmax_scale": options.scale,
-            "causal": options.is_causal,
-            "window_size_left": options.window - 1 if options.window else None,
-            "max_seqlen_q": options.max_queries or None,
-            "max_seqlen_k": options.max_keys or None,
-        }
-        if options.softcap:
-            settings["score_mod"] = flash.softcap_functions(options.softcap)[0]
-        if signature.phase == "forward":
-            return flash.launcher(
-                functools.partial(_forward, _compat.flash_forward, settings), signature.device
-            )
-        settings["deterministic"] = options.deterministic
-        if options.softcap:
-            settings["score_mod_bwd"] = flash.softcap_functions(options.softcap)[1]
-        return flash.launcher(
-            functools.partial(_backward, _compat.flash_backward, settings), signature.device
-        )
+        return flash.launcher(function_for(signature.phase, signature.options), signature.device)
 
 
 forward = backward = _FlashAttention4()
+
+
+def function_for(phase: str, options: AttentionOptions) -> Callable[..., None]:
+    """The pass, as a function of a step's operands."""
+    settings = {
+        "softmax_scale": options.scale,
+        "causal": options.is_causal,
+        "window_size_left": options.window - 1 if options.window else None,
+        "max_seqlen_q": options.max_queries or None,
+        "max_seqlen_k": options.max_keys or None,
+    }
+    if options.softcap:
+        settings["score_mod"] = flash.softcap_functions(options.softcap)[0]
+    if phase == "forward":
+        return functools.partial(_forward, _compat.flash_forward, settings)
+    settings["deterministic"] = options.deterministic
+    if options.softcap:
+        settings["score_mod_bwd"] = flash.softcap_functions(options.softcap)[1]
+    return functools.partial(_backward, _compat.flash_backward, settings)
 
 
 def _forward(

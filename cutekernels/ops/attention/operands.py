@@ -28,7 +28,7 @@ class Forward(Operands[T]):
     -inf where that has no terms.
     """
 
-    shown = "query", "key", "value"
+    shown = "query", "key", "value", "sinks", "cu_queries"
 
     query: Read[T]
     key: Read[T]
