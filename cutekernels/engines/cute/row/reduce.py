@@ -103,6 +103,7 @@ class Reducer:
         barrier = self._barrier(round_ & 1)
         with ptx.when(thread.index == 0):
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * len(values) * tile.strips)
+        cute.arch.sync_warp()  # A post also says that all the warp's lanes have read the round before.
         with ptx.when(thread.lane < tile.cluster):
             for i in range(0, len(values), 4):
                 ptx.store_remote(thread.lane, slot + 4 * i, values[i : i + 4], Int32(barrier.toint()))
