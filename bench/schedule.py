@@ -18,7 +18,7 @@ from bench import entries
 from bench.cases import HOST_RACE, Race
 from bench.contenders import CONTENDERS
 from bench.stored import RaceResult, Report
-from cutekernels.cli.reports import first_line
+from cutekernels.cli.processes import attempt
 from cutekernels.cli.workers import end_with_parent
 from cutekernels.core.sizes import ceil_div
 
@@ -101,14 +101,6 @@ def _run_race(
 def _workers_for(name: str, names: Sequence[str], workers: int) -> int:
     spare, efforts = max(workers - 1 - len(names), 0), sum(CONTENDERS[each].effort for each in names)
     return 1 + spare * CONTENDERS[name].effort // efforts
-
-
-def attempt(function: Callable[..., T], *args: object) -> T | str:
-    """The result, or the error as text: a peer may refuse a shape in any way it likes."""
-    try:
-        return function(*args)
-    except Exception as error:
-        return first_line(error, most=200)
 
 
 def _tidily(function: Callable[..., T], *args: object) -> T:

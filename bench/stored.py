@@ -3,9 +3,10 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, cast
 
 from cutekernels._json import read_json
+from cutekernels.cli.jobs.results import JobResult
 
 FORMAT = 1
 RESULTS = Path(__file__).parent / "results"
@@ -45,37 +46,6 @@ class Step(TypedDict, total=False):
     first_step_seconds: float
     first_loss: float
     last_loss: float
-    error: str
-
-
-class Profile(TypedDict):
-    """Milliseconds for each step."""
-
-    kinds: dict[str, float]  # With the idle time, they add up to the step.
-    kernels: dict[str, float]  # The longest, by name.
-    passes: NotRequired[list[tuple[float, float]]]  # For each pass: the GPU's busy time, and all its time.
-
-
-class JobResult(TypedDict, total=False):
-    job: str
-    contender: str
-    layers: int
-    trl: str
-    tokens_per_second: float
-    gibibytes: float
-    first_step_seconds: float
-    seconds: list[float]  # These four have an item for each step, the settling ones included.
-    tokens: list[int]
-    losses: list[float]
-    gradient_norms: list[float]
-    random_adapters: bool  # Whether dropout or another start makes its gradients differ from any other run's.
-    profile: Profile | str  # An error's text, if the profiler failed.
-    profiled_tokens: float  # For each step under the profiler.
-    summary: str  # This and the next four are for ours.
-    recomputed: int  # Calls of layers, in the timed steps.
-    replayed: int  # Passes, in the timed steps.
-    graph_gibibytes: float  # What the graphs held after them. The peak leaves that out, but for a capture.
-    largest_pass: int  # The most tokens that the decoder computed for one batch.
     error: str
 
 

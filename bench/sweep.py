@@ -12,12 +12,13 @@ from bench import entries, report, stored
 from bench.cases import RACES, Race
 from bench.contenders import OURS
 from bench.schedule import attempt
+from cutekernels._compiling import compile_all, launches_in
+from cutekernels._terminal import progress
 from cutekernels.cli.arguments import add_workers
-from cutekernels.cli.reports import current_card, progress
-from cutekernels.cli.workers import compile_all
+from cutekernels.cli.reports import current_card
 from cutekernels.core.sizes import ceil_div
 from cutekernels.dispatch.records import dtype_name
-from cutekernels.testing.builds import explained, launches_in
+from cutekernels.testing.builds import explained
 from cutekernels.testing.table.common import DTYPES
 from cutekernels.testing.timing import device_microseconds
 

@@ -53,6 +53,18 @@ def fingerprint(modules: Iterable[str]) -> str:
     return digest.hexdigest()[:16]
 
 
+@functools.cache
+def fingerprint_of_code(modules: frozenset[str]) -> str:
+    """The same for any comments, docstrings and formatting."""
+    code = "\0".join(ast.unparse(_NoDocstrings().visit(ast.parse(_MODULES[n].text))) for n in sorted(modules))
+    return hashlib.sha256(code.encode()).hexdigest()[:16]
+
+
+class _NoDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
 def changed_file(modules: Iterable[str]) -> Path | None:
     """A file that has been written or removed since the import, even if it has its old text again."""
     files = map(_MODULES.__getitem__, modules)

@@ -20,6 +20,7 @@ import cutekernels as ck
 from cutekernels.dispatch import backends, task
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.dispatch.signature import Refusal
+from cutekernels.engines.cute import tuning
 from cutekernels.replay.programs import forget_programs
 from cutekernels.testing import borrowed_plans
 from cutekernels.testing.table import ATTENTION, GATED_DELTA_RULE
@@ -138,6 +139,7 @@ def plant(monkeypatch, fresh_routes):
 @pytest.fixture
 def tuning_file(tmp_path, monkeypatch, fresh_routes):
     monkeypatch.setenv("CUTEKERNELS_TUNING_FILE", str(tmp_path / "tuning.json"))
+    monkeypatch.setattr(tuning, "_reported", set())
     return tmp_path / "tuning.json"
 
 

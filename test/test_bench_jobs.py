@@ -8,11 +8,12 @@ import os
 import pytest
 
 import cutekernels as ck
-from bench.jobs import profile, training
 from bench.jobs.__main__ import main, race
-from bench.jobs.results import disagreement
-from bench.jobs.table import JOBS
-from bench.processes import Run, measure_apart
+from bench.jobs.contenders import CONTENDERS
+from bench.jobs.table import JOBS, cut_to, is_hybrid
+from cutekernels.cli.jobs import profile, training
+from cutekernels.cli.jobs.results import disagreement
+from cutekernels.cli.processes import Run, measure_apart
 
 SIZES = {
     "vocab_size": 99,
@@ -44,7 +45,7 @@ STOCK = {
 
 
 def tiny(name):
-    job = JOBS[name].with_layers(2)
+    job = cut_to(JOBS[name], 2)
     sizes = job.sizes | {key: size for key, size in SIZES.items() if key in job.sizes or "linear" in key}
     return job._replace(sizes=sizes, prompt=5, answer=7, packed_row=job.packed_row and 64)
 
@@ -56,7 +57,7 @@ def measure(monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     ck.reset_summary()
     with ck.use_backend("auto"):  # Our contender sets the backend.
-        yield functools.partial(training.measure, device="cpu", settling=1, timed=1)
+        yield lambda name, job: training.measure(CONTENDERS[name], job, "cpu", settling=1, timed=1)
     pytest.importorskip("accelerate.state").AcceleratorState._reset_state(reset_partial_state=True)
 
 
@@ -69,7 +70,7 @@ def test_each_job_trains_as_stock(name, measure):
     assert ours["gradient_norms"][0] > 0
     assert ours["tokens_per_second"] == ours["tokens"][1] / ours["seconds"][1]
     assert "fused_linear_logprob" in ours["summary"]
-    if JOBS[name].is_hybrid:
+    if is_hybrid(JOBS[name]):
         assert all(each in ours["summary"] for each in ("gated_delta_rule", "left out"))
         assert "fusion lost" not in ours["summary"]
 

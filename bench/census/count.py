@@ -8,8 +8,8 @@ import torch
 import cutekernels as ck
 from bench.census.small import small_model
 from bench.stored import ModelType
+from cutekernels._terminal import first_line
 from cutekernels.cli import models
-from cutekernels.cli.reports import first_line
 
 PARTS = ("loss", "norm", "mlp", "rope", "experts", "attention", "unpad")
 _WHERE_THEY_APPLY: dict[str, Any] = dict.fromkeys(PARTS)

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from bench import report, stored
-from bench.jobs import training
-from bench.jobs.contenders import CONTENDERS, is_ours
+from bench.jobs.contenders import CONTENDERS
 from bench.jobs.results import key_of, show, slower_than_stock
-from bench.jobs.table import JOBS, Job
-from bench.processes import Run, measure_apart
+from bench.jobs.table import JOBS, cut_to
 from cutekernels._versions import installed_version
+from cutekernels.cli.jobs import training
+from cutekernels.cli.jobs.job import Job
+from cutekernels.cli.jobs.results import JobResult
+from cutekernels.cli.processes import Run, measure_apart
 
 _AT_ONCE = 9  # Entries that warm up together, on one GPU.
 _LIBRARIES = ("transformers", "trl", "peft", "flash-attn-4", "fla-core", "unsloth", "bitsandbytes")
@@ -39,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
             parser.error(f"--{flag} must be at least 1; got {value}")
     if not all(map(importlib.util.find_spec, ("trl", "peft"))):
         parser.error("the benchmark needs TRL and PEFT: pip install trl peft")
-    jobs = {name: JOBS[name].with_layers(args.layers) for name in args.job or JOBS}
+    jobs = {name: cut_to(JOBS[name], args.layers) for name in args.job or JOBS}
     if args.nf4:
         if full := [name for name in args.job or () if not JOBS[name].lora]:
             parser.error(f"--nf4 is for jobs with LoRA; got {', '.join(full)}")
@@ -63,33 +65,36 @@ def main(argv: list[str] | None = None) -> int:
         report.save(results, args.json)
         outcome = entry.get("error") or f"{entry['tokens_per_second']:,.0f} tokens a second"
         print(f"{entry['job']}, {entry['contender']}: {outcome}", file=sys.stderr)
-        has_failed |= "error" in entry and is_ours(entry["contender"])
+        has_failed |= "error" in entry and CONTENDERS[entry["contender"]].is_ours
     show(results)
     return int(has_failed or bool(slower_than_stock([*entries.values()])))
 
 
 def race(
     jobs: Mapping[str, Job], names: Sequence[str], device: str, settling: int, timed: int, seconds: float
-) -> Iterator[stored.JobResult]:
+) -> Iterator[JobResult]:
     """A job's contenders follow each other, so that they meet the machine in the same state."""
     entries = [
         (title, job, name) for title, job in jobs.items() for name in names if CONTENDERS[name].enters(job)
     ]
     for some in (entries[start : start + _AT_ONCE] for start in range(0, len(entries), _AT_ONCE)):
-        warm_ups = [[partial(training.warm_up, name, job, device)] for _, job, name in some]
+        # All layers have the same kernels, and all entries share the GPU's memory.
+        warm_ups = [
+            [partial(training.warm_up, CONTENDERS[name], cut_to(job, 2), device)] for _, job, name in some
+        ]
         runs = [
             Run(
-                partial(training.load_libraries, name, job),
-                partial(training.measure, name, job, device, settling, timed),
+                partial(training.load_libraries, CONTENDERS[name], job),
+                partial(training.measure, CONTENDERS[name], job, device, settling, timed),
             )
             for _, job, name in some
         ]
         for (title, job, name), found in zip(some, measure_apart(warm_ups, runs, seconds), strict=True):
-            facts = stored.JobResult(job=title, contender=name, layers=int(job.sizes["num_hidden_layers"]))
-            yield facts | (stored.JobResult(error=found) if isinstance(found, str) else found)
+            facts = JobResult(job=title, contender=name, layers=int(job.sizes["num_hidden_layers"]))
+            yield facts | (JobResult(error=found) if isinstance(found, str) else found)
 
 
-def _by_key(results: stored.Report) -> dict[tuple[str, int, str], stored.JobResult]:
+def _by_key(results: stored.Report) -> dict[tuple[str, int, str], JobResult]:
     return {key_of(entry): entry for entry in results["jobs"]}
 
 

@@ -13,10 +13,11 @@ import torch
 import cutekernels as ck
 from bench import delta_rule
 from bench.experts import retune_liger
-from bench.jobs import data
-from bench.jobs.table import Job
+from bench.jobs.table import is_hybrid
 from bench.shapes import build
 from cutekernels._versions import installed_version
+from cutekernels.cli.jobs import contender
+from cutekernels.cli.jobs.job import Job
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.compilers import import_problem
 
@@ -26,11 +27,10 @@ if TYPE_CHECKING:
 OURS, STOCK = "cutekernels", "stock"
 
 
-class Contender:
+class Contender(contender.Contender):
     """Stock TRL. By hand, a contender has no checkpointing, and no padding where TRL can do without."""
 
     modules: tuple[str, ...] = ("trl",)  # It races only where these are installed.
-    starts_adapters_as_stock = True
 
     def __init__(self, by_hand: bool = False) -> None:
         self.by_hand = by_hand
@@ -42,48 +42,41 @@ class Contender:
     def enters(self, job: Job) -> bool:
         return True
 
-    def load(self) -> None:
-        """Runs before transformers is imported, which uses flash-linear-attention if it finds that."""
+    def load(self, job: Job) -> None:
+        """transformers uses flash-linear-attention if it finds that."""
         if "fla" not in self.modules:
             sys.modules["fla"] = None  # type: ignore[assignment]
         if self.by_hand:
             os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+        import transformers
+
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[job.sizes["model_type"]]]
 
     def unpads(self, job: Job) -> bool:
         return self.by_hand and job.can_unpad
 
     def settings(self, job: Job) -> dict[str, Any]:
-        """Those of the trainer's config."""
         checkpointing = {"gradient_checkpointing": False} if self.by_hand else {}
         return checkpointing | ({"padding_free": True} if self.unpads(job) else {})
 
-    def model(
+    def base(
         self, job: Job, tokenizer: "PreTrainedTokenizerFast", device: str, folder: str
-    ) -> dict[str, Any]:
-        """The trainer's arguments that give it its model. The folder lasts until training ends."""
-        from peft import LoraConfig
-
+    ) -> "PreTrainedModel":
         attention = _flash_attention() if self.unpads(job) and device == "cuda" else None
         if job.in_nf4:
-            given = {"model": _load_in_nf4(job, _save(job, tokenizer, device, folder), device, attention)}
-        else:
-            given = {"model": build(job.sizes, job.dtype, device, attention)}
-        if job.lora:
-            options = {"lora_dropout": job.lora.dropout, "target_modules": "all-linear"} | _lora_options(job)
-            given["peft_config"] = LoraConfig(task_type="CAUSAL_LM", **options)
-        return given
-
-    def prepare(self, job: Job, trainer: "Trainer") -> None:
-        """The last thing before training."""
+            return _load_in_nf4(job, _save(job, tokenizer, device, folder), device, attention)
+        return build(job.sizes, job.dtype, device, attention)
 
 
 class _Ours(Contender):
+    is_ours = True
+
     def __init__(self, memory: str) -> None:
         super().__init__()
         self.memory = memory
 
-    def load(self) -> None:
-        super().load()
+    def load(self, job: Job) -> None:
+        super().load(job)
         import_problem(CUTEDSL)  # The quick way to import it.
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
@@ -106,7 +99,7 @@ class _LigerWithFla(_Liger):
     modules = "liger_kernel", "fla"
 
     def enters(self, job: Job) -> bool:
-        return job.is_hybrid
+        return is_hybrid(job)
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
         super().prepare(job, trainer)
@@ -130,7 +123,7 @@ class _Unsloth(Contender):
     modules = ("unsloth",)
     starts_adapters_as_stock = False
 
-    def load(self) -> None:
+    def load(self, job: Job) -> None:
         os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
         os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", os.path.join(tempfile.gettempdir(), "unsloth"))
         importlib.import_module("unsloth")
@@ -139,25 +132,27 @@ class _Unsloth(Contender):
         counting = {"include_num_input_tokens_seen": "non_padding"} if job.trainer == "SFT" else {}
         return super().settings(job) | counting
 
-    def model(
+    def adapters(self, job: Job) -> dict[str, Any]:
+        """Its base has them."""
+        return {}
+
+    def base(
         self, job: Job, tokenizer: "PreTrainedTokenizerFast", device: str, folder: str
-    ) -> dict[str, Any]:
+    ) -> "PreTrainedModel":
         """It loads only from files, and chooses its own attention. Its adapters have no dropout."""
         loader = importlib.import_module("unsloth").FastLanguageModel
 
         checkpointing = {"use_gradient_checkpointing": False if self.by_hand else "unsloth"}
         model, _ = loader.from_pretrained(
             model_name=_save(job, tokenizer, device, folder),
-            max_seq_length=job.packed_row or max(job.prompt + job.answer, 2 * data.LONGEST + 1),
+            max_seq_length=job.packed_row or max(job.prompt + job.answer, 2 * job.longest + 1),
             dtype=job.dtype,
             load_in_4bit=job.in_nf4,
             full_finetuning=job.lora is None,
             fix_tokenizer=False,
             **checkpointing,
         )
-        if job.lora:
-            model = loader.get_peft_model(model, **_lora_options(job), **checkpointing)
-        return {"model": model}
+        return loader.get_peft_model(model, **job.lora.options, **checkpointing) if job.lora else model
 
 
 def _save(job: Job, tokenizer: "PreTrainedTokenizerFast", device: str, folder: str) -> str:
@@ -188,19 +183,8 @@ def _load_in_nf4(job: Job, path: str, device: str, attention: str | None) -> "Pr
     )
 
 
-def _lora_options(job: Job) -> dict[str, Any]:
-    assert job.lora
-    targets = {"target_modules": job.lora.modules, "target_parameters": job.lora.parameters}
-    scaling = {"r": job.lora.rank, "lora_alpha": 2 * job.lora.rank}
-    return scaling | {name: list(names) for name, names in targets.items() if names}
-
-
 def _flash_attention() -> str:
     return "flash_attention_4" if installed_version("flash-attn-4") else "flash_attention_2"
-
-
-def is_ours(name: str) -> bool:
-    return isinstance(CONTENDERS[name], _Ours)
 
 
 _POLICIES = {OURS: "auto", f"{OURS}-stock": "stock", f"{OURS}-least": "least"}

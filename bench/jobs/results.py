@@ -1,4 +1,4 @@
-"""A run's results as tables, and whether each contender trained as stock did."""
+"""A run's results as tables."""
 
 import statistics
 
@@ -6,31 +6,13 @@ from rich.table import Table
 
 from bench import report
 from bench.jobs.contenders import OURS, STOCK
-from bench.jobs.profile import KINDS, busy_time
-from bench.stored import JobResult, Report
-
-TOKENS_BOUND = 0.02  # TRL counts the few tokens that pad a packed row.
-LOSS_BOUND = 0.01  # Of stock's loss, or of 1 if that is larger.
-NORM_BOUND, RANDOM_NORM_BOUND = 0.03, 0.15  # Of stock's first gradient norm.
+from bench.stored import Report
+from cutekernels.cli.jobs.profile import KINDS, busy_time
+from cutekernels.cli.jobs.results import JobResult, disagreement
 
 
 def key_of(entry: JobResult) -> tuple[str, int, str]:
     return entry["job"], entry["layers"], entry["contender"]
-
-
-def disagreement(entry: JobResult, stock: JobResult) -> str | None:
-    """Over the steps that both took."""
-    tokens, stock_tokens = map(sum, zip(*zip(entry["tokens"], stock["tokens"], strict=False), strict=True))
-    if abs(tokens - stock_tokens) > TOKENS_BOUND * stock_tokens:
-        return "other batches"
-    for step, (found, wanted) in enumerate(zip(entry["losses"], stock["losses"], strict=False), 1):
-        if not abs(found - wanted) <= LOSS_BOUND * max(abs(wanted), 1):
-            return f"loss {found:.3f} against {wanted:.3f} at step {step}"
-    found, wanted = entry["gradient_norms"][0], stock["gradient_norms"][0]
-    bound = RANDOM_NORM_BOUND if entry["random_adapters"] else NORM_BOUND
-    if not abs(found - wanted) <= bound * wanted:
-        return f"first gradient norm {found:.3g} against {wanted:.3g}"
-    return None
 
 
 def slower_than_stock(entries: list[JobResult]) -> list[str]:

@@ -10,9 +10,9 @@ from functools import partial
 from rich.table import Table
 
 from bench import report, stored
-from bench.processes import Run, measure_apart
 from bench.step import training
 from bench.step.training import CONTENDERS, MODELS
+from cutekernels.cli.processes import Run, measure_apart
 
 _FIGURES = {
     "milliseconds": ("ms per step", ".1f"),

@@ -1,18 +1,20 @@
-"""Qualify, inspect and tune cutekernels on this machine."""
+"""Train on cutekernels with no edit to a script; and qualify, inspect and tune it on this machine."""
 
 import json
 import sys
 from collections.abc import Sequence
 
 import cutekernels
-from cutekernels.cli import check, compile, doctor, explain, tune
+from cutekernels.cli import bench, check, compile, doctor, explain, run, tune
 from cutekernels.cli.arguments import Parser, UsageError
 from cutekernels.cli.reports import CommandError, Outcome, heading, show
 from cutekernels.dispatch.choice import read_environment
 from cutekernels.engines.blas.scaled import PrecisionError
 
 # Each has `declare(parser)` and `run(args) -> Outcome`, and its docstring is its help.
-COMMANDS = {"doctor": doctor, "check": check, "explain": explain, "compile": compile, "tune": tune}
+COMMANDS = {
+    each.__name__.rpartition(".")[2]: each for each in (run, bench, doctor, check, explain, compile, tune)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.declare(command)
-        command.add_argument("--json", action="store_true", help="print a JSON report instead")
+        if module is not run:  # Its output is the script's.
+            command.add_argument("--json", action="store_true", help="print a JSON report instead")
     try:
         args = parser.parse_args(argv)
         if args.command != "doctor" and (problems := read_environment()[1]):

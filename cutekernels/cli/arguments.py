@@ -3,13 +3,13 @@
 import argparse
 import ast
 import functools
-import os
 import re
 from typing import NamedTuple, NoReturn
 
 import torch
 
 import cutekernels as ck
+from cutekernels._compiling import usual_workers
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CHAIN, check_backend
 from cutekernels.dispatch.records import dtype_name
@@ -66,9 +66,8 @@ def add_call(parser: argparse.ArgumentParser) -> None:
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     parser.add_argument(
-        "--workers", type=count, default=min(cores, 16), help="the most processes; default: %(default)s"
+        "--workers", type=count, default=usual_workers(), help="the most processes; default: %(default)s"
     )
 
 

@@ -42,7 +42,7 @@ _FIGURES = ("max_abs", "mean_abs", "max_rel")
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.add_call(parser)
-    models.declare(parser)
+    models.declare(parser, has_lora=False)
     parser.add_argument(
         "--backend", type=arguments.backend, default=CUTEDSL, help=f"{', '.join(CHAIN)}; default: %(default)s"
     )

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from rich.table import Table
 
 import cutekernels as ck
-from cutekernels.cli.reports import device, in_one_line
+from cutekernels._compiling import compile_all
+from cutekernels._terminal import in_one_line
+from cutekernels.cli.reports import device
 from cutekernels.cli.trial import is_guarded
-from cutekernels.cli.workers import compile_all
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.tables import table
@@ -28,7 +29,7 @@ from cutekernels.testing.timing import device_microseconds
 LEAST_GAIN = 0.01  # Less than this is within the noise, and the built-in plan is kept.
 _REPEATS, _FINALISTS, _FINAL_ROUNDS = 7, 3, 3
 _VERIFIED_ELEMENTS = 2**24  # Enough rows for many turns of a persistent grid, and few enough for float64.
-_STAND_IN_SIZE = 64
+_VERIFIED_WIDTH, _STAND_IN_SIZE = 4096, 64
 # These kernels take too little of their ops' time.
 _TOO_SHORT = ("scaling.", "linear_loss.merge", "experts.count", "experts.place")
 
@@ -118,10 +119,10 @@ def decide(contest: Contest, arch: Arch) -> Decision:
     return decision
 
 
-def keep(card: tuning.Card, decision: Decision, stamped: bool = False) -> dict[str, Any]:
+def keep(card: tuning.Card, decision: Decision, stamp: tuning.Stamp | None = None) -> dict[str, Any]:
     try:
         if not decision.problem:
-            tuning.store(card, decision.key, decision.winner, stamped)
+            tuning.store(card, decision.key, decision.winner, stamp)
     except (OSError, tuning.TuningFileError) as error:
         decision = decision._replace(problem=str(error))
     return decision.facts
@@ -172,10 +173,15 @@ def _both_passes(case: Case) -> Callable[[], object]:
 
 def _verify(contest: Contest, arch: Arch) -> None:
     """Against float64: on aligned rows and on realigned ones, which the same tile will serve."""
-    case, batch = contest.case, contest.case.shape[0]
-    fewer = min(max(_VERIFIED_ELEMENTS // math.prod(case.shape[1:]), 2), batch)
-    smaller = dataclasses.replace(case, shape=(fewer, *case.shape[1:]))
-    if _runs(smaller, contest.key, arch):
-        case = smaller
+
+    def shrunk(case: Case, *shape: int) -> Case:
+        smaller = dataclasses.replace(case, shape=shape)
+        return smaller if _runs(smaller, contest.key, arch) else case
+
+    case, (*rows, width) = contest.case, contest.case.shape
+    if case.op.has_matmuls:  # A vocabulary's weights would take tens of GiB. The remainder keeps the form.
+        case = shrunk(case, *rows, min(width, _VERIFIED_WIDTH + width % 8))
+    batch, *rest = case.shape
+    case = shrunk(case, min(max(_VERIFIED_ELEMENTS // math.prod(rest), 2), batch), *rest)
     for views in (case.views, dict.fromkeys(case.rows, "one-in")):
         parity.check_accuracy(dataclasses.replace(case, views=views), CUTEDSL, device())

@@ -12,8 +12,9 @@ import torch
 
 import cutekernels as ck
 from cutekernels import ops
+from cutekernels._terminal import in_one_line
 from cutekernels.cli.arguments import OPS_BY_NAME
-from cutekernels.cli.reports import Outcome, current_card, device, in_one_line, versions
+from cutekernels.cli.reports import Outcome, current_card, device, versions
 from cutekernels.cli.trial import is_guarded
 from cutekernels.core.checks import FLOATS
 from cutekernels.dispatch import backends
@@ -97,11 +98,17 @@ def _form(card: tuning.Card, stored: tuning.Stored) -> str:
     if not is_guarded(card.arch):
         return "epilogue, but where `cutekernels tune` finds the library form faster"
     stamps = {key: stamp for (owner, key), stamp in stored.stamps.items() if owner == card}
-    passed = [key for key, stamp in stamps.items() if stamp == tuning.stamp()]
+    known = [key for key in stamps if key.kernel in KERNELS]
+    passed = [key for key in known if stamps[key] == switch.stamp_of(KERNELS[key.kernel])]
+    if len(passed) < len(stamps):
+        return (
+            f"library for {len(stamps) - len(passed)} of {len(stamps)} plans: {tuning.describe_lapse(card)}"
+        )
     if on := [f"{key}\n" for key in passed if not stored.tiles[card, key].get("library")]:
         return f"epilogue for\n{''.join(on)}and library for the rest; {switch.WAY_OFF}"
-    why = "was the slower" if passed else "passed with other versions or source" if stamps else "is off"
-    return f"library: Blackwell's main loop {why}; `cutekernels tune` turns it on where it passes and wins"
+    if passed:
+        return "library: Blackwell's main loop passed, and was the slower"
+    return f"library: {switch.OFF}. To set this card up, run `cutekernels tune --model NAME`"
 
 
 def _fault(backend: str, arch: Arch | None, driver: str | None) -> Problem | None:

@@ -14,6 +14,7 @@ from cutekernels.cli.reports import Outcome, current_card
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute.gemm.plan import GemmPlan
 from cutekernels.engines.cute.gemm.switch import WAY_OFF
+from cutekernels.integrations.hf.cold_start import lacks_set_up, set_up_advice
 
 BLACKWELL = Arch(10, 0)
 
@@ -21,9 +22,6 @@ BLACKWELL = Arch(10, 0)
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.add_call(parser)
     models.declare(parser)
-    parser.add_argument(
-        "--lora", type=arguments.count, metavar="RANK", help="adapters on --model's linear layers"
-    )
     parser.add_argument("--arch", type=arguments.arch, help=f"default: this GPU's, or else {BLACKWELL}")
 
 
@@ -32,12 +30,11 @@ def run(args: argparse.Namespace) -> Outcome:
     arch = str(args.arch or (card.arch if card else BLACKWELL))
     facts: dict[str, object] = {"target": arch}
     parts: list[object]
-    if args.model is not None:
+    if models.is_given(args):
         report, calls, estimates = _of_model(args, arch)
         facts |= {"patch": models.facts_of(report), "peaks": estimates}
         parts = [report, "", _condensed(calls), "", peaks.table_of(estimates)]
-    elif args.lora:
-        raise arguments.UsageError("argument --lora: needs --model")
+        parts += [f"{set_up_advice(args.model, args.lora)}."] if lacks_set_up(calls) else []
     elif missing := [f"--{name}" for name in ("op", "shape") if not getattr(args, name)]:
         raise arguments.UsageError(f"the following arguments are required: {', '.join(missing)}; or --model")
     else:

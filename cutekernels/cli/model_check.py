@@ -26,8 +26,7 @@ def check_model(
 ) -> Outcome:
     if not args.check_grad:
         raise UsageError("argument --no-check-grad: cannot be given with --model")
-    with models.running():
-        config = type(whole).from_dict(models.with_few_layers(whole.to_dict()))
+    config = models.shortened(whole)
     _require_memory(models.build(config, dtype, "meta", args.trust_remote_code))
     with torch.random.fork_rng(), ck.use_backend(args.backend), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(0)

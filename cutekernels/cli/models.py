@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from cutekernels.cli.arguments import UsageError
-from cutekernels.cli.reports import CommandError, in_one_line
+from cutekernels._terminal import in_one_line
+from cutekernels.cli.arguments import UsageError, count
+from cutekernels.cli.reports import CommandError
 from cutekernels.integrations.report import PatchReport
 from cutekernels.testing.cases import Shape
 
@@ -21,13 +22,20 @@ FEWEST_LAYERS, MOST_LAYERS = 2, 8
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "depth")
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", metavar="NAME_OR_FOLDER", help="a transformers model, of which only the config is read"
-    )
+def declare(parser: argparse.ArgumentParser, has_lora: bool = True, is_required: bool = False) -> None:
+    meaning = "a transformers model, of which only the config is read"
+    parser.add_argument("--model", metavar="NAME_OR_FOLDER", required=is_required, help=meaning)
+    if has_lora:
+        parser.add_argument("--lora", type=count, metavar="RANK", help="adapters on --model's linear layers")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the code that --model comes with"
     )
+
+
+def is_given(args: argparse.Namespace) -> bool:
+    if args.model is None and args.lora:
+        raise UsageError("argument --lora: needs --model")
+    return args.model is not None
 
 
 def read_arguments(
@@ -44,18 +52,21 @@ def read_arguments(
         raise UsageError(
             "argument --shape: with --model, give one batch of 2 tokens or more in a row, as 4x2048"
         )
+    return read_config(args), dtype, shape
+
+
+def read_config(args: argparse.Namespace) -> "PreTrainedConfig":
     if importlib.util.find_spec("transformers") is None:
         raise UsageError("argument --model: needs transformers; pip install 'cutekernels[transformers]'")
     import transformers
 
     name = Path(args.model).expanduser() if args.model.startswith("~") else args.model
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
     except Exception as error:  # Its validators have classes of their own.
         has_code = "trust_remote_code" in str(error)
         cause = "it comes with code, which --trust-remote-code would run" if has_code else in_one_line(error)
         raise UsageError(f"argument --model: cannot read the config of {args.model!r}: {cause}") from None
-    return config, dtype, shape
 
 
 def build(
@@ -75,16 +86,15 @@ def build(
         ) from error
 
 
-def with_lora(model: "PreTrainedModel", rank: int) -> "PreTrainedModel":
+def with_lora(model: "PreTrainedModel", rank: int, dropout: float = 0.0) -> "PreTrainedModel":
     """On all its linear layers but the head."""
     if importlib.util.find_spec("peft") is None:
         raise UsageError("argument --lora: needs PEFT; pip install peft")
     import peft
 
     with running():
-        return peft.get_peft_model(
-            model, peft.LoraConfig(r=rank, target_modules="all-linear")
-        ).get_base_model()
+        config = peft.LoraConfig(r=rank, lora_dropout=dropout, target_modules="all-linear")
+        return peft.get_peft_model(model, config).get_base_model()
 
 
 @contextlib.contextmanager
@@ -109,6 +119,11 @@ def random_batch(config: "PreTrainedConfig", shape: Shape, device: str) -> dict[
     classes, generator = config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
     tokens = torch.randint(classes // 8, classes - classes // 4, shape, generator=generator).to(device)
     return {"input_ids": tokens, "labels": tokens, "use_cache": False}
+
+
+def shortened(config: "PreTrainedConfig") -> "PreTrainedConfig":
+    with running():
+        return type(config).from_dict(with_few_layers(config.to_dict()))
 
 
 def with_few_layers(settings: dict[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,11 @@
 
 import io
 import sys
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
-from rich.progress import track
-from rich.text import Text
 
 import cutekernels
 from cutekernels._source import SOURCE_HASH
@@ -19,8 +17,6 @@ from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.engines.cute import tuning
 
 FORMAT = 1
-
-_T = TypeVar("_T")
 
 
 class Outcome(NamedTuple):
@@ -58,21 +54,6 @@ def versions() -> dict[str, str | None]:
     return {"cutekernels": cutekernels.__version__} | versions_beneath()
 
 
-def first_line(error: BaseException, most: int | None = None) -> str:
-    message = _plain(error).partition("\n")[0]
-    return f"{type(error).__name__}: {message[:most]}"
-
-
-def in_one_line(error: BaseException) -> str:
-    """The whole message, whose first line may be only a heading."""
-    return f"{type(error).__name__}: {' '.join(_plain(error).split())}"
-
-
-def _plain(error: BaseException) -> str:
-    """Without the colours that the compiler puts in its messages."""
-    return Text.from_ansi(str(error)).plain.strip()
-
-
 def terminal(width: int | None = None) -> Console:
     """A character that the output's encoding lacks is printed as its escape."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -85,9 +66,3 @@ def show(outcome: Outcome) -> None:
     for part in outcome.parts:
         console.print(part, soft_wrap=isinstance(part, str))
     console.print(outcome.verdict, style="green" if outcome.passed else "red", soft_wrap=True)
-
-
-def progress(items: Iterable[_T], description: str, total: int) -> Iterable[_T]:
-    """With a bar on standard error, so that standard output holds the report alone."""
-    console = Console(stderr=True)
-    return track(items, description, total, console=console, transient=True, disable=not console.is_terminal)

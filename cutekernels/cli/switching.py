@@ -14,7 +14,8 @@ from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.task import planning
 from cutekernels.engines.cute import tuning
-from cutekernels.engines.cute.gemm.switch import on_trial
+from cutekernels.engines.cute.gemm.switch import on_trial, stamp_of
+from cutekernels.engines.cute.kernel import KERNELS
 from cutekernels.engines.cute.plan import Key
 from cutekernels.testing.borrowed_plans import plans_for
 
@@ -51,7 +52,10 @@ def turn_on(
         for each, result in zip(found, results, strict=False)
     ]
     passed = not any(each.problem for each in decisions)  # They all have the one loop.
-    plans = [contests.keep(card, each, stamped=True) if passed else each.facts for each in decisions]
+    plans = [
+        contests.keep(card, each, stamp_of(KERNELS[each.key.kernel])) if passed else each.facts
+        for each in decisions
+    ]
     facts = tried.facts | {"passed": passed, "plans": plans}
     if not passed:
         return Outcome(False, _FAILED, facts, trial.bug_report(contests.problems_in(plans), card))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from cutekernels._compiling import compile_all
 from cutekernels._source import SOURCE_HASH
 from cutekernels.cli import workers
 from cutekernels.cli.arguments import Recipe
@@ -79,7 +80,7 @@ def run_trial(sources: Sequence[Source], setting: Setting, card: Arch, most_work
     found = [(attempt, _launches(attempt, setting, card)) for attempt in every]
     found = [(attempt, own) for attempt, own in found if _gemms(own)]
     distinct = {repr(launch): launch for _, own in found for launch in own}
-    workers.compile_all(list(distinct.values()), card, most_workers)
+    compile_all(list(distinct.values()), card, most_workers)
     job = functools.partial(_examine, setting)
     results = workers.run_apart(job, [attempt for attempt, _ in found], "trying the main loop", SECONDS)
     ended = zip(found, results, strict=False)

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
-from cutekernels.cli import arguments, contests, switching, trial
-from cutekernels.cli.reports import CommandError, Outcome, current_card, device, progress, require_cutedsl
+from cutekernels._compiling import launches_in
+from cutekernels._terminal import progress
+from cutekernels.cli import arguments, contests, models, switching, trial
+from cutekernels.cli.model_steps import ModelStep
+from cutekernels.cli.reports import CommandError, Outcome, current_card, device, require_cutedsl
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.task import planning
 from cutekernels.engines.cute import cache, tuning
@@ -15,6 +18,7 @@ from cutekernels.engines.cute.occupancy import on_card
 
 def declare(parser: argparse.ArgumentParser) -> None:
     arguments.add_call(parser)
+    models.declare(parser)
     parser.add_argument(
         "--candidates",
         type=arguments.count,
@@ -28,9 +32,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Outcome:
-    if args.main_loop_off and (args.op or args.shape or args.dtype or args.option):
+    if args.main_loop_off and (args.op or args.shape or args.dtype or args.option or args.model):
         raise arguments.UsageError("argument --main-loop-off: is for all calls, so none can be described")
-    recipes, real = arguments.recipes(args), current_card()
+    step = ModelStep(args) if models.is_given(args) else None
+    recipes, real = [] if step else arguments.recipes(args), current_card()
     if real is None:
         raise CommandError("nothing was tuned: PyTorch sees no NVIDIA GPU")
     card = real._replace(arch=planning.arch or real.arch)  # Borrowed plans are stored apart from its own.
@@ -41,7 +46,12 @@ def run(args: argparse.Namespace) -> Outcome:
         raise CommandError(f"nothing was tuned: {problem}")
 
     arch = on_card(card.arch, torch.device(device()))
+    calls = step.calls(arch) if step else []
+    recipes = step.recipes(calls) if step else recipes
     found = contests.find([recipe.case for recipe in recipes], arch, args.candidates)
+    if step:  # A typical call may have kernels that the model does not.
+        keys = {plan.key for plan, *_ in launches_in(calls)}
+        found = [contest for contest in found if contest.key in keys]
     found = [contest for contest in found if not (contest.is_gemm and trial.is_guarded(arch))]
     guarded = switching.find(recipes, arch, args.candidates)
     if not found and not guarded:

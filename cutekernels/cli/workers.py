@@ -1,7 +1,6 @@
-"""Spreads jobs over processes, because the compilers use one core each."""
+"""Spreads jobs over processes, each of which may fault the GPU or hang without harm to the others."""
 
 import contextlib
-import functools
 import multiprocessing
 import os
 import queue
@@ -14,11 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from cutekernels.cli.reports import in_one_line, progress
-from cutekernels.dispatch.arch import Arch
-from cutekernels.dispatch.choice import CUTEDSL
-from cutekernels.dispatch.compilers import import_problem
-from cutekernels.engines.cute.plan import Launch
+from cutekernels._terminal import in_one_line, progress
 
 PATIENCE_SECONDS = 600
 _JOBS_FOR_A_WORKER = 3  # Fewer would not repay its start.
@@ -84,11 +79,6 @@ def run_apart(
     return results
 
 
-def compile_all(launches: Sequence[Launch], arch: Arch, workers: int) -> list[Failure | None]:
-    """Fill the disk cache."""
-    return run_all(functools.partial(_compile, arch), launches, workers, "compiling")
-
-
 def end_with_parent() -> None:
     """For a worker to call first. Nothing else ends it if its parent is terminated or killed."""
 
@@ -98,13 +88,6 @@ def end_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _compile(arch: Arch, launch: Launch) -> None:
-    import_problem(CUTEDSL)  # The quick way to import it.
-    from cutekernels.engines.cute import jit
-
-    jit.fetch(launch, arch)
 
 
 def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Failure:

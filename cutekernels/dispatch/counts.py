@@ -90,7 +90,8 @@ def count_layers(**counts: int) -> None:
 
 
 def count_tokens(computed: int, padding: int, shared: int) -> None:
-    _tokens.update(passes=1, computed=computed, padding=padding, shared=shared)
+    if not rehearsal.get():
+        _tokens.update(passes=1, computed=computed, padding=padding, shared=shared)
 
 
 def counter_for(call: Call) -> Counter:

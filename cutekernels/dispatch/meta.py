@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from cutekernels.dispatch.attributes import attributes_kept
+from cutekernels.dispatch.context import set_to
 
 
 def _no_indices(tensor: Tensor, as_tuple: bool = False) -> Any:
@@ -35,7 +37,14 @@ _BY_DEVICE_TYPE = [
     (torch, "is_autocast_enabled", 0),
     (torch, "get_autocast_dtype", 0),
 ]
-_replacing = threading.RLock()
+_stand_in = ContextVar("stand_in", default="meta")
+
+
+class _Replaced:
+    lock, undo, users = threading.Lock(), contextlib.ExitStack(), 0
+
+
+_replaced = _Replaced()
 
 
 def on_meta(tensor: Tensor) -> Tensor:
@@ -97,25 +106,32 @@ class WithoutValues(TorchFunctionMode):
 def autocast_for_meta(device_type: str) -> Iterator[None]:
     """A model that reads or sets autocast for its tensors' device gets that of `device_type`.
 
-    No mode sees those calls, so the functions are replaced meanwhile.
+    No mode sees those calls, so the functions are replaced for as long as any thread is in this block.
     """
-    stand_in = "cpu" if device_type == "meta" else device_type
+    with _replaced.lock:
+        for owner, name, place in () if _replaced.users else _BY_DEVICE_TYPE:
+            _replaced.undo.callback(setattr, owner, name, function := getattr(owner, name))
+            setattr(owner, name, _redirected(function, place))
+        _replaced.users += 1
+    try:
+        with set_to(_stand_in, "cpu" if device_type == "meta" else device_type):
+            yield
+    finally:
+        with _replaced.lock:
+            _replaced.users -= 1
+            if not _replaced.users:
+                _replaced.undo.close()
 
-    def redirected(function: Callable[..., Any], place: int) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if args[place : place + 1] == ("meta",):
-                args = (*args[:place], stand_in, *args[place + 1 :])
-            elif kwargs.get("device_type") == "meta":
-                kwargs["device_type"] = stand_in
-            return function(*args, **kwargs)
 
-        return call
+def _redirected(function: Callable[..., Any], place: int) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if args[place : place + 1] == ("meta",):
+            args = (*args[:place], _stand_in.get(), *args[place + 1 :])
+        elif kwargs.get("device_type") == "meta":
+            kwargs["device_type"] = _stand_in.get()
+        return function(*args, **kwargs)
 
-    with _replacing, contextlib.ExitStack() as stack:
-        for owner, name, place in _BY_DEVICE_TYPE:
-            stack.callback(setattr, owner, name, function := getattr(owner, name))
-            setattr(owner, name, redirected(function, place))
-        yield
+    return call
 
 
 def autocast_dtype_on(device_type: str) -> torch.dtype | None:

@@ -1,15 +1,13 @@
 """The CuTe launches that cases make on an architecture. Needs no GPU."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cutekernels as ck
+from cutekernels._compiling import launches_in
 from cutekernels.dispatch.choice import CUTEDSL
-from cutekernels.dispatch.records import Call
-from cutekernels.engines.cute.plan import Launch, Plan
-from cutekernels.engines.sequence import CopyPlan, SequencePlan
-from cutekernels.ops.attention.library import LibraryPlan
+from cutekernels.engines.cute.plan import Launch
 from cutekernels.testing.cases import Case
 from cutekernels.testing.parity import named_outputs
 
@@ -28,19 +26,6 @@ def explained(case: Case, arch: str) -> ck.Trace:
 def launches(case: Case, arch: str) -> list[Launch]:
     """The plans of each launch, in both passes."""
     return launches_in(explained(case, arch))
-
-
-def launches_in(calls: Iterable[Call]) -> list[Launch]:
-    found: list[Launch] = []
-    for call in calls:
-        if call.backend != CUTEDSL or isinstance(call.plan, LibraryPlan):  # A library compiles its own.
-            continue
-        sequence = call.plan if isinstance(call.plan, SequencePlan) else SequencePlan((call.plan,), False)
-        if strays := [plan for plan in sequence.plans if not isinstance(plan, (Plan, CopyPlan))]:
-            raise TypeError(f"{call} has a {type(strays[0]).__name__}, which nothing would compile or test")
-        plans = tuple(plan for plan in sequence.plans if isinstance(plan, Plan) and plan.traits is not None)
-        found += [plans] if sequence.side_by_side and plans else [(plan,) for plan in plans]
-    return list({repr(plans): plans for plans in found}.values())
 
 
 def representatives(cases: Sequence[Case], arch: str) -> Iterator[tuple[Case, list[Launch]]]:

@@ -67,6 +67,12 @@ def typical_case(
         plain = dataclasses.replace(op, options={}, outputs=outputs)
         absent = {name: None for name in _OPTIONAL if name in op.inputs(shape, {})}
         case = dataclasses.replace(case, op=plain, dtypes=absent, frozen=("target",) * (op.name == "kl_div"))
+    elif op.is_projection and "rank" in case.options:  # As PEFT has them.
+        biases = {name: None for name in op.parameters if name.endswith("bias")}
+        weights = tuple(name for name in op.parameters if name.endswith("weight"))
+        case = dataclasses.replace(
+            case, dtypes=dict.fromkeys(op.masters, torch.float32) | biases, frozen=weights
+        )
     elif op.is_projection:
         case = dataclasses.replace(case, dtypes=without_adapters(op))
     elif op in (table.ROPE, table.QK_NORM):  # As Hugging Face passes them.

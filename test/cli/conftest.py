@@ -39,10 +39,20 @@ def pretend_card(pretend_gpu, no_gpu, monkeypatch):
         pretend_gpu(arch)
         monkeypatch.setattr(tuning, "card_of", lambda device: found)
         for module in (cli.reports, *cli.COMMANDS.values()):
-            monkeypatch.setattr(module, "current_card", lambda: found)
+            monkeypatch.setattr(module, "current_card", lambda: found, raising=False)
         return found
 
     return pretend
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    """With a config and no weights."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 304, "head_dim": 32}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1}
+    config = pytest.importorskip("transformers").Qwen3Config(**sizes, **heads, num_hidden_layers=3)
+    config.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
 
 
 @pytest.fixture

@@ -1,12 +1,17 @@
 """`cutekernels compile`."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels import cli
+from cutekernels._compiling import launches_in
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import cache
-from cutekernels.testing.builds import explained, launches_in
+from cutekernels.testing.builds import explained
 from cutekernels.testing.table import GATED_DELTA_RULE, KERNEL_OPS
 from cutekernels.testing.typical import typical_case, usual_shapes, variants
 
@@ -61,6 +66,40 @@ def test_every_op_has_a_usual_call_and_all_its_variants_are_native(op):
         calls = explained(case, "sm_100")
         assert launches_in(calls), case
         assert not any(call.fallbacks for call in calls), case
+
+
+def test_workers_report_each_failure_and_need_no_main_guard(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        """
+import dataclasses
+from cutekernels._compiling import Arch, compile_all, is_cached
+from cutekernels.testing.builds import launches
+from cutekernels.testing.table import SWIGLU
+
+print("once")
+good = [each for width in (64, 128, 256) for each in launches(SWIGLU.case(2, width), "sm_100")]
+bad = (dataclasses.replace(good[0][0], kernel="nowhere:body"),)
+print(compile_all([bad, *good], Arch(10, 0), 2), all(is_cached(each, Arch(10, 0)) for each in good))
+"""
+    )
+    problems = ["ModuleNotFoundError: No module named 'nowhere'", *[None] * 6]
+    assert subprocess.check_output([sys.executable, script], text=True) == f"once\n{problems} True\n"
+
+
+@pytest.mark.parametrize("lora", ["", "--lora 8"])
+def test_a_model_gets_every_kernel_of_its_step(lora, command, model_folder, monkeypatch):
+    pytest.importorskip("peft")
+    asked = []
+
+    def note(launches, arch, workers, passes):
+        asked.extend([*(plan.key.op for plan, *_ in launches), *(each.phase for each in passes)])
+        return ["it is only a test"] * (len(launches) + len(passes))
+
+    monkeypatch.setattr(cli.compile, "compile_all", note)
+    assert "only a test" in command(f"compile --model {model_folder} {lora} --arch sm_90", status=1).out
+    heads = "fused_linear_cross_entropy.measure", "fused_linear_logprob.measure"
+    assert {*asked} >= {"qk_norm", "gated_mlp.swiglu", *heads, "adamw.step", "forward", "backward"}
+    assert ("linears.adapter" in asked) == bool(lora)
 
 
 def test_what_it_cannot_compile_is_a_failure(command, folder):

@@ -66,6 +66,9 @@ def test_check_fails_on_a_wrong_kernel(folder, capsys, plant):
         ("explain --model {0} --op rope", "--op: cannot be given with --model"),
         ("explain --model {0} --shape 4", "--shape: with --model"),
         ("explain --op rope --shape 1x4x8x64 --lora 8", "--lora: needs --model"),
+        ("tune --lora 8", "--lora: needs --model"),
+        ("compile --model {0} --op rope", "--op: cannot be given with --model"),
+        ("bench", "required: --model"),
         ("check --model {0} --dtype bf16 fp16", "--dtype: with --model"),
     ],
 )

@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 import json
+import warnings
 
 import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels import _source
 from cutekernels.cli import contests, trial, workers
 from cutekernels.cli.arguments import Recipe
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.gemm import switch
 from cutekernels.engines.cute.gemm.heuristics import LOOPS
 from cutekernels.testing.borrowed_plans import plans_for
 from cutekernels.testing.builds import explained
@@ -39,7 +42,7 @@ def winning(monkeypatch, library):
 def blackwell(pretend_card, monkeypatch, tuning_file):
     """A pretend one, whose trial is short and runs in this process."""
     monkeypatch.setattr(workers, "run_apart", lambda job, jobs, *rest: workers.run_all(job, jobs, 1, ""))
-    for module in (workers, contests):
+    for module in (trial, contests):
         monkeypatch.setattr(module, "compile_all", lambda launches, *args: [None] * len(launches))
     short = [recipe._replace(shape=(40, 24, 56)) for recipe in trial._LONG]
     monkeypatch.setattr(trial, "usual_sources", lambda ops, *rest: [each for each in short if each.op in ops])
@@ -55,7 +58,7 @@ class TestOnAPretendCard:
         tiles = [cell["gemms"][0].partition("tile=")[2].split()[0] for cell in report["main_loop"]["cells"]]
         assert (tiles, report["main_loop"]["passed"]) == (["128x256", "128x128"], True)
         assert (forms(), tuning_file.exists()) == (["library"] * 2, False)
-        assert "main loop is off; `cutekernels tune`" in command("doctor --json")["form"]
+        assert "run `cutekernels tune --model NAME`" in command("doctor --json")["form"]
         assert "tune --op gated_mlp --shape 8192x136x392`" in json.dumps(command(f"explain {CALL} --json"))
 
     def test_tune_turns_it_on_for_that_case_alone_and_off_again(self, command, blackwell, tuning_file):
@@ -68,9 +71,7 @@ class TestOnAPretendCard:
         assert command("tune --main-loop-off --json")["removed"] == 2
         assert (forms(), len(tuning.read(tuning_file).tiles)) == (["library"] * 2, len(report["plans"]))
 
-    @pytest.mark.parametrize(
-        "changed", ["source", "torch", "driver-cuda", "nvidia-cutlass-dsl", "card", "stamp"]
-    )
+    @pytest.mark.parametrize("changed", ["source", "nvidia-cutlass-dsl", "card", "stamp"])
     def test_it_is_off_with_anything_else(self, changed, command, blackwell, tuning_file):
         command(TUNE)
         document = json.loads(tuning_file.read_text())
@@ -79,8 +80,42 @@ class TestOnAPretendCard:
             (entry if changed in entry else entry["stamp"])[changed] = {} if changed == "stamp" else "another"
         tuning_file.write_text(json.dumps(document))
         tuning._loaded.cache_clear()
-        assert forms() == ["library"] * 2
-        assert ("other versions" in command("doctor --json")["form"]) == (changed != "card")
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert forms() == forms() == ["library"] * 2
+        assert sum("has changed since it passed" in str(each.message) for each in caught) == (
+            changed != "card"
+        )
+        assert ("has changed since it passed" in command("doctor --json")["form"]) == (changed != "card")
+
+    @pytest.mark.parametrize(
+        ("module", "added", "lapses"),
+        [
+            ("engines.cute.gemm.sm100", "x = 1", True),
+            ("engines.cute.gemm.heuristics", "x = 1", True),
+            ("engines.cute.ptx", "x = 1", True),
+            ("ops.linear.nvidia_cutedsl", "x = 1", True),
+            ("engines.cute.gemm.sm100", '"""Words."""  # And more.', False),
+            ("ops.linear_loss.nvidia_cutedsl", "x = 1", False),
+            ("engines.cute.row.reduce", "x = 1", False),
+            ("dispatch.records", "x = 1", False),
+            ("integrations.patching", "x = 1", False),
+        ],
+    )
+    def test_a_pass_lasts_until_its_kernel_changes(self, module, added, lapses, monkeypatch):
+        from cutekernels.ops.linear.nvidia_cutedsl import activate
+
+        before, file = switch.stamp_of(activate), _source._MODULES[name := f"cutekernels.{module}"]
+        monkeypatch.setitem(_source._MODULES, name, file._replace(text=file.text + added.encode()))
+        monkeypatch.setattr(_source, "fingerprint_of_code", _source.fingerprint_of_code.__wrapped__)
+        assert (switch.stamp_of.__wrapped__(activate) != before) == lapses
+
+    def test_a_models_set_up_is_one_command(self, command, blackwell, model_folder):
+        line = f"--model {model_folder} --shape 2x32"
+        assert f"run `cutekernels tune --model {model_folder}`" in command(f"explain {line}").out
+        report = command(f"tune {line} --candidates 1 --workers 1 --json")
+        ops = {plan["op"].partition(".")[0] for plan in report["main_loop"]["plans"] if not plan["problem"]}
+        assert ops == {"gated_mlp", "fused_linear_cross_entropy", "fused_linear_logprob"}
+        assert "cutekernels tune --model" not in command(f"explain {line}").out
 
     @pytest.mark.parametrize("library", [False, True])
     @pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
@@ -170,7 +205,8 @@ class TestOnThisCard:
         assert (report["passed"], len(report["plans"])) == (True, 2), report
         for (card, key), fields in tuning.read(tuning_file).tiles.items():
             if (card, key) in tuning.read(tuning_file).stamps:  # The twin may have been the slower.
-                tuning.store(card, key, dataclasses.replace(contests.Tile(**fields), library=False), True)
+                tile = dataclasses.replace(contests.Tile(**fields), library=False)
+                tuning.store(card, key, tile, switch.stamp_of(contests.KERNELS[key.kernel]))
         assert forms(device="cuda") == ["epilogue"] * 2
 
     @pytest.mark.parametrize("line", [CHECK, TUNE], ids=["check", "tune"])

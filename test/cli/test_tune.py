@@ -1,5 +1,6 @@
 """`cutekernels tune`, and the file that it writes."""
 
+import argparse
 import dataclasses
 import json
 import warnings
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels._compiling import launches_in
 from cutekernels.cli import contests, doctor, trial
+from cutekernels.cli.model_steps import ModelStep
 from cutekernels.cli.reports import device
 from cutekernels.engines.cute import tuning
 from cutekernels.engines.cute.chunk.plan import ChunkPlan
@@ -100,6 +103,25 @@ def test_every_op_can_be_tuned(op, arch, command, pretend_card, tuning_file, mon
     assert {each["op"].partition(".")[0] for each in plans} == {op.name}
     assert len(tuning.read(tuning_file).tiles) == len(plans)
     assert not list(doctor._tuning_problems(tuning.read(tuning_file)))
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize(("arch", "lora"), [("sm_90", 8), ("sm_100", None)])
+def test_a_model_has_a_contest_for_each_of_its_kernels(arch, lora, model_folder):
+    pytest.importorskip("peft")
+    given = argparse.Namespace(
+        model=str(model_folder), lora=lora, dtype=None, shape=None, trust_remote_code=False
+    )
+    calls = (step := ModelStep(given)).calls(card := tuning.Arch.parse(arch))
+    found = contests.find([recipe.case for recipe in step.recipes(calls)], card, 1)
+    left = {plan.key for plan, *_ in launches_in(calls)} - {each.key for each in found}
+    assert {key.kernel for key in left} <= {
+        "scaling.scale",
+        "linear_loss.merge",
+        "adamw.step",
+        "adamw.sum_squares",
+    }
+    assert "fused_linear_logprob" in {each.case.op.name for each in found}
 
 
 @pytest.mark.compiler

@@ -13,6 +13,7 @@ import cutekernels as ck
 from bench.budget import row_function
 from bench.machine_code import machine_codes, tool
 from cutekernels import ops
+from cutekernels._compiling import launches_in
 from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.backends import arch_refusal
@@ -27,7 +28,7 @@ from cutekernels.engines.cute.lists.plan import ListPlan
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.engines.cute.thin.plan import ThinPlan
 from cutekernels.engines.cute.window.plan import WindowPlan
-from cutekernels.testing.builds import launches, launches_in, representatives
+from cutekernels.testing.builds import launches, representatives
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import (
     FUSED_ADD_RMS_NORM,

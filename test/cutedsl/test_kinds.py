@@ -9,13 +9,13 @@ import torch
 
 import cutekernels as ck
 from bench.machine_code import machine_codes
+from cutekernels._compiling import launches_in
 from cutekernels.cli import doctor
 from cutekernels.core.operands import Operands
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import cache, tuning
 from cutekernels.engines.cute.kernel import KERNELS, Kernel
 from cutekernels.engines.cute.plan import Key, Plan
-from cutekernels.testing.builds import launches_in
 
 pytestmark = pytest.mark.compiler
 

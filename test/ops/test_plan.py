@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import cutekernels as ck
+from cutekernels._compiling import launches_in
 from cutekernels.core.operands import Role
 from cutekernels.dispatch.arch import Arch, Limits
 from cutekernels.engines.cute.element.plan import ElementPlan
@@ -16,7 +17,7 @@ from cutekernels.engines.cute.row import tilings
 from cutekernels.engines.cute.row.plan import RowPlan
 from cutekernels.engines.cute.thin.plan import ThinPlan
 from cutekernels.engines.cute.window.plan import WindowPlan
-from cutekernels.testing.builds import explained, launches, launches_in
+from cutekernels.testing.builds import explained, launches
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.table import CASES, CAUSAL_CONV1D, GROUP_NORM, KERNEL_OPS, MOE_MLP, RMS_NORM
 from cutekernels.testing.table.common import DTYPES

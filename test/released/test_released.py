@@ -3,6 +3,7 @@
 The reports of timings are excerpts of that commit's published ones. bf1af91 tuned on a pretend card.
 """
 
+import contextlib
 import dataclasses
 import json
 import runpy
@@ -20,6 +21,7 @@ from cutekernels import cli
 from cutekernels.cli.arguments import OPS_BY_NAME
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import tuning
+from cutekernels.engines.cute.gemm import switch
 from cutekernels.testing.builds import explained, launches
 from cutekernels.testing.table import RMS_NORM
 from cutekernels.testing.table.loss_ops import FUSED_LINEAR_CROSS_ENTROPY
@@ -167,8 +169,11 @@ class TestTuningFiles:
     def test_blackwells_main_loop_is_on_only_under_its_stamp(self, is_same_source, form, use, monkeypatch):
         stamp = use("bf1af91", "sm_100")[-1]["stamp"]
         if is_same_source:
-            monkeypatch.setattr(tuning, "stamp", lambda: stamp)
-        assert self.forms(136, "sm_100") == {form}
+            monkeypatch.setattr(switch, "stamp_of", lambda kernel: stamp)
+        with (
+            contextlib.nullcontext() if is_same_source else pytest.warns(RuntimeWarning, match="has changed")
+        ):
+            assert self.forms(136, "sm_100") == {form}
 
 
 def test_pickles_and_checkpoints_of_modules_give_the_same_results(release):

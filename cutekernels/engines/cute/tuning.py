@@ -15,8 +15,6 @@ import filelock
 import torch
 
 from cutekernels._json import read_json
-from cutekernels._source import SOURCE_HASH
-from cutekernels._versions import versions_beneath
 from cutekernels.dispatch.arch import Arch, arch_of
 from cutekernels.engines.cute import cache
 from cutekernels.engines.cute.kernel import Kernel
@@ -25,7 +23,8 @@ from cutekernels.replay.programs import forget_programs
 
 FORMAT = 1
 MAX_WIDTH = 2**31 - 1
-_STAMPED_VERSIONS = ("torch", "driver-cuda", "nvidia-cutlass-dsl", "apache-tvm-ffi")
+
+Stamp = dict[str, str | None]  # What a kernel that must earn its use has passed with.
 
 
 class Card(NamedTuple):
@@ -59,26 +58,21 @@ def card_of(device: torch.device) -> Card | None:
     return Card(torch.cuda.get_device_name(device), arch) if arch else None
 
 
-@functools.cache
-def stamp() -> dict[str, str | None]:
-    """What a kernel that must earn its use has passed with."""
-    versions = versions_beneath()
-    return {"source": SOURCE_HASH} | {name: versions[name] for name in _STAMPED_VERSIONS}
-
-
 def tile_on_trial(key: Key) -> Any:
     return _on_trial.get(key)
 
 
-def tile_for(kernel: Kernel, key: Key, device: torch.device, arch: Arch, stamped: bool = False) -> Any:
-    """The tuned tile, if there is a legal one. If it must be `stamped`, that is with today's stamp."""
-    if key in _on_trial and not stamped:
+def tile_for(kernel: Kernel, key: Key, device: torch.device, arch: Arch, stamp: Stamp | None = None) -> Any:
+    """The tuned tile, if there is a legal one, and it has any `stamp` that is given."""
+    if key in _on_trial and not stamp:
         return _on_trial[key]
     tiles, _, stamps = _loaded(path())
     card = card_of(device) if tiles else None
     if card is None or (card := card._replace(arch=arch), key) not in tiles:
         return None
-    if stamped and stamps.get((card, key)) != stamp():
+    if stamp and stamps.get((card, key)) != stamp:
+        if (card, key) in stamps:
+            _warn_once(f"cutekernels: {describe_lapse(card)}.")
         return None
     try:
         return legal_tile(kernel, key, arch, tiles[card, key])
@@ -97,6 +91,13 @@ def legal_tile(kernel: Kernel, key: Key, arch: Arch, fields: dict[str, Any]) -> 
 
 def describe_illegal(card: Card, key: Key, problem: str) -> str:
     return f"{path()}: the plan for {key} on {card.name} is illegal: {problem}"
+
+
+def describe_lapse(card: Card) -> str:
+    return (
+        f"Blackwell's main loop has changed since it passed on {card.name}, or its compiler has. "
+        "It is off until `cutekernels tune --model NAME` passes it again"
+    )
 
 
 @contextlib.contextmanager
@@ -137,9 +138,9 @@ def write_problem() -> str | None:
     return cache.write_problem(path().resolve().parent)
 
 
-def store(card: Card, key: Key, tile: Any, stamped: bool = False) -> None:
+def store(card: Card, key: Key, tile: Any, stamp: Stamp | None = None) -> None:
     new = {"card": card.name, "arch": str(card.arch), **key._asdict(), "tile": dataclasses.asdict(tile)}
-    _replace({(card, key)}, new | ({"stamp": stamp()} if stamped else {}))
+    _replace({(card, key)}, new | ({"stamp": stamp} if stamp else {}))
 
 
 def remove(card: Card, keys: Iterable[Key]) -> None:
@@ -192,9 +193,12 @@ def _entries(file: Path) -> list[Any]:
 
 
 def _report(problem: str) -> None:
-    if problem not in _reported:
-        _reported.add(problem)
-        message = f"{problem}. cutekernels uses its built-in plans instead."
+    _warn_once(f"{problem}. cutekernels uses its built-in plans instead.")
+
+
+def _warn_once(message: str) -> None:
+    if message not in _reported:
+        _reported.add(message)
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 

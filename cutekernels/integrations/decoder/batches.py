@@ -63,7 +63,9 @@ def read_batch(
     """
     shape, device = embeddings.shape[:2], embeddings.device
     if embeddings.is_meta or (real is None and positions is None):
-        return Batch(np.ones(shape, bool), np.ones(shape, bool).cumsum(1) == 1, False, None, has_state)
+        is_real = np.ones(shape, bool)
+        is_real[-1:, 1:][:, -1:] = real is None  # A mask with no values is taken to have some padding.
+        return Batch(is_real, is_real.cumsum(1) == 1, False, None, has_state)
     given = {"real": real if real is None else real != 0, "positions": positions, "read": read}
     given["ones"] = real == 1 if has_state and real is not None else None
     tables = {name: each for name, each in given.items() if each is not None}

@@ -87,7 +87,7 @@ class Readers:
 
     def watched(self, name: str, output: Tensor, real: Tensor, has_zeros: bool) -> Tensor:
         """A copy, whose gradient is the readers' alone. Its first dimensions are those of `real`."""
-        if not output.requires_grad:
+        if not output.requires_grad or output.is_meta:
             return output
         copy = output.clone()  # A view would lose its hook to an edit in place.
         copy.register_hook(functools.partial(self._look, name, real, has_zeros, caller.get()))

@@ -21,7 +21,7 @@ from torch.nn import Module
 from cutekernels._compat import is_replica, is_under_fsdp, tree_leaves, tree_map_only
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.decoder.readers import announcing
-from cutekernels.integrations.hf import lora_heads, losses, trl
+from cutekernels.integrations.hf import cold_start, lora_heads, losses, trl
 from cutekernels.integrations.hf.adapters import BY_CHOICE, base_of, copies_of, is_lora
 from cutekernels.integrations.hf.bindings import apply_change, undo_change
 from cutekernels.integrations.hf.checkpointing import with_second_try
@@ -158,6 +158,7 @@ def trains_head(model: PreTrainedModel) -> bool:
 def install(model: PreTrainedModel, options: LossOptions) -> None:
     """For a model that has its patched class. A forward on the instance, such as TRL's, is chained."""
     vars(model)[OPTIONS] = dict(options)
+    cold_start.expect(model)
     _adopt_head(model)
     if "forward" in vars(model):
         vars(model)["forward"] = _linked(model, model.forward)
@@ -188,6 +189,8 @@ def run(model: PreTrainedModel, forward: Function, /, *args: object, **kwargs: o
     """A call of the model."""
     if (options := getattr(model, OPTIONS, None)) is None:
         return forward(*args, **kwargs)
+    if not torch.compiler.is_compiling() and cold_start.is_due(model):
+        cold_start.prepare(model, run, args, kwargs)
     return with_second_try(functools.partial(_run, model, options, forward, args, kwargs), args, kwargs)
 
 

@@ -104,6 +104,11 @@ class Decoder(StockDecoder):
 
         return super().attributes(stock) | {CONVERSION: convert}
 
+    def afresh(self) -> "Decoder":
+        """For a twin, whose proofs and passes must not count for the model."""
+        stack = Stack(self.stack.children)
+        return dataclasses.replace(self, stack=stack, readers=Readers(), replayer=Replayer())
+
     def with_parts(self, **changes: bool) -> "Decoder":
         parts = self.parts._replace(**changes)
         promises = tuple(each for each in self.promises if getattr(parts, each.part))

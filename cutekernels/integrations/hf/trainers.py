@@ -57,7 +57,7 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
     """For a trainer whose models are patched. `patch` serves any model that it makes later."""
     _wrap(trainer, "prediction_step", _predict)
     _wrap(trainer, "call_model_init", _make_model, patch)
-    _wrap(trainer, "train", _train, trainer)
+    _wrap(trainer, "train", train, trainer)
     followers: list[steps.Follower] = []
     if home_of(trainer.floating_point_ops) == "transformers.trainer":
         followers.append(counter := walks.Counter())
@@ -197,12 +197,12 @@ def _make_model(
     return model
 
 
-def _train(train: Function, trainer: Trainer, *args: object, **kwargs: object) -> object:
+def train(stock: Function, trainer: Trainer, *args: object, **kwargs: object) -> object:
     """Without Liger-Kernel. What follows it may need the memory of the graphs."""
     asked, trainer.args.use_liger_kernel = trainer.args.use_liger_kernel, False
     try:
-        with set_to(pacing.passes_left, functools.partial(_passes_left, trainer)):
-            return train(*args, **kwargs)
+        with set_to(pacing.passes_left, lambda: _passes_left(trainer)):
+            return stock(*args, **kwargs)
     finally:
         trainer.args.use_liger_kernel = asked
         budget.drop_pools()

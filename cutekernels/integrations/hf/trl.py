@@ -108,6 +108,10 @@ def summing(is_summed: bool) -> contextlib.AbstractContextManager[None]:
     return set_to(_is_summed, is_summed)
 
 
+def is_summed() -> bool:
+    return _is_summed.get()
+
+
 def run_with_head(head: Module, options: TrlOptions, forward: Callable[[], object]) -> object:
     """A forward pass of a patched model with `fused_lm_head=True`."""
     if "policy_trains_head" not in options:
@@ -216,7 +220,7 @@ def _results(
         weight,
         targets,
         bias,
-        is_summed=_is_summed.get(),
+        is_summed=is_summed(),
         temperature=temperature,
         softcap=final_logit_softcapping,
         logit_scale=logit_scale,

@@ -18,23 +18,38 @@ def twin_of(
     module: Module, forward_for: Callable[[Module], Function | None], children: Collection[str] | None = None
 ) -> Module:
     """Of the stock class, and with no hooks. `forward_for` may give any module another forward."""
-    twin = object.__new__(stock_class(module) if change_of(module) else type(module))
-    Module.__init__(twin)
-    attributes, basic = vars(twin), {*vars(twin), "forward"} - {"training"}
-    for name, value in vars(module).items():
-        if name not in basic and not name.startswith(PREFIX):
-            attributes[name] = (
-                copy.copy(value) if isinstance(value, (list, dict, set)) else without_values(value)
-            )
-    for name, value in own_parameters(module).items():
-        own_parameters(twin)[name] = None if value is None else Parameter(without_values(value), False)
-    own_buffers(twin).update({name: without_values(each) for name, each in own_buffers(module).items()})
+    twin = childless_twin(module, stock_class(module) if change_of(module) else type(module), _frozen)
+    for name in [name for name in vars(twin) if name.startswith(PREFIX)]:
+        del vars(twin)[name]
     for name, child in submodules(module).items():
         if children is None or name in children:
             submodules(twin)[name] = None if child is None else twin_of(child, forward_for)
     if forward := forward_for(module):
-        attributes["forward"] = types.MethodType(forward, twin)
+        vars(twin)["forward"] = types.MethodType(forward, twin)
     return twin
+
+
+def childless_twin(module: Module, kind: type[Module], stand_in: Callable[[Tensor], Tensor]) -> Module:
+    """With no hooks, no forward on the instance, and a stand-in for each tensor."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return stand_in(value)
+        return copy.copy(value) if isinstance(value, (list, dict, set)) else value
+
+    twin = object.__new__(kind)
+    Module.__init__(twin)
+    basic = {*vars(twin), "forward"} - {"training"}
+    vars(twin).update({name: copied(each) for name, each in vars(module).items() if name not in basic})
+    for tensors_of in (own_parameters, own_buffers):
+        tensors_of(twin).update({name: copied(each) for name, each in tensors_of(module).items()})
+    return twin
+
+
+def _frozen(tensor: Tensor) -> Tensor:
+    return (
+        Parameter(without_values(tensor), False) if isinstance(tensor, Parameter) else without_values(tensor)
+    )
 
 
 def without_values(value: object, shape: Collection[int] | None = None) -> Any:

@@ -92,7 +92,8 @@ class GemmKernel(Kernel):
         is_guarded = rules.loop is Loop.SM100
         if is_guarded and switch.trial.columns:
             return tuning.tile_on_trial(key), ""
-        tile = tuning.tile_for(self, key, signature.device, rules.arch, stamped=is_guarded)
+        stamp = switch.stamp_of(self) if is_guarded else None
+        tile = tuning.tile_for(self, key, signature.device, rules.arch, stamp)
         columns = signature.tensors[str(self.terms[0].right[0])].shape[-2]
         return tile, switch.why_off(key, columns) if is_guarded and tile is None else ""
 

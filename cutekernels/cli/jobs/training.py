@@ -1,6 +1,5 @@
 """One contender training one job, in a process of its own: the peers change transformers for good."""
 
-import importlib
 import itertools
 import os
 import tempfile
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 import cutekernels as ck
-from bench.jobs import data
-from bench.jobs.contenders import CONTENDERS, is_ours
-from bench.jobs.profile import Profiler
-from bench.jobs.table import Job
-from bench.schedule import attempt
-from bench.stored import JobResult
+from cutekernels.cli.jobs import data
+from cutekernels.cli.jobs.contender import Contender
+from cutekernels.cli.jobs.job import Job
+from cutekernels.cli.jobs.profile import Profiler
+from cutekernels.cli.jobs.results import JobResult
+from cutekernels.cli.processes import attempt
 from cutekernels.dispatch.counts import Tokens
 from cutekernels.integrations.memory.budget import budgets
 
@@ -34,26 +33,22 @@ class Step(NamedTuple):
     peak_bytes: int
 
 
-def load_libraries(name: str, job: Job) -> None:
+def load_libraries(contender: Contender, job: Job) -> None:
     """What any training script has imported. It stays off the card, which would look shared to the others."""
     os.environ.update(HF_HUB_OFFLINE="1", TRL_EXPERIMENTAL_SILENCE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
-    CONTENDERS[name].load()
-    import transformers
+    contender.load(job)
     import trl
 
-    importlib.import_module("peft")
     getattr(trl, f"{job.trainer}Trainer")
-    config = transformers.CONFIG_MAPPING[job.sizes["model_type"]]
-    transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config]
 
 
-def warm_up(name: str, job: Job, device: str) -> None:
-    """Fill the disk caches. All layers have the same kernels, and all entries share the GPU's memory."""
-    load_libraries(name, job)
-    _train(name, job.with_layers(2), device, job.steps(WARM_UP_STEPS), id, id)
+def warm_up(contender: Contender, job: Job, device: str) -> None:
+    """Fill the disk caches."""
+    load_libraries(contender, job)
+    _train(contender, job, device, job.steps(WARM_UP_STEPS), id, id)
 
 
-def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobResult:
+def measure(contender: Contender, job: Job, device: str, settling: int, timed: int) -> JobResult:
     """On a GPU it then takes some more steps under the profiler."""
     import trl
 
@@ -67,7 +62,7 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
         nonlocal profiler, settled
         if done == settling:
             settled = ck.summary()
-        if done == total and is_ours(name):
+        if done == total and contender.is_ours:
             result["summary"] = str(summary := ck.summary())
             result["recomputed"] = summary.layers.recomputed - settled.layers.recomputed
             result["replayed"] = summary.passes.replayed - settled.passes.replayed
@@ -88,13 +83,13 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
             before, counted = counted, ck.summary().tokens
             passes.append(_computed(before, counted, batch))
 
-    steps = _train(name, job, device, total + profiled, after_step, at_edge)
+    steps = _train(contender, job, device, total + profiled, after_step, at_edge)
     if profiled:
         result["profiled_tokens"] = (steps[-1].tokens - steps[total].tokens) / profiled
     del steps[total + 1 :]
     seconds = [step.ended - before.ended for before, step in itertools.pairwise(steps)]
     tokens = [step.tokens - before.tokens for before, step in itertools.pairwise(steps)]
-    is_random = job.lora and (job.lora.dropout or not CONTENDERS[name].starts_adapters_as_stock)
+    is_random = job.lora and (job.lora.dropout or not contender.starts_adapters_as_stock)
     return result | {
         "tokens_per_second": sum(tokens[settling:]) / sum(seconds[settling:]),
         "gibibytes": steps[-1].peak_bytes / 2**30,
@@ -108,7 +103,7 @@ def measure(name: str, job: Job, device: str, settling: int, timed: int) -> JobR
 
 
 def _train(
-    name: str,
+    contender: Contender,
     job: Job,
     device: str,
     count: int,
@@ -147,7 +142,7 @@ def _train(
                 after_step(state.global_step)
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = _trainer(name, job, device, count, folder)
+        trainer = _trainer(contender, job, device, count, folder)
         if job.in_nf4 and not any(type(each).__name__ == "Linear4bit" for each in trainer.model.modules()):
             raise RuntimeError("it did not quantise the base")
         trainer.remove_callback(PrinterCallback)
@@ -155,7 +150,7 @@ def _train(
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         note(0, 0.0, 0.0)
-        CONTENDERS[name].prepare(job, trainer)
+        contender.prepare(job, trainer)
         count_operations, trainer.floating_point_ops = trainer.floating_point_ops, after_pass
         trainer.train()
     return steps
@@ -168,7 +163,7 @@ def _computed(before: Tokens, after: Tokens, batch: Any) -> int:
     return batch["input_ids"].numel() if "input_ids" in batch else 0
 
 
-def _trainer(name: str, job: Job, device: str, steps: int, folder: str) -> "Trainer":
+def _trainer(contender: Contender, job: Job, device: str, steps: int, folder: str) -> "Trainer":
     import trl
 
     settings: dict[str, Any] = {
@@ -187,13 +182,14 @@ def _trainer(name: str, job: Job, device: str, steps: int, folder: str) -> "Trai
         "disable_tqdm": True,
     }
     if job.trainer == "GRPO":
-        settings |= {"num_generations": data.GROUP, "max_completion_length": data.LONGEST}
+        settings |= {"num_generations": data.GROUP, "max_completion_length": job.longest}
     else:
         settings |= {"max_length": job.packed_row} | ({"packing": True} if job.packed_row else {})
-    contender, tokenizer = CONTENDERS[name], data.tokenizer(job)
+    tokenizer = data.tokenizer(job)
     return getattr(trl, f"{job.trainer}Trainer")(
         args=getattr(trl, f"{job.trainer}Config")(**settings | contender.settings(job)),
         processing_class=tokenizer,
-        **contender.model(job, tokenizer, device, folder),
+        model=contender.base(job, tokenizer, device, folder),
+        **contender.adapters(job),
         **data.trainer_arguments(job, steps),
     )

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from bench.stored import Profile
 from cutekernels._compat import sleep_on_gpu
+from cutekernels.cli.jobs.results import Profile
 
 _PATTERNS = {  # The first that matches a kernel's name decides.
     "our kernels": "cutekernels",

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from cutekernels.cli.reports import progress
+from cutekernels._terminal import first_line, progress
 from cutekernels.cli.workers import Failure, Worker
 
 T = TypeVar("T")
@@ -49,6 +49,14 @@ def measure_apart(
         for worker in (*warming, *timing):
             worker.stop(at_once=True)
         threads.shutdown()
+
+
+def attempt(function: Callable[..., T], *args: object) -> T | str:
+    """The result, or the error as text: a peer may refuse a shape in any way it likes."""
+    try:
+        return function(*args)
+    except Exception as error:
+        return first_line(error, most=200)
 
 
 def _call(task: Task) -> object:

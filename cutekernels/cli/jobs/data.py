@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bench.jobs.table import Job
+from cutekernels.cli.jobs.job import Job
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-SIGMA, LONGEST = 0.8, 900
+SIGMA = 0.8
 GROUP = 8  # The answers to each of GRPO's prompts.
 WORDS = 4096  # Far fewer than a model has, so that it has something to learn.
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -38,7 +38,7 @@ def trainer_arguments(job: Job, steps: int) -> dict[str, Any]:
         count *= math.ceil(job.packed_row / (job.prompt + job.answer))
 
     def draw(median: int, count: int) -> list[list[int]]:
-        spread = np.clip(random.lognormal(math.log(median), SIGMA, count).round(), 1, LONGEST)
+        spread = np.clip(random.lognormal(math.log(median), SIGMA, count).round(), 1, job.longest)
         lengths = [median] * count if job.has_fixed_lengths else spread.astype(int)
         return [random.integers(len(_SPECIAL), _words(job), length).tolist() for length in lengths]
 

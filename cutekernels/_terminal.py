@@ -1,0 +1,39 @@
+"""Progress and errors, as a terminal shows them."""
+
+import os
+from collections.abc import Iterable
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+def is_rank_zero() -> bool:
+    """As torchrun and Accelerate tell a process."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def progress(items: Iterable[_T], description: str, total: int) -> Iterable[_T]:
+    """With a bar on standard error, so that standard output holds the report alone."""
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    is_shown = console.is_terminal and is_rank_zero()
+    return track(items, description, total, console=console, transient=True, disable=not is_shown)
+
+
+def first_line(error: BaseException, most: int | None = None) -> str:
+    message = _plain(error).partition("\n")[0]
+    return f"{type(error).__name__}: {message[:most]}"
+
+
+def in_one_line(error: BaseException) -> str:
+    """The whole message, whose first line may be only a heading."""
+    return f"{type(error).__name__}: {' '.join(_plain(error).split())}"
+
+
+def _plain(error: BaseException) -> str:
+    """Without the colours that the compiler puts in its messages."""
+    from rich.text import Text
+
+    return Text.from_ansi(str(error)).plain.strip()

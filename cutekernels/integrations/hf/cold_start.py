@@ -1,0 +1,110 @@
+"""Before a model's first training step: compiles its kernels at once, and says if the card needs a set-up."""
+
+import contextlib
+import functools
+import logging
+import os
+import shlex
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from cutekernels import _compiling
+from cutekernels._compat import is_transforming, tree_map_only
+from cutekernels._terminal import is_rank_zero
+from cutekernels.dispatch import backends
+from cutekernels.dispatch.arch import Arch, arch_of
+from cutekernels.dispatch.choice import CUTEDSL, current
+from cutekernels.dispatch.context import is_capturing
+from cutekernels.dispatch.explain import rehearsal
+from cutekernels.dispatch.meta import autocast_dtype_on, on_meta
+from cutekernels.dispatch.records import Call
+from cutekernels.engines.cute import cache
+from cutekernels.engines.cute.gemm import switch
+from cutekernels.integrations.hf import previews, trl
+from cutekernels.integrations.hf.masks import is_cache
+from cutekernels.integrations.probes.trials import isolated
+from cutekernels.integrations.rewrite import Function
+from cutekernels.ops.attention.ahead import passes_in
+
+_expected: "weakref.WeakSet[Module]" = weakref.WeakSet()
+expect = _expected.add  # For a model that has just been patched.
+
+
+def is_due(model: Module) -> bool:
+    if not (model in _expected and model.training and torch.is_grad_enabled()):
+        return False
+    return not (rehearsal.get() or is_transforming() or is_capturing(next(model.parameters()).device))
+
+
+def prepare(model: Module, run: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    """For a call of the model, which `run` would make. Any kernel that this misses is compiled on first use.
+
+    One rank on each machine does it. The others find its kernels in the cache as they come.
+    """
+    _expected.discard(model)
+    device = next(model.parameters()).device
+    if os.environ.get("LOCAL_RANK", "0") != "0" or not (arch := _arch_for_cutedsl(device)):
+        return
+    forward = functools.partial(_forward, trl.forward_of(model), run, trl.is_summed(), args, kwargs)
+    calls = _foresee(model, forward, arch, autocast_dtype_on(device.type))
+    missing = [each for each in _compiling.launches_in(calls) if not _compiling.is_cached(each, arch)]
+    workers = _compiling.usual_workers()
+    if len(missing) >= _compiling.FEWEST_FOR_WORKERS and not cache.write_problem():
+        _compiling.compile_all(missing, arch, workers, passes_in(calls) if workers > 1 else ())
+    if is_rank_zero() and lacks_set_up(calls):
+        _say_once(f"cutekernels: {set_up_advice(model.name_or_path or 'NAME', _rank_of(model))}")  # type: ignore[arg-type]
+
+
+def lacks_set_up(calls: Sequence[Call]) -> bool:
+    return any(getattr(call.plan, "why", "").startswith(switch.OFF) for call in calls)
+
+
+def set_up_advice(name: str, rank: int | None) -> str:
+    command = f"cutekernels tune --model {shlex.quote(name)}{f' --lora {rank}' if rank else ''}"
+    return f"{switch.OFF} for this model. To set this card up, run `{command}`"
+
+
+def _arch_for_cutedsl(device: torch.device) -> Arch | None:
+    arch = arch_of(device) if current.request.chain[0] == CUTEDSL else None
+    return arch if arch and not backends.arch_refusal(CUTEDSL, arch) else None
+
+
+@isolated
+def _foresee(
+    model: Module, forward: previews.Forward, arch: Arch, autocast: torch.dtype | None
+) -> list[Call]:
+    with contextlib.suppress(Exception):  # Code that we do not know can raise anything, or need values.
+        twin = previews.short_twin(model)
+        return previews.calls_of(twin, forward, str(arch), autocast) + previews.calls_of_adamw(
+            twin, str(arch)
+        )
+    return []
+
+
+def _forward(
+    trls: Function | None, run: Function, is_summed: bool, args: Any, kwargs: dict[str, Any], twin: Module
+) -> object:
+    if any(map(is_cache, (*args, *kwargs.values()))):  # The twin would fill it.
+        return None
+    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    if not (trls and kwargs.get(trl.KEYWORD)):
+        return twin(*args, **kwargs)[0]
+    with trl.summing(is_summed):
+        outputs: Any = run(twin, types.MethodType(trls, twin), *args, **kwargs)
+    return outputs.log_probs
+
+
+def _rank_of(model: Module) -> int | None:
+    """Of its first LoRA adapter."""
+    return next((each.shape[0] for name, each in model.named_parameters() if ".lora_A." in name), None)
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logging.getLogger("cutekernels").warning(message)

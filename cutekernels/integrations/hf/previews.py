@@ -1,0 +1,90 @@
+"""The calls that a patched language model's training step will make, found on a twin with no values."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module, ModuleList, Parameter
+
+from cutekernels._compat import submodules
+from cutekernels.dispatch.explain import explain
+from cutekernels.dispatch.records import Call
+from cutekernels.integrations.hf import checkpointing
+from cutekernels.integrations.hf.adapters import weight_like
+from cutekernels.integrations.hf.decoders import Decoder
+from cutekernels.integrations.hf.dequantising import is_quantised
+from cutekernels.integrations.probes.twins import childless_twin
+from cutekernels.integrations.rewrite.subclasses import change_of
+from cutekernels.optim import AdamW
+
+Forward = Callable[[Any], object]  # Runs a twin, and returns what is differentiated.
+
+_FEWEST_LAYERS = 2  # The first one's input may need no gradient.
+
+
+def short_twin(model: Module) -> Module:
+    """Patched as the model is. It has no hooks, and only as many layers as have every kind among them."""
+
+    @functools.cache
+    def stand_in(tensor: Tensor) -> Tensor:
+        empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return Parameter(empty, tensor.requires_grad) if isinstance(tensor, Parameter) else empty
+
+    def twin_of(module: Any, layers: set[Module]) -> Module:
+        if is_quantised(module):
+            return _unpacked(module, model.get_input_embeddings().weight.dtype)  # type: ignore[operator]
+        twin, children = childless_twin(module, type(module), stand_in), [*submodules(module).items()]
+        if isinstance(change := change_of(module), Decoder):
+            vars(twin).update(_cutekernels_change=change.afresh())
+        if isinstance(module, ModuleList) and layers.issuperset(module):
+            kinds = [*map(_kind_of, module)]
+            del children[max([_FEWEST_LAYERS, *(kinds.index(each) + 1 for each in kinds)]) :]
+        layers = {*checkpointing.layers_of(module)}
+        submodules(twin).update(
+            {name: None if each is None else twin_of(each, layers) for name, each in children}
+        )
+        return twin
+
+    return twin_of(model, set())
+
+
+def calls_of(twin: Module, forward: Forward, arch: str, autocast: torch.dtype | None) -> list[Call]:
+    """Of both passes."""
+    with torch.autocast("cpu", autocast or torch.bfloat16, enabled=bool(autocast)):
+        return [*explain(_Step(twin, forward), torch.empty(0, device="cpu"), arch=arch)]
+
+
+def calls_of_adamw(twin: Module, arch: str) -> list[Call]:
+    """A trainer's, with its clipping."""
+
+    def step(dtype: torch.dtype) -> None:
+        weight = Parameter(torch.empty(1, dtype=dtype, device="meta"))
+        weight.grad = torch.empty_like(weight)
+        AdamW([weight], max_grad_norm=1, compensated=False).step()
+
+    dtypes = {each.dtype for each in twin.parameters() if each.requires_grad}
+    return [call for dtype in dtypes for call in explain(step, dtype, arch=arch)]
+
+
+class _Step(Module):
+    def __init__(self, twin: Module, forward: Forward) -> None:
+        super().__init__()
+        self.twin, self._forward = twin, forward
+
+    def forward(self, on_cpu: Tensor) -> object:
+        """The tensor tells `explain` whose autocast to follow."""
+        return self._forward(self.twin)
+
+
+def _kind_of(layer: Module) -> Hashable:
+    """Layers that agree in this need the same kernels."""
+    tensors = ((name, each.shape, each.dtype, each.requires_grad) for name, each in layer.named_parameters())
+    settings = (each for module in layer.modules() for each in vars(module).items())
+    return *tensors, *(name for name, value in settings if value is None)
+
+
+def _unpacked(layer: Linear, dtype: torch.dtype) -> Linear:
+    rows, columns = weight_like(layer).shape
+    return Linear(columns, rows, layer.bias is not None, "meta", dtype).requires_grad_(False)

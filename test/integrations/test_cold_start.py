@@ -1,0 +1,100 @@
+"""What happens before a patched model's first training step. PyTorch computes, for a pretend card."""
+
+import pytest
+import torch
+
+import cutekernels as ck
+from cutekernels import _compiling
+from cutekernels.dispatch.arch import Arch
+from cutekernels.integrations.hf import cold_start
+
+trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
+pytestmark = [pytest.mark.compiler, pytest.mark.optional, pytest.mark.usefixtures("fresh_accelerate")]
+
+
+@pytest.fixture
+def compiled(pretend_gpu, monkeypatch, tmp_path):
+    """For an architecture, the launches of each cold start there."""
+    starts = []
+    monkeypatch.setenv("CUTEKERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(_compiling, "compile_all", lambda launches, *rest: starts.append(launches))
+
+    def on(arch):
+        pretend_gpu(arch)
+        monkeypatch.setattr(cold_start, "arch_of", lambda device: Arch.parse(arch))
+        return starts
+
+    cold_start._say_once.cache_clear()
+    with ck.use_backend("auto"):
+        yield on
+
+
+@pytest.fixture
+def model(tiny):
+    return tiny().to("cpu", torch.bfloat16).train()
+
+
+def step(model):
+    ids = torch.arange(24).view(2, 12)
+    mask = ids < 20
+    model(input_ids=ids, attention_mask=mask, labels=ids.where(mask, -100), use_cache=False).loss.backward()
+
+
+def missed(calls, launches):
+    return [
+        str(each[0].key) for each in _compiling.launches_in(calls) if repr(each) not in map(repr, launches)
+    ]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_it_compiles_all_that_trl_will_run(lora, compiled, model, tokenizer, prose, settings):
+    starts, texts = compiled("sm_90"), [prose[: 12 + index] for index in range(12)]
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", lora_dropout=0.1)
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(**settings | {"max_steps": 2, "bf16": True, "use_cpu": True}),
+        train_dataset=datasets.Dataset.from_dict({"text": texts}),
+        processing_class=tokenizer,
+        peft_config=adapters if lora else None,
+    )
+    ck.patch(trainer)
+    with ck.use_backend("auto"), ck.trace() as calls:
+        trainer.train()
+    [launches] = starts
+    assert missed(calls, launches) == []
+
+
+def test_it_leaves_no_trace_on_the_model(compiled, model):
+    starts, seen = compiled("sm_90"), []
+    ck.patch(model)
+    model.model.embed_tokens.register_forward_hook(
+        lambda module, args, output: seen.append(output.device.type)
+    )
+    state = torch.get_rng_state()
+    ck.reset_summary()
+    for _ in range(2):
+        step(model)
+    assert (len(starts), seen, ck.summary().tokens.passes) == (1, ["cpu"] * 2, 2)
+    assert ck.summary().lost == {}
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_model_that_needs_values_still_trains(compiled, model, monkeypatch):
+    starts = compiled("sm_90")
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda table, ids: table.weight[torch.tensor(ids.tolist())]
+    )
+    ck.patch(model)
+    step(model)
+    assert (starts, model.lm_head.weight.grad.isfinite().all()) == ([], True)
+
+
+@pytest.mark.parametrize(("arch", "rank", "told"), [("sm_100", 0, 1), ("sm_100", 1, 0), ("sm_90", 0, 0)])
+def test_rank_0_is_told_once_how_to_set_a_card_up(arch, rank, told, compiled, model, monkeypatch, caplog):
+    compiled(arch)
+    monkeypatch.setenv("RANK", str(rank))
+    model.name_or_path = "my models/tiny"
+    for _ in range(2):
+        ck.patch(model)
+        step(model)
+    assert caplog.text.count("run `cutekernels tune --model 'my models/tiny'`") == told
