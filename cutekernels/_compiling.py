@@ -1,13 +1,15 @@
 """Fills the disk cache with many kernels at once. The compiler uses one core, and keeps global state.
 
-A new process imports the compiler once, and forks a worker for each core. `multiprocessing` could not start
-that process, since it would run a training script's top level again.
+A new process imports PyTorch once, and forks a worker for each core. `multiprocessing` could not start that
+process, since it would run a training script's top level again. Only the workers import the compiler: it
+calls CUDA's driver, which crashes in a process that was forked after that.
 """
 
 import contextlib
 import functools
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -91,14 +93,14 @@ def _in_workers(builds: Sequence[Build], workers: int) -> Iterator[tuple[int, st
     pipe, far_end = multiprocessing.Pipe()
     with far_end:
         server = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(far_end.fileno())],
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({far_end.fileno()})"],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
             pass_fds=[far_end.fileno()],
             process_group=0,
         )
     try:
         with pipe, contextlib.suppress(EOFError, ConnectionError):
-            pipe.send((builds, min(workers, len(builds))))
+            pipe.send(([*map(pickle.dumps, builds)], min(workers, len(builds))))
             for _ in builds:
                 yield pipe.recv()
     finally:
@@ -106,18 +108,18 @@ def _in_workers(builds: Sequence[Build], workers: int) -> Iterator[tuple[int, st
         server.wait()
 
 
-def _serve(pipe: Connection) -> None:
+def serve(descriptor: int) -> None:
     """It ends with its workers, also if the caller has been killed and so gets no more results."""
     try:
-        import_problem(CUTEDSL)
-        builds, workers = pipe.recv()
+        builds, workers = (pipe := Connection(descriptor)).recv()
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
-        places = {pool.submit(_attempt, build): at for at, build in enumerate(builds)}
+        places = {pool.submit(_attempt_pickled, build): at for at, build in enumerate(builds)}
         for done in as_completed(places):
             pipe.send((places[done], _DIED if done.exception() else done.result()))
     finally:
         os.killpg(0, signal.SIGKILL)
 
 
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+def _attempt_pickled(build: bytes) -> str | None:
+    import_problem(CUTEDSL)
+    return _attempt(pickle.loads(build))

@@ -11,7 +11,7 @@ from rich.table import Table
 import cutekernels as ck
 from cutekernels._compiling import compile_all
 from cutekernels._terminal import in_one_line
-from cutekernels.cli.reports import device
+from cutekernels.cli.reports import CommandError, device
 from cutekernels.cli.trial import is_guarded
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
@@ -97,7 +97,10 @@ def compiled(contests: list[Contest], arch: Arch, workers: int) -> list[Contest]
                 found = launches(contest.case, str(arch))
             entrants += [(contest.key, tile, launch) for launch in found if launch[0].key == contest.key]
     failures = compile_all([launch for _, _, launch in entrants], arch, workers)
-    refused = {(key, tile) for (key, tile, _), failure in zip(entrants, failures, strict=True) if failure}
+    refused = {(key, tile): why for (key, tile, _), why in zip(entrants, failures, strict=True) if why}
+    for _, key, (usual, *_) in contests:
+        if why := refused.get((key, usual)):  # Then a rival's failure says nothing of that rival.
+            raise CommandError(f"nothing more was tuned: the built-in plan for {key} did not compile: {why}")
     return [
         Contest(case, key, [usual, *(tile for tile in others if (key, tile) not in refused)])
         for case, key, (usual, *others) in contests

@@ -68,6 +68,11 @@ def test_every_op_has_a_usual_call_and_all_its_variants_are_native(op):
         assert not any(call.fallbacks for call in calls), case
 
 
+def test_the_process_that_forks_the_workers_has_no_compiler():
+    code = "import sys, cutekernels._compiling; sys.exit('cutlass' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", code]) == 0
+
+
 def test_workers_report_each_failure_and_need_no_main_guard(tmp_path):
     (script := tmp_path / "script.py").write_text(
         """

@@ -149,6 +149,12 @@ def test_a_wrong_winner_is_not_stored(command, card, rigged, plant, tuning_file)
     assert not tuning_file.exists()
 
 
+def test_a_compiler_that_fails_is_no_win_for_the_built_in_plans(command, card, monkeypatch, tuning_file):
+    monkeypatch.setattr(contests, "compile_all", lambda launches, *args: ["its process died"] * len(launches))
+    assert "did not compile: its process died" in command(TUNE, status=1).out
+    assert not tuning_file.exists()
+
+
 def test_with_no_gpu_it_fails(command, no_gpu):
     assert "no NVIDIA GPU" in command(TUNE, status=1).out
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import cutekernels as ck
 from cutekernels.integrations.decoder import pacing, replays
-from cutekernels.integrations.hf import walks
+from cutekernels.integrations.hf import replaying, walks
 from cutekernels.integrations.memory import budget
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
@@ -657,6 +657,47 @@ def test_a_trainer_logs_what_it_logs_as_stock_and_leaves_no_graphs(twins, settin
     assert logs[1][-1]["total_flos"] == logs[0][-1]["total_flos"] > 0
     for name in ("loss", "grad_norm"):
         pair.assert_close(*(torch.tensor([each[name] for each in log[:-1]]) for log in logs))
+
+
+def _by_callback(trainer, meddle):
+    callback = pytest.importorskip("transformers").TrainerCallback()
+    callback.on_substep_end = lambda *args, **kwargs: meddle()
+    trainer.add_callback(callback)
+
+
+def _last_weight(trainer):
+    return [
+        each for name, each in trainer.model.named_parameters() if each.requires_grad and "layers" in name
+    ][-1]
+
+
+MEDDLERS = {
+    "callback": _by_callback,
+    "hook": lambda trainer, meddle: trainer.model.register_forward_hook(lambda *args: meddle()),
+    "gradient": lambda trainer, meddle: _last_weight(trainer).register_hook(lambda gradient: meddle()),
+    "nobody": lambda trainer, meddle: None,
+}
+
+
+@pytest.mark.parametrize("meddler", MEDDLERS)
+def test_a_step_checks_the_model_once_only_if_nobody_can_change_it(
+    meddler, twins, settings, fresh_accelerate, monkeypatch
+):
+    transformers = pytest.importorskip("transformers")
+    pair, checked, find = twins(), [], replaying.Replayer._find
+    rows = [{name: each[0].cpu() for name, each in pair.batch(20, 20).items()} for _ in range(24)]
+    changes = {"max_steps": 4, "gradient_accumulation_steps": 3, "per_device_train_batch_size": 2}
+    trainer = transformers.Trainer(
+        pair.replayed, transformers.TrainingArguments(**settings | changes), train_dataset=rows
+    )
+    ck.patch(trainer)
+    MEDDLERS[meddler](trainer, lambda: None)
+    monkeypatch.setattr(
+        replaying.Replayer, "_find", lambda *args: checked.append(trainer.state.global_step) or find(*args)
+    )
+    trainer.train()
+    assert ck.summary().passes.replayed >= 6
+    assert checked.count(3) == (1 if meddler == "nobody" else 3)
 
 
 def test_outside_training_a_trainer_counts_the_model_as_it_is(tiny, batch, settings, fresh_accelerate):

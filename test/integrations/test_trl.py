@@ -435,3 +435,19 @@ def test_the_benchmarks_two_heads_agree(use, model_target):
     ours, theirs = heads.steps(heads.USES[use], (16, 32, 200), model_target.device).values()
     for found, wanted in zip(ours(), theirs(), strict=True):
         heads.check_agreement(use, found, wanted.detach().float())
+
+
+@pytest.mark.parametrize("disabled", [0, 1], ids=["enabled", "irregular"])
+def test_peft_draws_up_no_report_to_disable_adapters_that_are_enabled(disabled, make, monkeypatch):
+    reports, report = [], peft.peft_model.get_model_status
+    monkeypatch.setattr(peft.peft_model, "get_model_status", lambda model: reports.append(1) or report(model))
+    options = {"max_steps": 1, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
+    ck.patch(trainer := make("DPO", lora=True, **options))
+    layers = [each for each in trainer.model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)]
+    for layer in layers[:disabled]:
+        layer.enable_adapters(False)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainer.train()
+    assert len(reports) == sum("others that are disabled" in str(each.message) for each in caught) == disabled
+    assert trainer.model.get_model_status().enabled is True
+    assert "get_model_status" not in vars(trainer.model)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection
 import torch
 from torch.nn import Module, Parameter
 
-from cutekernels._compat import is_under_fsdp
+from cutekernels._compat import has_gradient_hooks, is_under_fsdp
 from cutekernels.core.sharded import is_sharded
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.decoder import capture
 from cutekernels.integrations.decoder.replays import Replays, check_context, context_of
 from cutekernels.integrations.decoder.snapshots import Snapshot
-from cutekernels.integrations.hf import checkpointing
+from cutekernels.integrations.hf import checkpointing, steps
 from cutekernels.integrations.hf.looks import LIBRARIES, look_at
 from cutekernels.integrations.hf.packed_loops import PackedLoop
 from cutekernels.integrations.hf.stacks import Proof
@@ -59,10 +59,19 @@ class Stance:
             with self._lock:
                 replayed = replays.run(loop.packing, loop.inputs, loop.run)
             if replayed is not None:
+                self._note_replay(loop.decoder)
                 return loop.results(*replayed), True
         except UnsafeError as error:
             step_aside(str(error))
         return replays.run_eagerly(loop.packing, eager, checkpointing.keeps_all), False
+
+    def _note_replay(self, decoder: Module) -> None:
+        """For a trainer's next pass. A weight's hook would run before that, and could change anything."""
+        if (this := steps.stances.get()) is None:
+            return
+        weights = (held[name] for held, name in self.snapshot.trained)
+        if decoder in this.vouched or not any(map(has_gradient_hooks, weights)):
+            this.replayed[decoder] = self
 
     def _replays_for(self, proof: Proof, loop: PackedLoop) -> Replays:
         if self._problem:
@@ -102,7 +111,8 @@ class Replayer:
             if (budget := budget_of(device)) is None:
                 raise UnsafeError("the allocator is not PyTorch's own, and does not count its memory")
             check_context()
-            found = self._find(decoder, children, budget)
+            vouched = this.vouched.get(decoder) if (this := steps.stances.get()) else None
+            found = vouched or self._find(decoder, children, budget)
         except UnsafeError as error:
             step_aside(str(error))
             return None

@@ -1,11 +1,34 @@
 """Tells the passes of a trainer's step from other calls. Its `is_in_train` stays set after an interrupt."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch.nn import Module
 
 from cutekernels.integrations.rewrite import Function
 
-FETCH = "get_batch_samples"  # The trainer's method that begins a step.
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+FETCH, PASS = "get_batch_samples", "training_step"  # The trainer's methods that begin a step and take a pass.
+
+Around = Callable[["Trainer", object], contextlib.AbstractContextManager[object]]  # Takes the pass's batch.
+
+
+class Stances(NamedTuple):
+    """Those of decoders, in one pass of a trainer."""
+
+    vouched: dict[
+        Module, Any
+    ]  # Nothing can have changed the model since the last pass was replayed in these.
+    replayed: dict[Module, Any]
+
+
+stances: ContextVar[Stances | None] = ContextVar("stances", default=None)
 
 
 class Follower:
@@ -31,3 +54,18 @@ def fetch(get: Function, followers: Sequence[Follower], *args: object, **kwargs:
     for each in followers:
         each.expect(found[0])
     return found
+
+
+def take_pass(
+    step: Function,
+    trainer: Trainer,
+    arounds: Sequence[Around],
+    model: object,
+    inputs: object,
+    *args: Any,
+    **kwargs: Any,
+) -> object:
+    with contextlib.ExitStack() as stack:
+        for each in arounds:
+            stack.enter_context(each(trainer, inputs))
+        return step(model, inputs, *args, **kwargs)

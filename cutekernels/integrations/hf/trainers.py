@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from cutekernels.dispatch.context import set_to
 from cutekernels.integrations.decoder import pacing
-from cutekernels.integrations.hf import casting, optimizers, steps, trl, walks
+from cutekernels.integrations.hf import casting, memos, optimizers, steps, trl, walks
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
@@ -58,7 +58,8 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
     _wrap(trainer, "prediction_step", _predict)
     _wrap(trainer, "call_model_init", _make_model, patch)
     _wrap(trainer, "train", train, trainer)
-    followers: list[steps.Follower] = []
+    followers: list[steps.Follower] = [memo := memos.Memo()]
+    arounds: list[steps.Around] = [memo.around, walks.disabling_quickly]
     if home_of(trainer.floating_point_ops) == "transformers.trainer":
         followers.append(counter := walks.Counter())
         _wrap(trainer, "floating_point_ops", walks.count_operations, trainer, counter)
@@ -69,9 +70,9 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
         optimizers.restore(trainer)
     if optimizes and casts and autocasts(trainer):
         followers.append(caster := casting.Caster())
-        _wrap(trainer, casting.STEP, casting.take_pass, trainer, caster)
-    if followers:
-        _wrap(trainer, steps.FETCH, steps.fetch, followers)
+        arounds.append(caster.around)
+    _wrap(trainer, steps.FETCH, steps.fetch, followers)
+    _wrap(trainer, steps.PASS, steps.take_pass, trainer, arounds)
     if _has_trls_sft_loss(trainer):
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
