@@ -64,6 +64,14 @@ def test_channels_last_samples(kernel_target):
         assert_same_bits(name, result, whole[name][[3]])
 
 
+@pytest.mark.parametrize("shape", [(7, 80, 3), (2, 4200, 3)], ids=str)
+def test_group_norm_samples_with_many_channels(shape, kernel_target):
+    case = Case(GROUP_NORM, shape, NATIVE, torch.float32)
+    whole = results_for(case, kernel_target.device, slice(None))
+    for name, result in results_for(case, kernel_target.device, [-1]).items():
+        assert_same_bits(name, result, whole[name][[-1]])
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 def test_padding_changes_no_valid_row_and_not_the_weight_gradient(width, kernel_target):
     count, device = batch_size(kernel_target, width), kernel_target.device

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import cutekernels as ck
 from cutekernels.testing.cases import NATIVE, Case
-from cutekernels.testing.parity import named_outputs, run, trainable
+from cutekernels.testing.parity import check_accuracy, named_outputs, run, trainable
 from cutekernels.testing.table import GROUP_NORM, OPS, QK_NORM, ROPE, SWIGLU
 
 
@@ -52,6 +52,11 @@ def test_heads_keep_their_layout(op, view, target):
 def test_group_norm_keeps_channels_last(target):
     results = run(Case(GROUP_NORM, (2, 8, 4, 4), NATIVE, views={"x": "channels-last"}), *target)
     assert all(results[name].is_contiguous(memory_format=torch.channels_last) for name in ("y", "dx"))
+
+
+def test_group_norm_merges_groups_of_thousands_of_channels(kernel_target):
+    case = Case(GROUP_NORM, (2, 4200, 3), NATIVE, torch.float32, mean=1000.0, spread=0.1)
+    check_accuracy(case, *kernel_target)
 
 
 @pytest.mark.compiler

@@ -1,6 +1,5 @@
 """LayerNorm's kernel finds each channel's means. One more merges each group's, and a third finishes."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,26 +12,41 @@ from cutekernels.engines.triton.rows import (
     locate,
     locate_block,
     new_partials,
+    record,
     row_kernel,
     store,
+    sum_columns,
 )
 from cutekernels.ops.group_norm.nvidia_triton import EitherPass
 from cutekernels.ops.norm.nvidia_triton.layer import find_means
 
-_MERGED_ROWS = 32
+# A tile of the merge is `[ROWS, MEMBERS]`: a row for each of its groups, and a column for each channel.
+_MAX_MEMBERS = 2048
+_MIN_TILE = 256
 
 
 def either_pass(grid: Grid, t: EitherPass[Tensor]) -> None:
     means = find_means(grid, t.x, weight=None)
-    samples = grid.arguments["count"] // grid.arguments["CHANNELS"]
+    samples, groups = len(means) // grid.arguments["CHANNELS"], len(means) // grid.arguments["GROUP"]
     weights, biases = new_partials(samples, t.dweight), new_partials(samples, t.dbias)
-    merged, members = torch.empty_like(means), min(next_power_of_two(grid.arguments["GROUP"]), 64)
+    merged = means.new_empty((groups, 5))
+    members = min(next_power_of_two(grid.arguments["GROUP"]), _MAX_MEMBERS)
+    rows = ceil_div(_MIN_TILE, members)
     sums = {"means": means, "merged": merged, "weights": weights, "biases": biases}
-    grid.launch(_merge, (ceil_div(len(means), _MERGED_ROWS),), **sums, MEMBERS=members, ROWS=_MERGED_ROWS)
+    grid.launch(_merge, (ceil_div(groups, rows),), **sums, count=groups, MEMBERS=members, ROWS=rows)
     if t.out is not None:
         grid.launch(_finish, (grid.tiles * grid.blocks,), merged=merged)
     add_partials(grid, weights, t.dweight)
     add_partials(grid, biases, t.dbias)
+
+
+@triton.jit
+def _members(
+    group: tl.tensor, present: tl.tensor, first: tl.tensor, GROUP: tl.constexpr, MEMBERS: tl.constexpr
+) -> tuple:
+    """The rows of x that hold each group's channels from `first` on, and which of them exist."""
+    member = first + tl.arange(0, MEMBERS)[None, :]
+    return group * GROUP + member, present & (member < GROUP)
 
 
 @triton.jit
@@ -52,49 +66,53 @@ def _merge(
     CHANNELS: tl.constexpr, GROUP: tl.constexpr, MEMBERS: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, present, _ = locate(tl.program_id(0), count, None, ROWS)
-    leader = row // GROUP * GROUP
-    total = tl.zeros((ROWS, MEMBERS), tl.float32)
+    """Three loops over the channels of `count` groups: for the mean, the moments and each one's results."""
+    group, present, _ = locate(tl.program_id(0), count, None, ROWS)
+    zeros = tl.zeros((ROWS, MEMBERS), tl.float32)
+    total = zeros
     for first in range(0, GROUP, MEMBERS):
-        member = first + tl.arange(0, MEMBERS)[None, :]
-        total += load(means, 5 * (leader + member), 0, present & (member < GROUP))
-    mean = tl.div_rn(tl.sum(total, 1, keep_dims=True), GROUP * 1.0)
-    drift, squares, lift, overlap = mean * 0, mean * 0, mean * 0, mean * 0
-    for first in range(0, GROUP, MEMBERS):
-        member = first + tl.arange(0, MEMBERS)[None, :]
-        counted = present & (member < GROUP)
-        terms = _about(means, leader + member, counted, mean)
-        gains = 1.0 if weight is None else load(weight, leader % CHANNELS, member, counted)
-        drift += tl.sum(terms[0], 1, keep_dims=True) / GROUP
-        squares += tl.sum(terms[1], 1, keep_dims=True) / GROUP
-        lift += tl.sum(terms[2] * gains, 1, keep_dims=True) / GROUP
-        overlap += tl.sum(terms[3] * gains, 1, keep_dims=True) / GROUP
-    scale = tl.rsqrt(squares - drift * drift + eps)
+        row, wanted = _members(group, present, first, GROUP, MEMBERS)
+        total += load(means, 5 * row, 0, wanted)
+    mean = tl.div_rn(sum_columns(total), GROUP * 1.0)
 
-    found = mean, drift, scale, lift, (overlap - drift * lift) * scale
-    for index in tl.static_range(5):
-        tl.store(merged + 5 * row + index, found[index], present)
-    own = _about(means, row, present, mean)
-    if centre is not None:
-        tl.store(centre + row, mean + drift, present)
-        tl.store(rstd + row, scale, present)
-    if weights is not None:
-        tl.store(weights + row, (own[3] - drift * own[2]) * scale * WIDTH, present)
-    if biases is not None:
-        tl.store(biases + row, own[2] * WIDTH, present)
+    drifts, squares, lifts, overlaps = zeros, zeros, zeros, zeros
+    for first in range(0, GROUP, MEMBERS):
+        row, wanted = _members(group, present, first, GROUP, MEMBERS)
+        terms = _about(means, row, wanted, mean)
+        gain = 1.0 if weight is None else load(weight, row % CHANNELS, 0, wanted)
+        drifts += terms[0]
+        squares += terms[1]
+        lifts += terms[2] * gain
+        overlaps += terms[3] * gain
+    drift, lift = sum_columns(drifts) / GROUP, sum_columns(lifts) / GROUP
+    scale = tl.rsqrt(sum_columns(squares) / GROUP - drift * drift + eps)
+    slope = (sum_columns(overlaps) / GROUP - drift * lift) * scale
+    record(merged, group, present, present, (mean, drift, scale, lift, slope))
+
+    for first in range(0, GROUP, MEMBERS):
+        row, wanted = _members(group, present, first, GROUP, MEMBERS)
+        terms = _about(means, row, wanted, mean)
+        if centre is not None:
+            tl.store(centre + row, mean + drift, wanted)
+            tl.store(rstd + row, scale, wanted)
+        if weights is not None:
+            tl.store(weights + row, (terms[3] - drift * terms[2]) * scale * WIDTH, wanted)
+        if biases is not None:
+            tl.store(biases + row, terms[2] * WIDTH, wanted)
 
 
 @row_kernel
 def _finish(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, dy: tl.tensor, merged: tl.tensor, out: tl.tensor,
-    x_stride: tl.int64, dy_stride: tl.int64, out_stride: tl.int64, count: tl.int64, CHANNELS: tl.constexpr,
+    x_stride: tl.int64, dy_stride: tl.int64, out_stride: tl.int64, count: tl.int64,
+    CHANNELS: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, UNIT: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns, wanted = locate_block(count, WIDTH, BLOCK, ROWS)
-    present = row < count
-    centred = load(x, row * UNIT * x_stride, columns, wanted) - load(merged, 5 * row, 0, present)
-    scale = load(merged, 5 * row, 2, present)
-    normed = (centred - load(merged, 5 * row, 1, present)) * scale
+    group, present = row // GROUP, row < count
+    centred = load(x, row * UNIT * x_stride, columns, wanted) - load(merged, 5 * group, 0, present)
+    scale = load(merged, 5 * group, 2, present)
+    normed = (centred - load(merged, 5 * group, 1, present)) * scale
     gain = 1.0 if weight is None else load(weight, row % CHANNELS, 0, present)
     if dy is None:
         result = normed * gain
@@ -102,6 +120,6 @@ def _finish(
             result += load(bias, row % CHANNELS, 0, present)
     else:
         dnormed = load(dy, row * UNIT * dy_stride, columns, wanted) * gain
-        lift, slope = load(merged, 5 * row, 3, present), load(merged, 5 * row, 4, present)
+        lift, slope = load(merged, 5 * group, 3, present), load(merged, 5 * group, 4, present)
         result = (dnormed - lift - normed * slope) * scale
     store(out, row * UNIT * out_stride, columns, result, wanted)
