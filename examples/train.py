@@ -1,4 +1,7 @@
-"""Train a small Llama-style model on text, one character a token, and show which path each call took."""
+"""Train a small Llama-style model on text, one character a token, and show which path each call took.
+
+The samples have uneven lengths. They lie end to end in one row, so no padding is computed.
+"""
 
 import argparse
 import dataclasses
@@ -8,10 +11,10 @@ import time
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import charset_normalizer
 import torch
-import torch.nn.functional as F
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor, nn
@@ -27,14 +30,32 @@ REPORT_EVERY = 10  # Steps. Reading the loss waits for the GPU.
 class Size:
     width: int
     layers: int
-    context: int
+    context: int  # The longest sample.
     batch: int
 
 
 SIZES = {
-    "cuda": Size(width=512, layers=4, context=256, batch=32),
-    "cpu": Size(width=128, layers=2, context=64, batch=24),
+    "cuda": Size(width=512, layers=4, context=256, batch=56),
+    "cpu": Size(width=128, layers=2, context=64, batch=40),
 }
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # This and the next two have one row, with the samples end to end.
+    targets: Tensor
+    positions: Tensor
+    boundaries: Tensor
+    longest: int
+
+
+def draw_batch(text: Tensor, size: Size, device: str) -> Batch:
+    lengths = torch.randint(size.context // 8, size.context + 1, (size.batch,))
+    starts = torch.randint(len(text) - size.context, (size.batch,)).repeat_interleave(lengths)
+    positions = torch.cat([torch.arange(length) for length in lengths.tolist()])[None]
+    boundaries = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
+    tensors = text[starts + positions], text[starts + positions + 1], positions, boundaries
+    tokens, targets, positions, boundaries = (each.to(device, non_blocking=True) for each in tensors)
+    return Batch(tokens, targets, positions, boundaries, int(lengths.max()))
 
 
 def weight(*shape: int) -> nn.Parameter:
@@ -73,7 +94,7 @@ class Layer(nn.Module):
         self.mlp = mlp
 
     def forward(
-        self, branch: Tensor | None, stream: Tensor, cos: Tensor, sin: Tensor
+        self, branch: Tensor | None, stream: Tensor, cos: Tensor, sin: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         if branch is None:
             x = ck.rms_norm(stream, self.attention_norm)
@@ -83,7 +104,9 @@ class Layer(nn.Module):
         q, k, v = (each.unflatten(-1, (-1, HEAD)).transpose(1, 2) for each in projected)
         # Given `cos` and `sin`, qk_norm would do both in one pass.
         q, k = ck.rope(*ck.qk_norm(q, k, self.q_norm, self.k_norm), cos, sin)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        attended = ck.attention(
+            q, k, v, is_causal=True, cu_seqlens=batch.boundaries, max_seqlen=batch.longest
+        )
         branch = ck.linear(attended.transpose(1, 2).flatten(2), self.attention_out)
         x, stream = ck.fused_add_rms_norm(branch, stream, self.mlp_norm)
         return self.mlp(x), stream
@@ -102,14 +125,15 @@ class Model(nn.Module):
         frequencies = 10_000 ** -(torch.arange(0, HEAD, 2) / HEAD)
         self.register_buffer("angles", torch.outer(torch.arange(size.context), frequencies).repeat(1, 2))
 
-    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         """The loss. The head's logits are never held whole."""
-        branch, stream, cos, sin = None, self.embedding(tokens), self.angles.cos(), self.angles.sin()
+        branch, stream, angles = None, self.embedding(batch.tokens), self.angles[batch.positions]
+        cos, sin = angles.cos(), angles.sin()
         for layer in self.layers:
-            branch, stream = layer(branch, stream, cos, sin)
+            branch, stream = layer(branch, stream, cos, sin, batch)
         assert branch is not None
         hidden, _ = ck.fused_add_rms_norm(branch, stream, self.norm)
-        return ck.fused_linear_cross_entropy(hidden, self.head.weight, targets)
+        return ck.fused_linear_cross_entropy(hidden, self.head.weight, batch.targets)
 
 
 def read_text(path: Path, encoding: str | None) -> str:
@@ -120,9 +144,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 def train(text: str, steps: int, device: str, console: Console) -> list[float]:
     """The loss at each step."""
     size, codes = SIZES[device], {character: code for code, character in enumerate(sorted(set(text)))}
-    windows = torch.tensor([codes[character] for character in text], device=device).unfold(
-        0, size.context + 1, 1
-    )
+    encoded = torch.tensor([codes[character] for character in text])
     torch.manual_seed(0)
     model = Model(len(codes), size).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.4 / size.width, fused=True)
@@ -131,16 +153,18 @@ def train(text: str, steps: int, device: str, console: Console) -> list[float]:
     place = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     console.print(f"Training {parameters / 1e6:.1f}M parameters on {len(text):,} characters, on {place}.")
 
-    losses, start, speed = [], 0.0, ""
+    losses, counts, padded, start, speed = [], [], 0, 0.0, ""
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
     with Progress(*columns, console=console) as progress:
         bar = progress.add_task("starting", total=steps)
         for step in range(steps):
-            batch = windows[torch.randint(len(windows), (size.batch,), device=device)]
+            batch = draw_batch(encoded, size, device)
+            counts.append(batch.tokens.numel())
+            padded += size.batch * batch.longest
             with torch.autocast(
                 device, torch.bfloat16, enabled=device == "cuda" and torch.cuda.is_bf16_supported()
             ):
-                loss = model(batch[:, :-1], batch[:, 1:])
+                loss = model(batch)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -151,11 +175,11 @@ def train(text: str, steps: int, device: str, console: Console) -> list[float]:
                 if step == 0:
                     start = time.perf_counter()  # The first step compiles the kernels.
                 else:
-                    speed = (
-                        f", {step * size.batch * size.context / (time.perf_counter() - start):,.0f} tokens/s"
-                    )
+                    speed = f", {sum(counts[1:]) / (time.perf_counter() - start):,.0f} tokens/s"
                 progress.update(bar, completed=step + 1, description=status + speed)
-    console.print(f"Loss {losses[0].item():.3f} -> {losses[-1].item():.3f} in {steps} steps{speed}.\n")
+    console.print(f"Loss {losses[0].item():.3f} -> {losses[-1].item():.3f} in {steps} steps{speed}.")
+    padding = padded - sum(counts)
+    console.print(f"Left out {padding:,} tokens of padding, {padding / padded:.0%} of the padded batches.\n")
     return torch.stack(losses).tolist()
 
 

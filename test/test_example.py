@@ -1,6 +1,7 @@
 """The scripts in examples/."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ def test_without_a_gpu_it_learns_and_says_once_why_pytorch_ran(tmp_path, capsys,
     assert curve[-1] < 0.7 * curve[0]
     output = capsys.readouterr().out
     assert "tokens/s" in output
+    assert re.search(r"Left out [\d,]+ tokens of padding, 4\d%", output)
     assert ["rms_norm", "30", "30", "torch", "fallback", "[1]"] in map(str.split, output.splitlines())
     assert all(f"{op}." in output for op in ("linear", "linears", "gated_mlp", "moe_mlp"))
     assert output.count("fallback (device): the tensors are not on an NVIDIA GPU") == 1
@@ -37,7 +39,7 @@ def test_on_a_gpu_it_is_native_and_follows_the_torch_backend(tmp_path, capsys, m
     with ck.testing.expect_native() as calls:
         ours = losses(tmp_path, "--steps", "100", "--strict")
     ops = {"rms_norm", "fused_add_rms_norm", "qk_norm", "rope", "fused_linear_cross_entropy"}
-    ops |= {"linear", "linears", "gated_mlp", "moe_mlp"}
+    ops |= {"linear", "linears", "gated_mlp", "moe_mlp", "attention"}
     assert {call.op.partition(".")[0] for call in calls} == ops
     assert ["rms_norm", "100", "100", "nvidia-cutedsl", "native"] in map(
         str.split, capsys.readouterr().out.splitlines()
