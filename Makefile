@@ -13,7 +13,7 @@ PYTEST := $(MALLOC) $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # Most installed modules are never imported, so pip compiles none, and Python must keep those that it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-newest pins demo lint bench sanitize
+.PHONY: test test-newest pins demo lint bench sanitize verify
 
 test: $(VENV)/ready
 	$(PYTEST) $(ARGS)
@@ -38,6 +38,9 @@ bench: $(VENV)/ready
 
 sanitize: $(VENV)/ready
 	PATH=$(CURDIR)/$(BIN):$$PATH test/sanitize/run $(ARGS)
+
+verify: $(VENV)/ready
+	PYTHONPATH=test/helpers $(BIN)/python -m proofs $(ARGS)
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
