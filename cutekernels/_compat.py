@@ -247,6 +247,11 @@ def is_replica(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
+def is_fsdp1(kind: type) -> bool:
+    """Whether it is the wrapper of the first FSDP."""
+    return kind.__module__.startswith("torch.distributed.fsdp.fully_sharded")
+
+
 def is_under_fsdp(module: torch.nn.Module) -> bool:
     """Whether either FSDP gathers its parameters, and so frees them again."""
     return getattr(module, "_is_fsdp_managed_module", False)

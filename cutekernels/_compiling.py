@@ -94,7 +94,7 @@ def _in_workers(builds: Sequence[Build], workers: int) -> Iterator[tuple[int, st
     with far_end:
         server = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({far_end.fileno()})"],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": ""},
             pass_fds=[far_end.fileno()],
             process_group=0,
         )

@@ -90,9 +90,13 @@ def _job_for(args: argparse.Namespace) -> Job:
     job = _CHAT._replace(
         sizes={"model_type": config.model_type, "vocab_size": text.vocab_size}, lora=lora, dtype=dtype
     )
+    positions = getattr(text, "max_position_embeddings", None)
+    if args.shape and positions and tokens > positions:
+        raise arguments.UsageError(
+            f"argument --shape: the model has {positions} positions; got rows of {tokens}"
+        )
     if args.shape:
         return job._replace(prompt=1, answer=tokens - 1, batch=rows, accumulation=1, has_fixed_lengths=True)
-    positions = getattr(text, "max_position_embeddings", None)
     return job._replace(longest=min(job.longest, positions // 2)) if positions else job
 
 

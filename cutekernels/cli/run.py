@@ -32,7 +32,11 @@ def run(args: argparse.Namespace) -> NoReturn:
     """The script takes this process's place, so its signals and its exit status are its own."""
     command = _command(args.words[args.words[:1] == ["--"] :], args.is_module)
     options = {name: value for name in ("precision", "memory") if (value := getattr(args, name)) is not None}
-    settings = {"patch": options, "pid": os.getpid(), "folder": tempfile.mkdtemp(prefix="cutekernels-")}
+    settings = {
+        "patch": options,
+        "pid": os.getpid(),
+        "folder": (folder := tempfile.mkdtemp(prefix="cutekernels-")),
+    }
     paths = os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")
     variables = {
         sitecustomize.SETTINGS: json.dumps(settings),
@@ -40,7 +44,11 @@ def run(args: argparse.Namespace) -> NoReturn:
     }
     variables |= {"CUTEKERNELS_BACKEND": args.backend} if args.backend else {}
     variables |= {"CUTEKERNELS_STRICT": "1"} if args.strict else {}
-    os.execve(command[0], command, os.environ | variables)
+    try:
+        os.execve(command[0], command, os.environ | variables)
+    except OSError as error:
+        os.rmdir(folder)
+        raise UsageError(f"argument SCRIPT: cannot run {command[0]!r}: {error.strerror}") from None
 
 
 def _command(words: list[str], is_module: bool) -> list[str]:
@@ -48,8 +56,9 @@ def _command(words: list[str], is_module: bool) -> list[str]:
         raise UsageError("the following arguments are required: SCRIPT, or -m MODULE")
     if is_module:
         return [sys.executable, "-m", *words]
+    is_program = os.access(words[0], os.X_OK) and not words[0].endswith(".py")
     if os.path.isfile(words[0]):
-        return [sys.executable, *words]
+        return words if is_program else [sys.executable, *words]
     beside_python = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
     if program := shutil.which(words[0], path=beside_python):
         return [program, *words[1:]]

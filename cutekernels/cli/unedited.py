@@ -14,31 +14,28 @@ from cutekernels.integrations.hf import trainers
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.subclasses import change_of
 
-_seen: weakref.WeakSet[Any] = weakref.WeakSet()
+_ours: weakref.WeakSet[Any] = weakref.WeakSet()  # The trainers that were patched here, and their modules.
 
 
 def train(
     settings: dict[str, Any], stock: Function, trainer: Any, /, *args: object, **kwargs: object
 ) -> object:
     """A script that has called `patch` itself keeps its choices."""
-    run = functools.partial(stock, trainer)
-    if trainer not in _seen and not _is_patched(trainer):
+    run, models = functools.partial(stock, trainer), trainers.models_of(trainer).values()
+    modules = [each for model in models for each in model.modules()]
+    is_the_scripts = trainers.is_installed(trainer) and trainer not in _ours
+    is_the_scripts |= any(change_of(each) and each not in _ours for each in modules)
+    if not is_the_scripts and not all(each in _ours for each in (trainer, *models)):
         _show(ck.patch(trainer, **settings["patch"]))
-        run = functools.partial(
-            trainers.train, run, trainer
-        )  # This call has passed the patch's own wrapper by.
-    _seen.add(trainer)
-    if not _is_patched(trainer):
+        _ours.update([trainer, *modules])
+        run = functools.partial(trainers.train, run, trainer)  # This call has passed the patch's wrapper by.
+    if not any(map(change_of, modules)):
         return run(*args, **kwargs)
     with contextlib.suppress(OSError):  # The first process may have ended, or be on another machine.
         Path(settings["folder"], PATCHED).touch()
     outcome = run(*args, **kwargs)
     _show(ck.summary())
     return outcome
-
-
-def _is_patched(trainer: Any) -> bool:
-    return any(change_of(each) for model in trainers.models_of(trainer).values() for each in model.modules())
 
 
 def _show(table: object) -> None:

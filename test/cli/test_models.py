@@ -68,6 +68,7 @@ def test_check_fails_on_a_wrong_kernel(folder, capsys, plant):
         ("explain --op rope --shape 1x4x8x64 --lora 8", "--lora: needs --model"),
         ("tune --lora 8", "--lora: needs --model"),
         ("compile --model {0} --op rope", "--op: cannot be given with --model"),
+        ("bench --model {0} --shape 1x200000", "--shape: the model has 131072 positions"),
         ("bench", "required: --model"),
         ("check --model {0} --dtype bf16 fp16", "--dtype: with --model"),
     ],

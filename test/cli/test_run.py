@@ -17,7 +17,7 @@ TRAINS = """
 import json, sys, torch, transformers
 import cutekernels as ck
 
-def train(edit):
+def train(edit, again=False):
     torch.manual_seed(0)
     sizes = dict(hidden_size=32, intermediate_size=48, vocab_size=64, num_attention_heads=2)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=2))
@@ -25,11 +25,14 @@ def train(edit):
     args = transformers.TrainingArguments(sys.argv[1], max_steps=2, save_strategy="no", use_cpu=True)
     trainer = transformers.Trainer(model, args, train_dataset=rows)
     edit(trainer)
+    if again:
+        trainer.train()
+        trainer = transformers.Trainer(model, args, train_dataset=rows)
     ck.reset_summary()
     return trainer.train().training_loss, sorted({path.op for path in ck.summary()}), ck.summary().layers
 
 edits = id, lambda trainer: ck.patch(trainer, memory="least"), lambda trainer: ck.patch(trainer, mlp=False)
-json.dump([train(edit) for edit in edits], open(f"{sys.argv[1]}/found.json", "w"))
+json.dump([*map(train, edits), train(id, again=True)], open(f"{sys.argv[1]}/found.json", "w"))
 """
 
 
@@ -67,10 +70,17 @@ def test_a_trainer_that_a_launcher_starts_trains_as_the_edited_one(run, tmp_path
         "--backend", "torch", "--strict", "--memory", "least", "python", "-c", launcher, "trains.py", tmp_path
     )
     assert ended.returncode == 0, ended.stderr
-    unedited, edited, chosen = json.loads((tmp_path / "found.json").read_text())
+    unedited, edited, chosen, second = json.loads((tmp_path / "found.json").read_text())
     assert unedited == edited
     assert "gated_mlp.down" in {*edited[1]} - {*chosen[1]}
-    assert (ended.stderr.count("adamw.step"), "nothing was patched" in ended.stderr) == (3, False)
+    assert (ended.stderr.count("adamw.step"), "nothing was patched" in ended.stderr) == (5, False)
+    assert second[1] == edited[1]
+
+
+def test_a_program_that_is_not_python_runs_as_itself(run, tmp_path):
+    (tmp_path / "train.sh").write_text("#!/bin/sh\nexit $1\n")
+    (tmp_path / "train.sh").chmod(0o755)
+    assert run("./train.sh", 5).returncode == 5
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """What happens before a patched model's first training step. PyTorch computes, for a pretend card."""
 
+import copy
+import types
+
 import pytest
 import torch
 
@@ -70,20 +73,16 @@ def test_it_leaves_no_trace_on_the_model(compiled, model):
     model.model.embed_tokens.register_forward_hook(
         lambda module, args, output: seen.append(output.device.type)
     )
-    state = torch.get_rng_state()
     ck.reset_summary()
     for _ in range(2):
         step(model)
     assert (len(starts), seen, ck.summary().tokens.passes) == (1, ["cpu"] * 2, 2)
     assert ck.summary().lost == {}
-    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_model_that_needs_values_still_trains(compiled, model, monkeypatch):
     starts = compiled("sm_90")
-    monkeypatch.setattr(
-        torch.nn.Embedding, "forward", lambda table, ids: table.weight[torch.tensor(ids.tolist())]
-    )
+    monkeypatch.setattr(cold_start, "_forward", lambda *args: args[-1].lm_head.weight.tolist())
     ck.patch(model)
     step(model)
     assert (starts, model.lm_head.weight.grad.isfinite().all()) == ([], True)
@@ -98,3 +97,53 @@ def test_rank_0_is_told_once_how_to_set_a_card_up(arch, rank, told, compiled, mo
         ck.patch(model)
         step(model)
     assert caplog.text.count("run `cutekernels tune --model 'my models/tiny'`") == told
+
+
+class Stateful(torch.nn.Module):
+    """It keeps a table by way of a bound method, and a running mean in a record."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.table, self.get_table = inner, None, self.make_table
+        self.state = {"running": [types.SimpleNamespace(mean=0)]}
+
+    def make_table(self, x):
+        self.table = torch.linspace(0, 1, x.shape[-1]).to(x) if self.table is None else self.table
+        return self.table
+
+    def forward(self, x):
+        y, [running] = self.inner(x), self.state["running"]
+        running.mean = 0.9 * running.mean + 0.1 * y.detach().mean((0, 1))
+        return y * self.get_table(y)
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens", "model.layers.0.mlp"])
+def test_no_twin_touches_the_state_of_a_module(name, compiled, model):
+    starts = compiled("sm_90")
+    model.float().set_submodule(name, Stateful(model.get_submodule(name)))
+    stock = copy.deepcopy(model)
+    ck.patch(model)
+    step(model), step(stock)
+    means = (each.get_submodule(name).state["running"][0].mean for each in (model, stock))
+    torch.testing.assert_close(*means)
+    assert not starts
+
+
+def test_a_twin_draws_none_of_the_callers_numbers(compiled, model, monkeypatch):
+    starts, forward = compiled("sm_90"), cold_start._forward
+    monkeypatch.setattr(cold_start, "_forward", lambda *args: (torch.rand(()), forward(*args))[1])
+    ck.patch(model)
+    state = torch.get_rng_state()
+    step(model)
+    assert (len(starts), torch.equal(torch.get_rng_state(), state)) == (1, True)
+
+
+@pytest.mark.filterwarnings("ignore:cutekernels does not run")
+def test_a_global_hook_sees_no_twin(compiled, model):
+    compiled("sm_90")
+    ck.patch(model)
+    seen = set()
+    note = lambda module, args: seen.update(each.device.type for each in module.parameters())  # noqa: E731
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        step(model)
+    assert seen == {"cpu"}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import io
 import random
@@ -659,23 +660,34 @@ def test_a_trainer_logs_what_it_logs_as_stock_and_leaves_no_graphs(twins, settin
         pair.assert_close(*(torch.tensor([each[name] for each in log[:-1]]) for log in logs))
 
 
-def _by_callback(trainer, meddle):
+def _by_callback(trainer, monkeypatch):
     callback = pytest.importorskip("transformers").TrainerCallback()
-    callback.on_substep_end = lambda *args, **kwargs: meddle()
+    callback.on_substep_end = lambda *args, **kwargs: None
     trainer.add_callback(callback)
 
 
-def _last_weight(trainer):
-    return [
+def _by_gradient(trainer, monkeypatch):
+    trained = (
         each for name, each in trainer.model.named_parameters() if each.requires_grad and "layers" in name
-    ][-1]
+    )
+    next(trained).register_hook(lambda gradient: None)
 
 
+def _by_method(holder, name, monkeypatch):
+    stock = getattr(type(holder), name)
+    monkeypatch.setattr(
+        type(holder), name, functools.wraps(stock)(lambda *args, **more: stock(*args, **more))
+    )
+
+
+# Each puts code of the user's among a step's passes.
 MEDDLERS = {
     "callback": _by_callback,
-    "hook": lambda trainer, meddle: trainer.model.register_forward_hook(lambda *args: meddle()),
-    "gradient": lambda trainer, meddle: _last_weight(trainer).register_hook(lambda gradient: meddle()),
-    "nobody": lambda trainer, meddle: None,
+    "hook": lambda trainer, monkeypatch: trainer.model.register_forward_hook(lambda *args: None),
+    "gradient": _by_gradient,
+    "trainer": lambda trainer, monkeypatch: _by_method(trainer, "compute_loss_context_manager", monkeypatch),
+    "accelerator": lambda trainer, monkeypatch: _by_method(trainer.accelerator, "backward", monkeypatch),
+    "nobody": lambda trainer, monkeypatch: None,
 }
 
 
@@ -691,7 +703,7 @@ def test_a_step_checks_the_model_once_only_if_nobody_can_change_it(
         pair.replayed, transformers.TrainingArguments(**settings | changes), train_dataset=rows
     )
     ck.patch(trainer)
-    MEDDLERS[meddler](trainer, lambda: None)
+    MEDDLERS[meddler](trainer, monkeypatch)
     monkeypatch.setattr(
         replaying.Replayer, "_find", lambda *args: checked.append(trainer.state.global_step) or find(*args)
     )

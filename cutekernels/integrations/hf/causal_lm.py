@@ -158,7 +158,7 @@ def trains_head(model: PreTrainedModel) -> bool:
 def install(model: PreTrainedModel, options: LossOptions) -> None:
     """For a model that has its patched class. A forward on the instance, such as TRL's, is chained."""
     vars(model)[OPTIONS] = dict(options)
-    cold_start.expect(model)
+    cold_start.forget(model)
     _adopt_head(model)
     if "forward" in vars(model):
         vars(model)["forward"] = _linked(model, model.forward)

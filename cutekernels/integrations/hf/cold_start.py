@@ -15,7 +15,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from cutekernels import _compiling
-from cutekernels._compat import is_transforming, tree_map_only
+from cutekernels._compat import (
+    has_global_hooks,
+    is_compiled,
+    is_fsdp1,
+    is_replica,
+    is_transforming,
+    tree_map_only,
+)
 from cutekernels._terminal import is_rank_zero
 from cutekernels.dispatch import backends
 from cutekernels.dispatch.arch import Arch, arch_of
@@ -28,37 +35,42 @@ from cutekernels.engines.cute import cache
 from cutekernels.engines.cute.gemm import switch
 from cutekernels.integrations.hf import previews, trl
 from cutekernels.integrations.hf.masks import is_cache
+from cutekernels.integrations.hf.plain_steps import has_a_librarys_forward
 from cutekernels.integrations.probes.trials import isolated
 from cutekernels.integrations.rewrite import Function
 from cutekernels.ops.attention.ahead import passes_in
 
-_expected: "weakref.WeakSet[Module]" = weakref.WeakSet()
-expect = _expected.add  # For a model that has just been patched.
+_MEDIA = "pixel_", "image_", "video_", "input_features", "mm_token_type_ids", "token_type_ids"
+_prepared: "weakref.WeakSet[Module]" = weakref.WeakSet()
+forget = _prepared.discard  # For a model that has just been patched.
 
 
 def is_due(model: Module) -> bool:
-    if not (model in _expected and model.training and torch.is_grad_enabled()):
+    if model in _prepared or not (model.training and torch.is_grad_enabled()) or is_replica(model):
         return False
     return not (rehearsal.get() or is_transforming() or is_capturing(next(model.parameters()).device))
 
 
-def prepare(model: Module, run: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+def prepare(model: Any, run: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     """For a call of the model, which `run` would make. Any kernel that this misses is compiled on first use.
 
     One rank on each machine does it. The others find its kernels in the cache as they come.
     """
-    _expected.discard(model)
+    _prepared.add(model)
     device = next(model.parameters()).device
     if os.environ.get("LOCAL_RANK", "0") != "0" or not (arch := _arch_for_cutedsl(device)):
+        return
+    if any(map(is_cache, (*args, *kwargs.values()))) or not _keeps_to_itself(model):
         return
     forward = functools.partial(_forward, trl.forward_of(model), run, trl.is_summed(), args, kwargs)
     calls = _foresee(model, forward, arch, autocast_dtype_on(device.type))
     missing = [each for each in _compiling.launches_in(calls) if not _compiling.is_cached(each, arch)]
     workers = _compiling.usual_workers()
     if len(missing) >= _compiling.FEWEST_FOR_WORKERS and not cache.write_problem():
-        _compiling.compile_all(missing, arch, workers, passes_in(calls) if workers > 1 else ())
+        with contextlib.suppress(OSError):  # No process can be started.
+            _compiling.compile_all(missing, arch, workers, passes_in(calls) if workers > 1 else ())
     if is_rank_zero() and lacks_set_up(calls):
-        _say_once(f"cutekernels: {set_up_advice(model.name_or_path or 'NAME', _rank_of(model))}")  # type: ignore[arg-type]
+        _say_once(f"cutekernels: {set_up_advice(model.name_or_path or 'NAME', _rank_of(model))}")
 
 
 def lacks_set_up(calls: Sequence[Call]) -> bool:
@@ -75,28 +87,34 @@ def _arch_for_cutedsl(device: torch.device) -> Arch | None:
     return arch if arch and not backends.arch_refusal(CUTEDSL, arch) else None
 
 
+def _keeps_to_itself(model: Module) -> bool:
+    """Whether a twin could run only the libraries' code, and none that leads back to the model."""
+    return not has_global_hooks() and all(
+        has_a_librarys_forward(each) and not is_compiled(each) and not is_fsdp1(type(each))
+        for each in model.modules()
+    )
+
+
 @isolated
 def _foresee(
     model: Module, forward: previews.Forward, arch: Arch, autocast: torch.dtype | None
 ) -> list[Call]:
-    with contextlib.suppress(Exception):  # Code that we do not know can raise anything, or need values.
-        twin = previews.short_twin(model)
-        return previews.calls_of(twin, forward, str(arch), autocast) + previews.calls_of_adamw(
-            twin, str(arch)
-        )
+    with contextlib.suppress(Exception), torch.random.fork_rng([]):  # A model may need values.
+        twin, name = previews.short_twin(model), str(arch)
+        return previews.calls_of(twin, forward, name, autocast) + previews.calls_of_adamw(twin, name)
     return []
 
 
 def _forward(
     trls: Function | None, run: Function, is_summed: bool, args: Any, kwargs: dict[str, Any], twin: Module
 ) -> object:
-    if any(map(is_cache, (*args, *kwargs.values()))):  # The twin would fill it.
-        return None
-    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
-    if not (trls and kwargs.get(trl.KEYWORD)):
-        return twin(*args, **kwargs)[0]
+    """On text alone, since a model needs values to place its images."""
+    text = {name: each for name, each in kwargs.items() if not name.startswith(_MEDIA)}
+    args, text = tree_map_only(Tensor, on_meta, (args, text))
+    if not (trls and text.get(trl.KEYWORD)):
+        return twin(*args, **text)[0]
     with trl.summing(is_summed):
-        outputs: Any = run(twin, types.MethodType(trls, twin), *args, **kwargs)
+        outputs: Any = run(twin, types.MethodType(trls, twin), *args, **text)
     return outputs.log_probs
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Collection, Iterable
+from functools import partialmethod
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 from torch.nn import Module
@@ -30,22 +31,37 @@ _LIBRARIES = tuple(f"{each}." for each in (*LIBRARIES, "torch", "accelerate", "t
 
 def is_plain(trainer: Trainer, homes: Collection[str], modules: Iterable[Module]) -> bool:
     """Of its model, only these modules are looked at."""
-    own = {name for name in vars(trainer) if inspect.isfunction(getattr(type(trainer), name, None))}
-    methods = (without_ours(getattr(trainer, name)) for name in own - _APART | _IN_A_PASS)
+    methods = (without_ours(getattr(trainer, name)) for name in _IN_A_PASS)
     if {type(trainer).__module__, *map(home_of, methods)}.difference(homes):
         return False
-    if trainer.compute_loss_func or listens_to(trainer, "on_substep_end"):
+    if trainer.compute_loss_func or listens_to(trainer, "on_substep_end") or has_global_hooks():
         return False
-    return not has_global_hooks() and all(map(_is_a_librarys, modules))
+    return all(map(_has_own_methods, (trainer, trainer.accelerator))) and all(map(_is_plain, modules))
 
 
-def _is_a_librarys(module: Module) -> bool:
-    stock, own = (
-        stock_class(module),
-        (vars(module).get(name) for name in ("forward", "_loss_function", "train")),
-    )
-    functions = (each for outer in (stock.forward, *own) for each in layers(outer))
-    if not all(each.startswith(_LIBRARIES) for each in (stock.__module__, *map(home_of, functions))):
+def has_a_librarys_forward(module: Module) -> bool:
+    """Of its class."""
+    stock = stock_class(module)
+    return stock.__module__.startswith(_LIBRARIES) and _is_a_librarys(stock.forward)
+
+
+def _has_own_methods(holder: object) -> bool:
+    """A script may replace one on the instance, or on any of its classes."""
+    members = [each for kind in type(holder).__mro__ for each in vars(kind).items()]
+    methods = [(name, each) for name, each in members if isinstance(each, (FunctionType, partialmethod))]
+    methods += [(name, vars(holder)[name]) for name in vars(holder).keys() & dict(methods).keys()]
+    return all(_is_a_librarys(each) for name, each in methods if name not in _APART)
+
+
+def _is_plain(module: Module) -> bool:
+    own = (vars(module).get(name) for name in ("forward", "_loss_function", "train"))
+    if not (
+        has_a_librarys_forward(module) and all(map(_is_a_librarys, own)) and has_only(_LIBRARIES, module)
+    ):
         return False
-    weights = (each for each in own_parameters(module).values() if each is not None)
-    return has_only(_LIBRARIES, module) and not any(map(has_gradient_hooks, weights))
+    return not any(has_gradient_hooks(each) for each in own_parameters(module).values() if each is not None)
+
+
+def _is_a_librarys(function: object) -> bool:
+    """With all its decorators."""
+    return all(f"{home_of(each)}.".startswith((*_LIBRARIES, "contextlib.")) for each in layers(function))

@@ -1,6 +1,7 @@
 """The calls that a patched language model's training step will make, found on a twin with no values."""
 
 import functools
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,7 +13,7 @@ from cutekernels._compat import submodules
 from cutekernels.dispatch.explain import explain
 from cutekernels.dispatch.records import Call
 from cutekernels.integrations.hf import checkpointing
-from cutekernels.integrations.hf.adapters import weight_like
+from cutekernels.integrations.hf.adapters import is_lora, weight_like
 from cutekernels.integrations.hf.decoders import Decoder
 from cutekernels.integrations.hf.dequantising import is_quantised
 from cutekernels.integrations.probes.twins import childless_twin
@@ -32,22 +33,24 @@ def short_twin(model: Module) -> Module:
         empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         return Parameter(empty, tensor.requires_grad) if isinstance(tensor, Parameter) else empty
 
-    def twin_of(module: Any, layers: set[Module]) -> Module:
+    def twin_of(module: Any) -> Module:
         if is_quantised(module):
             return _unpacked(module, model.get_input_embeddings().weight.dtype)  # type: ignore[operator]
-        twin, children = childless_twin(module, type(module), stand_in), [*submodules(module).items()]
+        wraps_packed = is_lora(module) and is_quantised(module.base_layer)
+        kind = sys.modules["peft.tuners.lora"].Linear if wraps_packed else type(module)
+        twin, children = childless_twin(module, kind, stand_in), [*submodules(module).items()]
         if isinstance(change := change_of(module), Decoder):
             vars(twin).update(_cutekernels_change=change.afresh())
+        if module in layers:  # A checkpoint needs no other kernels.
+            vars(twin).update(gradient_checkpointing=False)
         if isinstance(module, ModuleList) and layers.issuperset(module):
             kinds = [*map(_kind_of, module)]
             del children[max([_FEWEST_LAYERS, *(kinds.index(each) + 1 for each in kinds)]) :]
-        layers = {*checkpointing.layers_of(module)}
-        submodules(twin).update(
-            {name: None if each is None else twin_of(each, layers) for name, each in children}
-        )
+        submodules(twin).update({name: None if each is None else twin_of(each) for name, each in children})
         return twin
 
-    return twin_of(model, set())
+    layers = {layer for each in model.modules() for layer in checkpointing.layers_of(each)}
+    return twin_of(model)
 
 
 def calls_of(twin: Module, forward: Forward, arch: str, autocast: torch.dtype | None) -> list[Call]:

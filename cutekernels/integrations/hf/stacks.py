@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 
-from cutekernels._compat import tree_leaves, tree_map
+from cutekernels._compat import is_fsdp1, tree_leaves, tree_map
 from cutekernels.dispatch.meta import autocast_for_meta
 from cutekernels.integrations.hf import attention, delta_nets, experts
 from cutekernels.integrations.hf.adapters import weight_like
@@ -105,7 +105,7 @@ class Stack:
             # A trial may change its twin, as PEFT's cache of DoRA's norms does.
             twin, _ = twins = [self.twin_of(decoder, self.children) for _ in range(2)]
             for kind in (kinds := {type(each) for each in twin.modules() if each is not twin}):
-                if kind.__module__.startswith("torch.distributed.fsdp.fully_sharded"):
+                if is_fsdp1(kind):
                     return "its layers are wrapped by FSDP1"
                 guards.read_methods(kind)
             with autocast_for_meta("cpu"):

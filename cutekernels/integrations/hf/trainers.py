@@ -77,6 +77,10 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
 
+def is_installed(trainer: Trainer) -> bool:
+    return any(isinstance(each, _Wrapper) for each in vars(trainer).values())
+
+
 def uninstall(trainer: Trainer) -> None:
     for name, wrapper in list(vars(trainer).items()):
         if isinstance(wrapper, _Wrapper):

@@ -2,6 +2,7 @@
 
 import copy
 import types
+from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -30,20 +31,40 @@ def twin_of(
 
 
 def childless_twin(module: Module, kind: type[Module], stand_in: Callable[[Tensor], Tensor]) -> Module:
-    """With no hooks, no forward on the instance, and a stand-in for each tensor."""
+    """With no hooks, no forward on the instance, and a stand-in for each tensor. Its state is its own."""
+    twin = object.__new__(kind)
+    copies: dict[int, Any] = {id(module): twin}
 
     def copied(value: Any) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
         if isinstance(value, Tensor):
             return stand_in(value)
-        return copy.copy(value) if isinstance(value, (list, dict, set)) else value
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, copied(value.__self__))
+        if type(value) is tuple:
+            return tuple(map(copied, value))
+        if not (isinstance(value, (list, deque, dict, set)) or _is_a_record(value)):
+            return value
+        own = copies[id(value)] = copy.copy(value)
+        held: Any = own if isinstance(own, (list, deque, dict)) else getattr(own, "__dict__", {})
+        for place in [*held] if isinstance(held, dict) else range(len(held)):
+            held[place] = copied(held[place])
+        return own
 
-    twin = object.__new__(kind)
     Module.__init__(twin)
     basic = {*vars(twin), "forward"} - {"training"}
     vars(twin).update({name: copied(each) for name, each in vars(module).items() if name not in basic})
     for tensors_of in (own_parameters, own_buffers):
         tensors_of(twin).update({name: copied(each) for name, each in tensors_of(module).items()})
     return twin
+
+
+def _is_a_record(value: object) -> bool:
+    """Whether it is only its attributes."""
+    kind = type(value)
+    is_plain = kind.__bases__ == (object,) and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return is_plain or kind is types.SimpleNamespace
 
 
 def _frozen(tensor: Tensor) -> Tensor:
