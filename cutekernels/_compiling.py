@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing.connection import Connection
 
 from cutekernels._terminal import in_one_line, progress
+from cutekernels.core.sizes import ceil_div
 from cutekernels.dispatch.arch import Arch
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.compilers import import_problem
@@ -31,7 +32,7 @@ from cutekernels.ops.attention.library import LibraryPlan
 Build = Callable[[], object]  # It can go to another process.
 
 FEWEST_FOR_WORKERS = 6  # Fewer builds would not repay their start.
-_MOST_WORKERS = 16
+_MOST_WORKERS, _BUILDS_FOR_A_WORKER = 16, 3
 _DIED = "its process died"
 
 
@@ -100,7 +101,9 @@ def _in_workers(builds: Sequence[Build], workers: int) -> Iterator[tuple[int, st
         )
     try:
         with pipe, contextlib.suppress(EOFError, ConnectionError):
-            pipe.send(([*map(pickle.dumps, builds)], min(workers, len(builds))))
+            pipe.send(
+                ([*map(pickle.dumps, builds)], min(workers, ceil_div(len(builds), _BUILDS_FOR_A_WORKER)))
+            )
             for _ in builds:
                 yield pipe.recv()
     finally:
