@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from cutekernels.dispatch.records import Call
 from cutekernels.integrations.hf import previews, trl
 from cutekernels.testing import table
 
-USUAL_BATCH = 4, 2048
+_USUAL_BATCH = 4, 2048
 _ONE_CHUNK = 1024  # A head has other kernels for so few tokens.
 _DROPOUT = 0.05  # Any rate above 0 has the same kernels.
 # What TRL's trainers ask of the head beside the log-probabilities, and whether their loss is a plain sum.
@@ -37,12 +38,11 @@ class ModelStep:
     """Under bf16 autocast, as a trainer runs it: with and without padding, and with each kind of head."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        config, dtype, shape = models.read_arguments(args, USUAL_BATCH)
+        config, dtype, shape = models.read_arguments(args, _USUAL_BATCH)
         self._batch, self._rank = models.random_batch(config, shape, "meta"), args.lora
         self._autocast = torch.float16 if dtype == torch.float16 else torch.bfloat16
-        build = functools.partial(
-            models.build, models.shortened(config), dtype, "meta", args.trust_remote_code
-        )
+        short = models.shortened(config)
+        build = functools.partial(models.build, short, dtype, "meta", args.trust_remote_code)
         self._twins = [_twin_of(models.with_lora(build(), args.lora) if args.lora else build())]
         if args.lora:
             with contextlib.suppress(CommandError):  # PEFT has no dropout for experts.
@@ -52,9 +52,7 @@ class ModelStep:
         padded = self._batch | {"attention_mask": self._batch["input_ids"]}
         passes = [functools.partial(_with_own_loss, batch) for batch in (padded, self._batch)]
         heads = [functools.partial(_with_trls_head, padded, *each) for each in _TRLS_HEADS.values()]
-        runs = [(twin, each) for twin in self._twins for each in passes] + [
-            (self._twins[0], h) for h in heads
-        ]
+        runs = [*itertools.product(self._twins, passes), *itertools.product(self._twins[:1], heads)]
         with ck.use_backend(CUTEDSL), models.running():
             calls = [call for each in runs for call in previews.calls_of(*each, str(arch), self._autocast)]
             return calls + previews.calls_of_adamw(self._twins[0], str(arch))

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
 from cutekernels._compat import submodules
 from cutekernels.dispatch.context import set_to
@@ -48,7 +48,5 @@ def _plain_decoders(trainer: Trainer) -> list[Module]:
         decoders += [module] * is_decoder
         layers = {*checkpointing.layers_of(module)} if is_decoder else set()
         children = (each for each in submodules(module).values() if each is not None)
-        outer += [
-            each for each in children if not (layers and (inner := {*each.children()}) and inner <= layers)
-        ]
+        outer += [each for each in children if not (isinstance(each, ModuleList) and layers.issuperset(each))]
     return decoders if plain_steps.is_plain(trainer, plain_steps.KEEP_MODEL, outer) else []
