@@ -1,7 +1,7 @@
 """Progress and errors, as a terminal shows them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 _T = TypeVar("_T")
@@ -12,14 +12,18 @@ def is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def progress(items: Iterable[_T], description: str, total: int) -> Iterable[_T]:
-    """With a bar on standard error, so that standard output holds the report alone."""
+def progress(items: Iterable[_T], description: str, total: int) -> Iterator[_T]:
+    """With a bar on standard error. Standard output stays the report's, or a training script's."""
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
     console = Console(stderr=True)
-    is_shown = console.is_terminal and is_rank_zero()
-    return track(items, description, total, console=console, transient=True, disable=not is_shown)
+    if not (console.is_terminal and is_rank_zero()):
+        yield from items
+        return
+    console.show_cursor = lambda show=True: False  # type: ignore[method-assign]  # A script may end first.
+    with Progress(console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
+        yield from bar.track(items, total, description=description)
 
 
 def first_line(error: BaseException, most: int | None = None) -> str:

@@ -54,8 +54,8 @@ class ModelStep:
         heads = [functools.partial(_with_trls_head, padded, *each) for each in _TRLS_HEADS.values()]
         runs = [*itertools.product(self._twins, passes), *itertools.product(self._twins[:1], heads)]
         with ck.use_backend(CUTEDSL), models.running():
-            calls = [call for each in runs for call in previews.calls_of(*each, str(arch), self._autocast)]
-            return calls + previews.calls_of_adamw(self._twins[0], str(arch))
+            found = [previews.calls_of(twin, each, str(arch), self._autocast) for twin, each in runs]
+            return [*itertools.chain(*found)] + previews.calls_of_adamw(self._twins[0], str(arch))
 
     def recipes(self, calls: Sequence[Call]) -> list[Recipe]:
         """Typical calls of the public ops, at the sizes that these have."""

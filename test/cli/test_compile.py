@@ -9,6 +9,7 @@ import torch
 import cutekernels as ck
 from cutekernels import cli
 from cutekernels._compiling import launches_in
+from cutekernels._terminal import progress
 from cutekernels.dispatch.arch import Arch
 from cutekernels.engines.cute import cache
 from cutekernels.testing.builds import explained
@@ -112,3 +113,15 @@ def test_what_it_cannot_compile_is_a_failure(command, folder):
     assert "exceeds" in command("compile --op rms_norm --shape 2x600000 --arch sm_100", status=1).out
     folder.touch()
     assert "cannot be written" in command("compile --arch sm_100", status=1).out
+
+
+@pytest.mark.parametrize(
+    ("terminal", "rank", "is_shown"), [("1", "0", True), ("1", "1", False), ("0", "0", False)]
+)
+def test_progress_is_for_rank_0_on_a_terminal(terminal, rank, is_shown, monkeypatch, capsys):
+    for name, value in {"TTY_COMPATIBLE": terminal, "TERM": "xterm", "RANK": rank}.items():
+        monkeypatch.setenv(name, value)
+    for each in progress("ab", "compiling", 2):
+        print(each)
+    out, err = capsys.readouterr()
+    assert (out, "compiling" in err, bool(err)) == ("a\nb\n", is_shown, is_shown)

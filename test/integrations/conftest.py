@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,14 @@ def same_masks(monkeypatch):
 @pytest.fixture
 def no_logits(monkeypatch):
     monkeypatch.setattr(Projection, "compute", lambda self: pytest.fail("the full logits were built"))
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

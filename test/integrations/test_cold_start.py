@@ -1,7 +1,10 @@
 """What happens before a patched model's first training step. PyTorch computes, for a pretend card."""
 
 import copy
+import operator
+import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -14,6 +17,8 @@ from cutekernels.integrations.hf import cold_start
 trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
 pytestmark = [pytest.mark.compiler, pytest.mark.optional, pytest.mark.usefixtures("fresh_accelerate")]
 
+IN_BACKGROUND = cold_start._in_background
+
 
 @pytest.fixture
 def compiled(pretend_gpu, monkeypatch, tmp_path):
@@ -21,6 +26,8 @@ def compiled(pretend_gpu, monkeypatch, tmp_path):
     starts = []
     monkeypatch.setenv("CUTEKERNELS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(_compiling, "compile_all", lambda launches, *rest: starts.append(launches))
+    monkeypatch.setattr(_compiling, "usual_workers", lambda: 2)
+    monkeypatch.setattr(cold_start, "_in_background", operator.call)
 
     def on(arch):
         pretend_gpu(arch)
@@ -136,6 +143,26 @@ def test_a_twin_draws_none_of_the_callers_numbers(compiled, model, monkeypatch):
     state = torch.get_rng_state()
     step(model)
     assert (len(starts), torch.equal(torch.get_rng_state(), state)) == (1, True)
+
+
+def test_the_step_waits_for_no_worker(compiled, model, monkeypatch):
+    compiled("sm_90")
+    began, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(cold_start, "_in_background", IN_BACKGROUND)
+    monkeypatch.setattr(_compiling, "compile_all", lambda *args: (began.set(), may_end.wait()))
+    ck.patch(model)
+    step(model)
+    assert began.wait(60)
+    may_end.set()
+
+
+def test_a_twin_keeps_no_weight_alive(compiled, tiny, no_collector):
+    starts = compiled("sm_90")
+    ck.patch(model := tiny().to("cpu", torch.bfloat16).train())
+    step(model)
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    del model
+    assert (len(starts), weight()) == (1, None)
 
 
 @pytest.mark.filterwarnings("ignore:cutekernels does not run")

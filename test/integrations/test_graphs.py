@@ -619,14 +619,6 @@ def held():
     return sum(each.size for own in budget.budgets.values() for each in own.pools)
 
 
-@pytest.fixture
-def no_collector():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
-
-
 def test_unpatch_frees_the_graphs(settled, no_collector):
     assert held()
     ck.unpatch(settled.replayed)

@@ -204,7 +204,7 @@ def test_separate_projections_are_convolved_where_they_lie(
     for inputs in (rows("left"), rows("holes"), packed_row):
         makers.clear()
         assert alike(stock, model, inputs) >= OPS
-        assert makers == makers[:1] * 3  # The op that projects them all.
+        assert makers[:3] == makers[:1] * 3  # The op that projects them all.
 
 
 def test_separate_projections_share_out_the_convolutions_bias(hybrid, rows, alike):

@@ -1,13 +1,14 @@
-"""Before a model's first training step: compiles its kernels at once, and says if the card needs a set-up."""
+"""At a model's first training step: compiles its kernels in parallel, and says if the card needs a set-up."""
 
 import contextlib
 import functools
 import logging
 import os
 import shlex
+import threading
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,9 +53,10 @@ def is_due(model: Module) -> bool:
 
 
 def prepare(model: Any, run: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-    """For a call of the model, which `run` would make. Any kernel that this misses is compiled on first use.
+    """For a call of the model, which `run` would make. One rank on each machine starts workers.
 
-    One rank on each machine does it. The others find its kernels in the cache as they come.
+    The step does not wait for them, as they take seconds to start. It compiles any kernel that the cache
+    still lacks, and so the workers begin with the step's last.
     """
     _prepared.add(model)
     device = next(model.parameters()).device
@@ -66,9 +68,9 @@ def prepare(model: Any, run: Function, args: tuple[object, ...], kwargs: dict[st
     calls = _foresee(model, forward, arch, autocast_dtype_on(device.type))
     missing = [each for each in _compiling.launches_in(calls) if not _compiling.is_cached(each, arch)]
     workers = _compiling.usual_workers()
-    if len(missing) >= _compiling.FEWEST_FOR_WORKERS and not cache.write_problem():
-        with contextlib.suppress(OSError):  # No process can be started.
-            _compiling.compile_all(missing, arch, workers, passes_in(calls) if workers > 1 else ())
+    if len(missing) >= _compiling.FEWEST_FOR_WORKERS and workers > 1 and not cache.write_problem():
+        passes = [each for each in passes_in(calls) if each.phase == "backward"]
+        _in_background(functools.partial(_compiling.compile_all, missing[::-1], arch, workers, passes))
     if is_rank_zero() and lacks_set_up(calls):
         _say_once(f"cutekernels: {set_up_advice(model.name_or_path or 'NAME', _rank_of(model))}")
 
@@ -80,6 +82,14 @@ def lacks_set_up(calls: Sequence[Call]) -> bool:
 def set_up_advice(name: str, rank: int | None) -> str:
     command = f"cutekernels tune --model {shlex.quote(name)}{f' --lora {rank}' if rank else ''}"
     return f"{switch.OFF} for this model. To set this card up, run `{command}`"
+
+
+def _in_background(compile_all: Callable[[], object]) -> None:
+    def run() -> None:
+        with contextlib.suppress(OSError):  # No process can be started.
+            compile_all()
+
+    threading.Thread(target=run, name="cutekernels: compiling", daemon=True).start()
 
 
 def _arch_for_cutedsl(device: torch.device) -> Arch | None:

@@ -25,32 +25,10 @@ Forward = Callable[[Any], object]  # Runs a twin, and returns what is differenti
 _FEWEST_LAYERS = 2  # The first one's input may need no gradient.
 
 
-def short_twin(model: Module) -> Module:
+def short_twin(model: Any) -> Module:
     """Patched as the model is. It has no hooks, and only as many layers as have every kind among them."""
-
-    @functools.cache
-    def stand_in(tensor: Tensor) -> Tensor:
-        empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return Parameter(empty, tensor.requires_grad) if isinstance(tensor, Parameter) else empty
-
-    def twin_of(module: Any) -> Module:
-        if is_quantised(module):
-            return _unpacked(module, model.get_input_embeddings().weight.dtype)  # type: ignore[operator]
-        wraps_packed = is_lora(module) and is_quantised(module.base_layer)
-        kind = sys.modules["peft.tuners.lora"].Linear if wraps_packed else type(module)
-        twin, children = childless_twin(module, kind, stand_in), [*submodules(module).items()]
-        if isinstance(change := change_of(module), Decoder):
-            vars(twin).update(_cutekernels_change=change.afresh())
-        if module in layers:  # A checkpoint needs no other kernels.
-            vars(twin).update(gradient_checkpointing=False)
-        if isinstance(module, ModuleList) and layers.issuperset(module):
-            kinds = [*map(_kind_of, module)]
-            del children[max([_FEWEST_LAYERS, *(kinds.index(each) + 1 for each in kinds)]) :]
-        submodules(twin).update({name: None if each is None else twin_of(each) for name, each in children})
-        return twin
-
     layers = {layer for each in model.modules() for layer in checkpointing.layers_of(each)}
-    return twin_of(model)
+    return _twin_of(model, layers, functools.cache(_stand_in), model.get_input_embeddings().weight.dtype)
 
 
 def calls_of(twin: Module, forward: Forward, arch: str, autocast: torch.dtype | None) -> list[Call]:
@@ -81,13 +59,35 @@ class _Step(Module):
         return self._forward(self.twin)
 
 
+def _twin_of(
+    module: Any, layers: set[Module], stand_in: Callable[[Tensor], Tensor], dtype: torch.dtype
+) -> Module:
+    """A quantised layer becomes a plain one of this dtype."""
+    if is_quantised(module):
+        rows, columns = weight_like(module).shape
+        return Linear(columns, rows, module.bias is not None, "meta", dtype).requires_grad_(False)
+    wraps_quantised = is_lora(module) and is_quantised(module.base_layer)
+    kind = sys.modules["peft.tuners.lora"].Linear if wraps_quantised else type(module)
+    twin, children = childless_twin(module, kind, stand_in), [*submodules(module).items()]
+    if isinstance(change := change_of(module), Decoder):
+        vars(twin).update(_cutekernels_change=change.afresh())
+    if module in layers:  # A checkpoint needs no other kernels.
+        vars(twin).update(gradient_checkpointing=False)
+    if isinstance(module, ModuleList) and layers.issuperset(module):
+        kinds = [*map(_kind_of, module)]
+        del children[max([_FEWEST_LAYERS, *(kinds.index(each) + 1 for each in kinds)]) :]
+    for name, child in children:
+        submodules(twin)[name] = None if child is None else _twin_of(child, layers, stand_in, dtype)
+    return twin
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return Parameter(empty, tensor.requires_grad) if isinstance(tensor, Parameter) else empty
+
+
 def _kind_of(layer: Module) -> Hashable:
     """Layers that agree in this need the same kernels."""
     tensors = ((name, each.shape, each.dtype, each.requires_grad) for name, each in layer.named_parameters())
     settings = (each for module in layer.modules() for each in vars(module).items())
     return *tensors, *(name for name, value in settings if value is None)
-
-
-def _unpacked(layer: Linear, dtype: torch.dtype) -> Linear:
-    rows, columns = weight_like(layer).shape
-    return Linear(columns, rows, layer.bias is not None, "meta", dtype).requires_grad_(False)

@@ -1,6 +1,7 @@
 """Copies of modules on the meta device, which a probe may run and change freely."""
 
 import copy
+import functools
 import types
 from collections import deque
 from collections.abc import Callable, Collection
@@ -33,31 +34,31 @@ def twin_of(
 def childless_twin(module: Module, kind: type[Module], stand_in: Callable[[Tensor], Tensor]) -> Module:
     """With no hooks, no forward on the instance, and a stand-in for each tensor. Its state is its own."""
     twin = object.__new__(kind)
-    copies: dict[int, Any] = {id(module): twin}
-
-    def copied(value: Any) -> Any:
-        if id(value) in copies:
-            return copies[id(value)]
-        if isinstance(value, Tensor):
-            return stand_in(value)
-        if isinstance(value, types.MethodType):
-            return types.MethodType(value.__func__, copied(value.__self__))
-        if type(value) is tuple:
-            return tuple(map(copied, value))
-        if not (isinstance(value, (list, deque, dict, set)) or _is_a_record(value)):
-            return value
-        own = copies[id(value)] = copy.copy(value)
-        held: Any = own if isinstance(own, (list, deque, dict)) else getattr(own, "__dict__", {})
-        for place in [*held] if isinstance(held, dict) else range(len(held)):
-            held[place] = copied(held[place])
-        return own
-
     Module.__init__(twin)
+    copied = functools.partial(_copied, stand_in, {id(module): twin})
     basic = {*vars(twin), "forward"} - {"training"}
     vars(twin).update({name: copied(each) for name, each in vars(module).items() if name not in basic})
     for tensors_of in (own_parameters, own_buffers):
         tensors_of(twin).update({name: copied(each) for name, each in tensors_of(module).items()})
     return twin
+
+
+def _copied(stand_in: Callable[[Tensor], Tensor], copies: dict[int, Any], value: Any) -> Any:
+    if id(value) in copies:
+        return copies[id(value)]
+    if isinstance(value, Tensor):
+        return stand_in(value)
+    if isinstance(value, types.MethodType):
+        return types.MethodType(value.__func__, _copied(stand_in, copies, value.__self__))
+    if type(value) is tuple:
+        return tuple(_copied(stand_in, copies, each) for each in value)
+    if not (isinstance(value, (list, deque, dict, set)) or _is_a_record(value)):
+        return value
+    own = copies[id(value)] = copy.copy(value)
+    held: Any = own if isinstance(own, (list, deque, dict)) else getattr(own, "__dict__", {})
+    for place in [*held] if isinstance(held, dict) else range(len(held)):
+        held[place] = _copied(stand_in, copies, held[place])
+    return own
 
 
 def _is_a_record(value: object) -> bool:

@@ -68,14 +68,14 @@ def _first_state(states: tl.tensor, places: tl.tensor, exists: tl.tensor) -> tl.
 def _add_outer_products(
     total: tl.tensor, left: tl.tensor, factors: tl.tensor, right: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Each token's, times its factor. `right` holds queries or keys, which stay as they came if they can.
+    """Each token's, times its factor. `right` holds queries or keys, which in bf16 stay as they came.
 
-    In fp16 they take the factor: on the other side, the one that normalises a zero key would overflow.
+    Otherwise they take the factor: in fp16, the one that normalises a zero key would overflow `left`.
     """
-    if DTYPE.is_fp16():
-        right *= tl.load(factors + tl.arange(0, CHUNK)[:, None])
-    else:
+    if DTYPE.is_bf16():
         left *= tl.load(factors + tl.arange(0, CHUNK)[None, :])
+    else:
+        right *= tl.load(factors + tl.arange(0, CHUNK)[:, None])
     return product(left, right, total, DTYPE)
 
 
