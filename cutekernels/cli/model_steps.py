@@ -55,7 +55,7 @@ class ModelStep:
         runs = [*itertools.product(self._twins, passes), *itertools.product(self._twins[:1], heads)]
         with ck.use_backend(CUTEDSL), models.running():
             found = [previews.calls_of(twin, each, str(arch), self._autocast) for twin, each in runs]
-            return [*itertools.chain(*found)] + previews.calls_of_adamw(self._twins[0], str(arch))
+            return [*itertools.chain(*found, previews.calls_of_adamw(self._twins[0], str(arch)))]
 
     def recipes(self, calls: Sequence[Call]) -> list[Recipe]:
         """Typical calls of the public ops, at the sizes that these have."""

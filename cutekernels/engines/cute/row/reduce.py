@@ -51,7 +51,7 @@ class Reducer:
 
     def __init__(self, thread: Thread) -> None:
         self.thread, self.tile = thread, thread.tile
-        self.round = ptx.Variable([Int32(0)])
+        self.round, self.posts = ptx.Variable([Int32(0)]), 0
         self.joined = self.tile.cluster == 1 or not thread.plan.sums
         if not self.joined:
             with ptx.when(thread.index < 2):
@@ -103,7 +103,11 @@ class Reducer:
         barrier = self._barrier(round_ & 1)
         with ptx.when(thread.index == 0):
             cute.arch.mbarrier_arrive_and_expect_tx(barrier, 4 * len(values) * tile.strips)
-        cute.arch.sync_warp()  # A post also says that all the warp's lanes have read the round before.
+        if tile.resident:  # A post also says that all the warp's lanes have read the round before.
+            cute.arch.sync_warp()
+        else:
+            self.posts += 1
+            assert self.posts <= 2, "a third round would reuse the first one's slots, and needs that barrier"
         with ptx.when(thread.lane < tile.cluster):
             for i in range(0, len(values), 4):
                 ptx.store_remote(thread.lane, slot + 4 * i, values[i : i + 4], Int32(barrier.toint()))
