@@ -1,6 +1,7 @@
 """What the host must know of a batch, which it reads with one sync."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from cutekernels.integrations.decoder.packing import Flags, Indices, Packing
 from cutekernels.integrations.decoder.prefixes import find_firsts, marks_of
+
+assumes_padding = ContextVar("assumes_padding", default=False)  # Of a mask that has no values.
 
 
 class Batch(NamedTuple):
@@ -64,7 +67,8 @@ def read_batch(
     shape, device = embeddings.shape[:2], embeddings.device
     if embeddings.is_meta or (real is None and positions is None):
         is_real = np.ones(shape, bool)
-        is_real[-1:, 1:][:, -1:] = real is None  # A mask with no values is taken to have some padding.
+        if real is not None and assumes_padding.get():
+            is_real[-1, 1:][-1:] = False
         return Batch(is_real, is_real.cumsum(1) == 1, False, None, has_state)
     given = {"real": real if real is None else real != 0, "positions": positions, "read": read}
     given["ones"] = real == 1 if has_state and real is not None else None

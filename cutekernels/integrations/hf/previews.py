@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn import Linear, Module, ModuleList, Parameter
 
 from cutekernels._compat import submodules
+from cutekernels.dispatch.context import set_to
 from cutekernels.dispatch.explain import explain
 from cutekernels.dispatch.records import Call
+from cutekernels.integrations.decoder.batches import assumes_padding
 from cutekernels.integrations.hf import checkpointing
 from cutekernels.integrations.hf.adapters import is_lora, weight_like
 from cutekernels.integrations.hf.decoders import Decoder
@@ -32,8 +34,8 @@ def short_twin(model: Any) -> Module:
 
 
 def calls_of(twin: Module, forward: Forward, arch: str, autocast: torch.dtype | None) -> list[Call]:
-    """Of both passes."""
-    with torch.autocast("cpu", autocast or torch.bfloat16, enabled=bool(autocast)):
+    """Of both passes. A batch with a mask has some padding."""
+    with torch.autocast("cpu", autocast or torch.bfloat16, bool(autocast)), set_to(assumes_padding, True):
         return [*explain(_Step(twin, forward), torch.empty(0, device="cpu"), arch=arch)]
 
 
