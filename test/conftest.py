@@ -86,6 +86,14 @@ def _fresh_state(request):
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each trainer collects garbage as it starts, and would go through all that earlier tests imported."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def fresh_routes():
     """For tests that change what plans depend on."""

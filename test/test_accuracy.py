@@ -1,24 +1,29 @@
-"""The table's cases without a GPU: on the `torch` backend, and on Triton in its interpreter."""
+"""The table's cases without a GPU: on the `torch` backend, on Triton in its interpreter, and in Hopper's
+epilogue form, where the real plans are made and each kernel's reference computes."""
 
 import math
 
 import pytest
+from oracle import expected
 
-from cutekernels.testing.parity import check_accuracy
-from cutekernels.testing.table import CASES
+from cutekernels.dispatch.choice import CUTEDSL, TORCH, TRITON
+from cutekernels.testing import parity
+from cutekernels.testing.table import CASES, MOE_MLP
 
 
-def smaller_than(elements):
+def cells(case):
     """The larger cases are there to fill a GPU, and would take minutes here."""
-    return [case for case in CASES if math.prod(case.shape) < elements]
+    elements = math.prod(case.shape)
+    if elements < 2_000_000:
+        yield pytest.param(case, TORCH, id=f"torch-{case}")
+        if case.op != MOE_MLP and case.form("forward", "sm_90") == "epilogue":  # Experts have their own.
+            yield pytest.param(case, CUTEDSL, id=f"epilogue-{case}", marks=pytest.mark.compiler)
+    if elements < 70_000:
+        yield pytest.param(case, TRITON, id=f"interpreter-{case}", marks=pytest.mark.interpreter)
 
 
-@pytest.mark.parametrize("case", smaller_than(2_000_000), ids=str)
-def test_torch_backend(case):
-    check_accuracy(case, "torch", "cpu")
-
-
-@pytest.mark.interpreter
-@pytest.mark.parametrize("case", smaller_than(70_000), ids=str)
-def test_interpreted_triton(case):
-    check_accuracy(case, "nvidia-triton", "cpu")
+@pytest.mark.parametrize(("case", "backend"), [cell for case in CASES for cell in cells(case)])
+def test_a_case_takes_its_path_and_agrees_with_float64(case, backend, pretend_gpu):
+    if backend == CUTEDSL:
+        pretend_gpu("sm_90")
+    parity.compare(backend, parity.run(case, backend, "cpu"), expected(case))

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import flash_imitation
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -111,8 +112,8 @@ def test_random_case(backend, device, data):
     parity.check_accuracy(data.draw(random_cases(is_free=device == "cpu")), backend, device)
 
 
-@pytest.mark.parametrize("case", [WITH_SINKS, packed(options=UNEVEN)], ids=["sinks", "plain"])
 @pytest.mark.parametrize("pair", list(itertools.permutations(CHAIN, 2)), ids="-then-".join)
+@pytest.mark.parametrize("case", [WITH_SINKS, packed(options=UNEVEN)], ids=["sinks", "plain"])
 def test_any_backward_pass_follows_any_forward_pass(case, pair, device, plant):
     for phase, wanted in zip(("forward", "backward"), pair, strict=True):
         for earlier in CHAIN[: CHAIN.index(wanted)]:
@@ -123,7 +124,7 @@ def test_any_backward_pass_follows_any_forward_pass(case, pair, device, plant):
     assert [call.backend for call in calls] == [
         case.path.from_backend(each, "forward", arch)[0] for each in pair
     ]
-    parity.compare("both", {name: t.detach() for name, t in results.items()}, parity.expect(case, device))
+    parity.compare("both", {name: t.detach() for name, t in results.items()}, oracle.expected(case, device))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_any_backward_pass_follows_any_forward_pass(case, pair, device, plant):
     ids=str,
 )
 def test_a_slightly_different_attention_fails_the_bound(fault):
-    arguments, expected = WITH_SINKS.arguments("cpu"), parity.expect(WITH_SINKS, "cpu")
+    arguments, expected = WITH_SINKS.arguments("cpu"), oracle.expected(WITH_SINKS)
     results = parity.both_passes(WITH_SINKS, arguments | fault)
     for name in ("y", "dquery", "dkey", "dvalue"):
         with pytest.raises(AssertionError, match=f"^{name} on torch"):

@@ -18,7 +18,6 @@ from cutekernels.testing.accuracy import assert_same_bits, assert_same_results
 from cutekernels.testing.builds import explained, launches
 from cutekernels.testing.cases import NATIVE, Case
 from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
-from cutekernels.testing.table import CASES, MOE_MLP
 from cutekernels.testing.table.loss_ops import FUSED_LINEAR_CROSS_ENTROPY as LOSS
 from cutekernels.testing.table.loss_ops import FUSED_LINEAR_LOGPROB as LOGPROB
 from cutekernels.testing.table.projections import GATED_MLP, without_adapters
@@ -31,16 +30,6 @@ BARE, ALL_OUTPUTS = without_adapters(GATED_MLP), ("entropy", "is_top1", "mean_lo
 
 def tasks(calls):
     return collections.Counter(f"{call.phase} {call.op.partition('.')[2]}" for call in calls)
-
-
-@pytest.mark.parametrize(
-    "case",
-    [case for case in CASES if case.op != MOE_MLP and case.form("forward", "sm_90") == "epilogue"],
-    ids=str,
-)
-def test_the_references(case, pretend_gpu):
-    pretend_gpu("sm_90")
-    check_accuracy(case, CUTEDSL, "cpu")
 
 
 @pytest.mark.parametrize(
