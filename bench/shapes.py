@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from cutekernels.cli.jobs.data import IMAGE_TOKEN
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -39,7 +41,23 @@ _HYBRID: Sizes = {
     "linear_num_value_heads": 16,
     "full_attention_interval": 4,
 }
+_GEMMA3: Sizes = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262208,
+    "num_key_value_heads": 4,
+    "sliding_window": 1024,
+}
+_MISTRAL: Sizes = {"model_type": "mistral", "vocab_size": 32768, "tie_word_embeddings": False}
+_QWEN2: Sizes = {"model_type": "qwen2", "vocab_size": 151936, "num_key_value_heads": 2}
 
+CLIP_LARGE = {
+    "num_hidden_layers": 24,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_attention_heads": 16,
+    "image_size": 336,
+    "patch_size": 14,
+}
 SHAPES: dict[str, Sizes] = {
     "Qwen3-0.6B": _dense(28, 1024, 3072, 16) | _QWEN3,
     "Qwen3-1.7B": _dense(28, 2048, 6144, 16) | _QWEN3,
@@ -50,6 +68,9 @@ SHAPES: dict[str, Sizes] = {
     "Llama-3.1-8B": _dense(32, 4096, 14336, 32) | _LLAMA3 | {"tie_word_embeddings": False},
     "Llama-3.2-1B": _dense(16, 2048, 8192, 32, head_size=64) | _LLAMA3,
     "Llama-3.2-3B": _dense(28, 3072, 8192, 24) | _LLAMA3,
+    "Gemma-3-4B": _dense(34, 2560, 10240, 8, head_size=256) | _GEMMA3,
+    "Mistral-7B": _dense(32, 4096, 14336, 32) | _MISTRAL,
+    "Qwen2.5-0.5B": _dense(24, 896, 4864, 14, head_size=64) | _QWEN2,
 }
 
 
@@ -59,11 +80,20 @@ def with_layers(sizes: Sizes, most: int) -> Sizes:
     return sizes | {name: min(int(sizes[name]), most) for name in counts if name in sizes}
 
 
-def build(sizes: Sizes, dtype: torch.dtype, device: str, attention: str | None = None) -> "PreTrainedModel":
-    """The same weights each time."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def build(
+    sizes: Sizes,
+    dtype: torch.dtype,
+    device: str,
+    attention: str | None = None,
+    tower: dict[str, int] | None = None,
+) -> "PreTrainedModel":
+    """The same weights each time. With a vision tower, it is a LLaVA."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, LlavaConfig
 
     config = AutoConfig.for_model(**{"tie_word_embeddings": True, "use_cache": False} | sizes)
+    if tower:
+        config = LlavaConfig(text_config=config, vision_config=dict(tower), image_token_index=IMAGE_TOKEN)
+    kind = AutoModelForImageTextToText if tower else AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).train()
+        return kind.from_config(config, dtype=dtype, attn_implementation=attention).train()

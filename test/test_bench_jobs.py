@@ -4,14 +4,17 @@ import functools
 import json
 import math
 import os
+import re
 
 import pytest
 
 import cutekernels as ck
+from bench.jobs import chart
 from bench.jobs.__main__ import main, race
-from bench.jobs.contenders import CONTENDERS
-from bench.jobs.table import JOBS, cut_to, is_hybrid
+from bench.jobs.contenders import CONTENDERS, Contender
+from bench.jobs.table import ALL_JOBS, cut_to, is_hybrid
 from cutekernels.cli.jobs import profile, training
+from cutekernels.cli.jobs.job import PLAIN
 from cutekernels.cli.jobs.results import disagreement
 from cutekernels.cli.processes import Run, measure_apart
 
@@ -30,6 +33,7 @@ SIZES = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+TOWER = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "image_size": 28}
 STOCK = {
     "job": "chat",
     "layers": 2,
@@ -45,9 +49,10 @@ STOCK = {
 
 
 def tiny(name):
-    job = cut_to(JOBS[name], 2)
+    job = cut_to(ALL_JOBS[name], 2)
     sizes = job.sizes | {key: size for key, size in SIZES.items() if key in job.sizes or "linear" in key}
-    return job._replace(sizes=sizes, prompt=5, answer=7, packed_row=job.packed_row and 64)
+    tower = job.tower and job.tower | TOWER
+    return job._replace(sizes=sizes, prompt=5, answer=7, packed_row=job.packed_row and 64, tower=tower)
 
 
 @pytest.fixture
@@ -62,17 +67,26 @@ def measure(monkeypatch):
 
 
 @pytest.mark.optional
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", ALL_JOBS)
 def test_each_job_trains_as_stock(name, measure):
     stock, ours = measure("stock", tiny(name)), measure("cutekernels", tiny(name))
     assert disagreement(ours, stock) is None
     assert len(ours["losses"]) == 2
     assert ours["gradient_norms"][0] > 0
     assert ours["tokens_per_second"] == ours["tokens"][1] / ours["seconds"][1]
-    assert "fused_linear_logprob" in ours["summary"]
-    if is_hybrid(JOBS[name]):
+    head = "fused_linear_cross_entropy" if ALL_JOBS[name].trainer == PLAIN else "fused_linear_logprob"
+    assert head in ours["summary"]
+    assert "fusion lost" not in ours["summary"]
+    if is_hybrid(ALL_JOBS[name]):
         assert all(each in ours["summary"] for each in ("gated_delta_rule", "left out"))
-        assert "fusion lost" not in ours["summary"]
+
+
+@pytest.mark.optional
+def test_the_plain_trainer_has_the_same_tokens_by_hand(measure):
+    stock, by_hand = (
+        training.measure(Contender(each), tiny("trainer-full"), "cpu", 1, 1) for each in (False, True)
+    )
+    assert disagreement(by_hand, stock) is None
 
 
 @pytest.mark.optional
@@ -92,7 +106,7 @@ def test_nf4_needs_adapters(capsys):
     pytest.importorskip("trl")
     with pytest.raises(SystemExit, match="2"):
         main(["--nf4", "--job", "chat-full"])
-    assert "--nf4 is for jobs with LoRA; got chat-full" in capsys.readouterr().err
+    assert "--nf4 is for jobs with LoRA on text; got chat-full" in capsys.readouterr().err
 
 
 @pytest.mark.optional
@@ -157,6 +171,52 @@ def test_a_report_opens(tmp_path, capsys):
     assert all(
         text in output for text in ("| cutekernels | 2.0 |", "| 7.0 |", "what ran", "liger failed chat: no")
     )
+
+
+def write_report(path, figures):
+    """From the tokens a second and the peak of each job's contenders."""
+    jobs = [
+        STOCK | {"job": job, "contender": name, "tokens_per_second": speed, "gibibytes": peak}
+        for job, contenders in figures.items()
+        for name, (speed, peak) in contenders.items()
+    ]
+    jobs.append({"job": "chat", "layers": 2, "contender": "torch.compile", "error": "no"})
+    path.write_text(json.dumps({"format": 1, "card": "GPU", "versions": {}, "jobs": jobs}))
+    return str(path)
+
+
+RACED = {
+    "chat": {
+        "cutekernels": (8000, 9),
+        "cutekernels-least": (1500, 3),
+        "cutekernels-fp8": (9999, 9),
+        "stock": (1000, 4),
+        "unsloth": (2000, 2),
+        "liger-by-hand": (4000, 8),
+        "liger-fla-by-hand": (10_000, 7),
+    },
+    "long": {"cutekernels": (9000, 9), "stock": (1000, 4)},
+}
+
+
+def test_the_standings_take_the_best_peers_and_name_each_defeat(tmp_path, capsys):
+    assert main(["--show", write_report(tmp_path / "jobs.json", RACED)]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    assert "| chat | 4.00 (unsloth) | 0.80 (liger-fla-by-hand) | 0.75 (unsloth) |" in output
+    assert "| long | 9.00 (stock) | - | - | | geometric mean | 6.00 | 0.80 | 0.75 |" in output
+    assert re.findall(r"In \w+, \S+ \w+", output) == [
+        "In chat, cutekernels has",
+        "In chat, cutekernels-least has",
+        "In chat, cutekernels-least peaks",
+    ]
+
+
+def test_the_chart_has_each_bars_fastest_contender(tmp_path):
+    pytest.importorskip("matplotlib")
+    assert chart.main([write_report(tmp_path / "jobs.json", RACED), str(tmp_path / "jobs.svg")]) == 0
+    texts = set(re.findall(r">([^<]+)</text>", (tmp_path / "jobs.svg").read_text()))
+    assert texts >= {"chat", "long", "Liger-Kernel, by hand", "10,000", "7.0", "1,500"}
+    assert texts.isdisjoint({"4,000", "9,999", "torch.compile"})
 
 
 @pytest.mark.parametrize(("speed", "status"), [(1233.0, 1), (1235.0, 0)])

@@ -9,7 +9,7 @@ from functools import partial
 from bench import report, stored
 from bench.jobs.contenders import CONTENDERS
 from bench.jobs.results import key_of, show, slower_than_stock
-from bench.jobs.table import JOBS, cut_to
+from bench.jobs.table import ALL_JOBS, FRESH_JOBS, JOBS, cut_to
 from cutekernels._versions import installed_version
 from cutekernels.cli.jobs import training
 from cutekernels.cli.jobs.job import Job
@@ -22,7 +22,9 @@ _LIBRARIES = ("transformers", "trl", "peft", "flash-attn-4", "fla-core", "unslot
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.jobs", description=__doc__)
-    parser.add_argument("--job", nargs="+", choices=JOBS, help="default: all")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--job", nargs="+", choices=ALL_JOBS, help="default: all but the fresh ones")
+    which.add_argument("--fresh", action="store_true", help="the jobs that nothing is tuned to")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="default: all that are installed")
     parser.add_argument("--steps", type=int, default=20, help="timed ones; default: %(default)s")
     parser.add_argument("--settle", type=int, default=10, help="steps before those; default: %(default)s")
@@ -41,13 +43,15 @@ def main(argv: list[str] | None = None) -> int:
             parser.error(f"--{flag} must be at least 1; got {value}")
     if not all(map(importlib.util.find_spec, ("trl", "peft"))):
         parser.error("the benchmark needs TRL and PEFT: pip install trl peft")
-    jobs = {name: cut_to(JOBS[name], args.layers) for name in args.job or JOBS}
+    jobs = {
+        name: cut_to(ALL_JOBS[name], args.layers) for name in args.job or (FRESH_JOBS if args.fresh else JOBS)
+    }
     if args.nf4:
-        if full := [name for name in args.job or () if not JOBS[name].lora]:
-            parser.error(f"--nf4 is for jobs with LoRA; got {', '.join(full)}")
+        if full := [name for name in args.job or () if not _can_be_in_nf4(jobs[name])]:
+            parser.error(f"--nf4 is for jobs with LoRA on text; got {', '.join(full)}")
         if not importlib.util.find_spec("bitsandbytes"):
             parser.error("--nf4 needs bitsandbytes: pip install bitsandbytes")
-        jobs = {f"{name}-nf4": job._replace(in_nf4=True) for name, job in jobs.items() if job.lora}
+        jobs = {f"{name}-nf4": job._replace(in_nf4=True) for name, job in jobs.items() if _can_be_in_nf4(job)}
     installed = [name for name, each in CONTENDERS.items() if each.is_installed]
     if missing := set(args.only or ()) - set(installed):
         parser.error(f"--only names what is not installed: {', '.join(sorted(missing))}")
@@ -92,6 +96,10 @@ def race(
         for (title, job, name), found in zip(some, measure_apart(warm_ups, runs, seconds), strict=True):
             facts = JobResult(job=title, contender=name, layers=int(job.sizes["num_hidden_layers"]))
             yield facts | (JobResult(error=found) if isinstance(found, str) else found)
+
+
+def _can_be_in_nf4(job: Job) -> bool:
+    return bool(job.lora) and not job.tower
 
 
 def _by_key(results: stored.Report) -> dict[tuple[str, int, str], JobResult]:

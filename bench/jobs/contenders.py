@@ -24,7 +24,8 @@ from cutekernels.dispatch.compilers import import_problem
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerFast, Trainer
 
-OURS, STOCK = "cutekernels", "stock"
+OURS, LEAST, STOCK = "cutekernels", "cutekernels-least", "stock"
+BY_HAND = "-by-hand"
 
 
 class Contender(contender.Contender):
@@ -65,15 +66,15 @@ class Contender(contender.Contender):
         attention = _flash_attention() if self.unpads(job) and device == "cuda" else None
         if job.in_nf4:
             return _load_in_nf4(job, _save(job, tokenizer, device, folder), device, attention)
-        return build(job.sizes, job.dtype, device, attention)
+        return build(job.sizes, job.dtype, device, attention, job.tower)
 
 
 class _Ours(Contender):
     is_ours = True
 
-    def __init__(self, memory: str) -> None:
+    def __init__(self, **options: Any) -> None:
         super().__init__()
-        self.memory = memory
+        self.options = options
 
     def load(self, job: Job) -> None:
         super().load(job)
@@ -81,7 +82,7 @@ class _Ours(Contender):
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
         ck.set_backend(CUTEDSL if trainer.model.device.type == "cuda" else "torch", strict=True)
-        ck.patch(trainer, linear_attention=True, memory=self.memory)
+        ck.patch(trainer, linear_attention=True, **self.options)
 
 
 class _Liger(Contender):
@@ -122,6 +123,10 @@ class _Compiled(Contender):
 class _Unsloth(Contender):
     modules = ("unsloth",)
     starts_adapters_as_stock = False
+
+    def enters(self, job: Job) -> bool:
+        """It loads a vision model only with its processor's files."""
+        return not job.tower
 
     def load(self, job: Job) -> None:
         os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
@@ -187,14 +192,13 @@ def _flash_attention() -> str:
     return "flash_attention_4" if installed_version("flash-attn-4") else "flash_attention_2"
 
 
-_POLICIES = {OURS: "auto", f"{OURS}-stock": "stock", f"{OURS}-least": "least"}
 CONTENDERS = (
-    {name: _Ours(memory) for name, memory in _POLICIES.items()}
-    | {STOCK: Contender()}
+    {OURS: _Ours(), f"{OURS}-stock": _Ours(memory="stock"), LEAST: _Ours(memory="least")}
+    | {f"{OURS}-fp8": _Ours(precision="fp8"), STOCK: Contender()}
     | {
         f"{name}{suffix}": kind(by_hand=bool(suffix))
         for name, kind in (("liger", _Liger), ("torch.compile", _Compiled), ("unsloth", _Unsloth))
-        for suffix in ("", "-by-hand")
+        for suffix in ("", BY_HAND)
     }
-    | {"liger-fla-by-hand": _LigerWithFla(by_hand=True)}
+    | {f"liger-fla{BY_HAND}": _LigerWithFla(by_hand=True)}
 )

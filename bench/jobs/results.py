@@ -6,6 +6,7 @@ from rich.table import Table
 
 from bench import report
 from bench.jobs.contenders import OURS, STOCK
+from bench.jobs.standings import defeats, standings, standings_table
 from bench.stored import Report
 from cutekernels.cli.jobs.profile import KINDS, busy_time
 from cutekernels.cli.jobs.results import JobResult, disagreement
@@ -95,6 +96,8 @@ def gpu_table(entries: list[JobResult]) -> Table:
 def show(results: Report) -> None:
     console, entries = report.terminal(), results["jobs"]
     console.print(report.heading(results), _figures([e for e in entries if "error" not in e]), sep="\n")
+    if found := standings(entries):
+        console.print(standings_table(found), *defeats(found), sep="\n")
     profiles = report.table("GPU ms per step", "contender", "busy", *KINDS)
     for entry in entries:
         if isinstance(profile := entry.get("profile"), dict):

@@ -2,8 +2,8 @@
 
 import torch
 
-from bench.shapes import SHAPES, with_layers
-from cutekernels.cli.jobs.job import Job, Lora
+from bench.shapes import CLIP_LARGE, SHAPES, with_layers
+from cutekernels.cli.jobs.job import PLAIN, Job, Lora
 
 
 def cut_to(job: Job, layers: int | None) -> Job:
@@ -31,3 +31,14 @@ JOBS = {
     "hybrid-lora": Job(with_layers(SHAPES["Qwen3.5-2B"], 12), 120, 280, 8, can_unpad=False),
     "grpo-lora": Job(SHAPES["Qwen3-1.7B"], 300, 200, 8, 2, Lora(dropout=0.0), "GRPO", can_unpad=False),
 }
+# Nothing is tuned to these.
+FRESH_JOBS = {
+    "gemma-lora": Job(SHAPES["Gemma-3-4B"], 400, 150, 4, 4, Lora(64, dropout=0.1)),
+    "mistral-lora": Job(SHAPES["Mistral-7B"], 60, 500, 1, 8, Lora(8, modules=("q_proj", "v_proj"))),
+    "kto-lora": Job(SHAPES["Llama-3.2-1B"], 200, 150, 8, 1, Lora(32, dropout=0.0), "KTO", can_unpad=False),
+    "trainer-full": Job(SHAPES["Qwen2.5-0.5B"], 50, 120, 16, 1, None, PLAIN, dtype=torch.float32),
+    "vision-lora": Job(
+        SHAPES["Llama-3.2-3B"], 30, 100, 4, 2, trainer=PLAIN, can_unpad=False, tower=CLIP_LARGE
+    ),
+}
+ALL_JOBS = JOBS | FRESH_JOBS

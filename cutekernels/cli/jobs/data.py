@@ -1,11 +1,14 @@
 """A job's samples: random tokens of seeded lengths, in the form that its trainer takes."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
-from cutekernels.cli.jobs.job import Job
+from cutekernels.cli.jobs.job import PLAIN, Job
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -14,6 +17,8 @@ SIGMA = 0.8
 GROUP = 8  # The answers to each of GRPO's prompts.
 WORDS = 4096  # Far fewer than a model has, so that it has something to learn.
 _SPECIAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+IMAGE_TOKEN = [*_SPECIAL].index("unk_token")  # No text has it.
+_ANSWERS = {"DPO": ("chosen", "rejected"), "KTO": ("completion",)}
 _STEPS = 40  # The samples come in lots for this many, so that runs of different lengths start alike.
 
 
@@ -42,15 +47,18 @@ def trainer_arguments(job: Job, steps: int) -> dict[str, Any]:
         lengths = [median] * count if job.has_fixed_lengths else spread.astype(int)
         return [random.integers(len(_SPECIAL), _words(job), length).tolist() for length in lengths]
 
-    if job.trainer == "SFT":
-        pairs = list(zip(draw(job.prompt, count), draw(job.answer, count), strict=True))
+    if job.trainer in ("SFT", PLAIN):
+        image = [IMAGE_TOKEN] * (job.tower["image_size"] // job.tower["patch_size"]) ** 2 if job.tower else []
+        asked = (image + prompt for prompt in draw(job.prompt, count))
+        pairs = list(zip(asked, draw(job.answer, count), strict=True))
         labels = [[-100] * len(prompt) + answer for prompt, answer in pairs]
         inputs = [prompt + answer for prompt, answer in pairs]
         return {"train_dataset": Dataset.from_dict({"input_ids": inputs, "labels": labels})}
-    if job.trainer == "DPO":  # It takes only text.
-        medians = {"prompt": job.prompt, "chosen": job.answer, "rejected": job.answer}
+    if job.trainer in _ANSWERS:  # They take only text.
+        medians = {"prompt": job.prompt} | dict.fromkeys(_ANSWERS[job.trainer], job.answer)
         columns = {name: [_text(each) for each in draw(median, count)] for name, median in medians.items()}
-        return {"train_dataset": Dataset.from_dict(columns)}
+        verdicts = {"label": (random.random(count) < 0.5).tolist()} if job.trainer == "KTO" else {}
+        return {"train_dataset": Dataset.from_dict(columns | verdicts)}
     prompts = {_text(each): each for each in draw(job.prompt, math.ceil(count / GROUP))}
     answers = iter(draw(job.answer, count))
 
@@ -60,6 +68,21 @@ def trainer_arguments(job: Job, steps: int) -> dict[str, Any]:
 
     dataset = Dataset.from_dict({"prompt": list(prompts)})
     return {"train_dataset": dataset, "rollout_func": roll_out, "reward_funcs": _reward}
+
+
+def collator(job: Job, tokenizer: "PreTrainedTokenizerFast", unpads: bool) -> Callable[..., Any]:
+    """For the plain trainer, which pads no labels by itself."""
+    from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening
+
+    if unpads:
+        return DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    pad = DataCollatorForSeq2Seq(tokenizer)
+    return functools.partial(_with_images, pad, job.tower["image_size"]) if job.tower else pad
+
+
+def _with_images(pad: Callable[..., Any], side: int, samples: list[Any]) -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(samples[0]["input_ids"][-1])
+    return {**pad(samples), "pixel_values": torch.randn(len(samples), 3, side, side, generator=generator)}
 
 
 def _words(job: Job) -> int:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+PLAIN = "plain"  # transformers' own trainer. The others have TRL's names.
+
 
 class Lora(NamedTuple):
     rank: int = 16
@@ -34,6 +36,7 @@ class Job(NamedTuple):
     can_unpad: bool = True  # Whether TRL can run it without padding.
     share_of_steps: float = 1.0
     in_nf4: bool = False  # Whether bitsandbytes quantises the base, as for QLoRA.
+    tower: dict[str, int] | None = None  # A vision tower's sizes. Each sample then begins with an image.
 
     def steps(self, usual: int) -> int:
         return math.ceil(usual * self.share_of_steps)

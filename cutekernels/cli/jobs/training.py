@@ -12,7 +12,7 @@ import torch
 import cutekernels as ck
 from cutekernels.cli.jobs import data
 from cutekernels.cli.jobs.contender import Contender
-from cutekernels.cli.jobs.job import Job
+from cutekernels.cli.jobs.job import PLAIN, Job
 from cutekernels.cli.jobs.profile import Profiler
 from cutekernels.cli.jobs.results import JobResult
 from cutekernels.cli.processes import attempt
@@ -39,7 +39,7 @@ def load_libraries(contender: Contender, job: Job) -> None:
     contender.load(job)
     import trl
 
-    getattr(trl, f"{job.trainer}Trainer")
+    getattr(trl, "SFTTrainer" if job.trainer == PLAIN else f"{job.trainer}Trainer")
 
 
 def warm_up(contender: Contender, job: Job, device: str) -> None:
@@ -183,13 +183,27 @@ def _trainer(contender: Contender, job: Job, device: str, steps: int, folder: st
     }
     if job.trainer == "GRPO":
         settings |= {"num_generations": data.GROUP, "max_completion_length": job.longest}
-    else:
+    elif job.trainer != PLAIN:
         settings |= {"max_length": job.packed_row} | ({"packing": True} if job.packed_row else {})
-    tokenizer = data.tokenizer(job)
-    return getattr(trl, f"{job.trainer}Trainer")(
-        args=getattr(trl, f"{job.trainer}Config")(**settings | contender.settings(job)),
-        processing_class=tokenizer,
-        model=contender.base(job, tokenizer, device, folder),
-        **contender.adapters(job),
-        **data.trainer_arguments(job, steps),
-    )
+    settings, tokenizer = settings | contender.settings(job), data.tokenizer(job)
+    arguments = {"processing_class": tokenizer, "model": contender.base(job, tokenizer, device, folder)}
+    arguments |= contender.adapters(job) | data.trainer_arguments(job, steps)
+    if job.trainer == PLAIN:
+        return _plain_trainer(job, settings, **arguments)
+    config = getattr(trl, f"{job.trainer}Config")(**settings)
+    return getattr(trl, f"{job.trainer}Trainer")(args=config, **arguments)
+
+
+def _plain_trainer(
+    job: Job, settings: dict[str, Any], model: Any, peft_config: Any = None, **arguments: Any
+) -> "Trainer":
+    """It does by hand what TRL's trainers do with `peft_config` and `padding_free`."""
+    from transformers import Trainer, TrainingArguments
+
+    if peft_config:
+        from peft import get_peft_model
+
+        model = get_peft_model(model, peft_config)
+    collator = data.collator(job, arguments["processing_class"], settings.pop("padding_free", False))
+    config = TrainingArguments(**settings | {"include_num_input_tokens_seen": "non_padding"})
+    return Trainer(model, config, data_collator=collator, **arguments)
