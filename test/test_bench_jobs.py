@@ -9,11 +9,13 @@ import re
 import pytest
 
 import cutekernels as ck
+from bench import pretrained
 from bench.jobs import chart
 from bench.jobs.__main__ import main, race
 from bench.jobs.contenders import CONTENDERS, Contender
 from bench.jobs.table import ALL_JOBS, cut_to, is_hybrid
-from cutekernels.cli.jobs import profile, training
+from bench.shapes import build
+from cutekernels.cli.jobs import data, profile, training
 from cutekernels.cli.jobs.job import PLAIN
 from cutekernels.cli.jobs.results import disagreement
 from cutekernels.cli.processes import Run, measure_apart
@@ -238,3 +240,17 @@ def test_a_count_must_be_positive(flag, capsys):
     with pytest.raises(SystemExit, match="2"):
         main([flag, "0"])
     assert f"{flag} must be at least 1" in capsys.readouterr().err
+
+
+@pytest.mark.optional
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_pretrained_run_fails_if_the_patch_changes_its_losses(
+    is_wrong, measure, tmp_path, monkeypatch, capsys
+):
+    job = tiny("chat-full")
+    build(job.sizes, job.dtype, "cpu").save_pretrained(tmp_path)
+    data.tokenizer(job).save_pretrained(tmp_path)
+    if is_wrong:
+        monkeypatch.setattr(ck, "patch", lambda trainer: trainer.model.model.norm.weight.data.mul_(20))
+    assert pretrained.main(["--model", str(tmp_path), "--steps", "2"]) == is_wrong
+    assert ("fused_linear_logprob" in capsys.readouterr().out) != is_wrong
