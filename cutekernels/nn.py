@@ -214,6 +214,8 @@ class FusedLinearJSDLoss(_Loss):
         *,
         chunk_size: int | None = None,
         logit_scale: float = 1.0,
+        teacher_logit_scale: float | None = None,
+        return_entropy: bool = False,
     ) -> None:
         super().__init__(
             jsd_beta=jsd_beta,
@@ -221,6 +223,8 @@ class FusedLinearJSDLoss(_Loss):
             temperature=temperature,
             chunk_size=chunk_size,
             logit_scale=logit_scale,
+            teacher_logit_scale=teacher_logit_scale,
+            return_entropy=return_entropy,
         )
 
     def forward(
@@ -232,6 +236,6 @@ class FusedLinearJSDLoss(_Loss):
         shift_labels: Tensor | None = None,
         *,
         adapter: Adapters = None,
-    ) -> Tensor:
+    ) -> Any:
         layers = student_input, student_weight, teacher_input, teacher_weight
         return fused_linear_jsd(*layers, shift_labels, adapter=adapter, **self._settings())

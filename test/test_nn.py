@@ -72,7 +72,13 @@ def test_losses_pass_on_their_options():
             ck.nn.FusedLinearJSDLoss,
             ck.fused_linear_jsd,
             (x, head, other, teacher, labels),
-            {"jsd_beta": 0.2, "ignore_index": 1, "temperature": 2.0, "chunk_size": 4},
+            {
+                "jsd_beta": 0.2,
+                "ignore_index": 1,
+                "temperature": 2.0,
+                "chunk_size": 4,
+                "teacher_logit_scale": 3,
+            },
         ),
     ]:
         assert torch.equal(module(**keywords)(*args), function(*args, **keywords))

@@ -211,11 +211,15 @@ def fused_linear_jsd(
     ignore_index: int = -100,
     temperature: float = 1.0,
     logit_scale: float = 1.0,
+    teacher_logit_scale: float | None = None,
+    return_entropy: bool = False,
     **options: object,
 ) -> dict[str, Output]:
-    temperature /= logit_scale
     live, dtype = _live(shift_labels, ignore_index, student_input), dtypes["student_input"]
     student = _adapted(dtype, _blanked(student_input, live), student_weight, None, options, rounds=False)
-    teacher = _linear(dtype, _blanked(teacher_input, live), teacher_weight, None, rounds=False)
-    q, p = ((logits / temperature).log_softmax(-1) for logits in (student, teacher))
-    return {"loss": _loss(_jsd_rows(q, p, live, jsd_beta), "sum")}
+    teacher_input = _blanked(teacher_input, live)
+    teacher = _linear(dtypes["teacher_input"], teacher_input, teacher_weight, None, rounds=False)
+    q = (student / (temperature / logit_scale)).log_softmax(-1)
+    p = (teacher / (temperature / (teacher_logit_scale or logit_scale))).log_softmax(-1)
+    outputs = {"loss": _loss(_jsd_rows(q, p, live, jsd_beta), "sum")}
+    return outputs | ({"entropy": _loss(_entropy(q.detach()) * live)} if return_entropy else {})

@@ -12,7 +12,12 @@ from cutekernels.engines import blas
 from cutekernels.ops.linear_loss.head import Head, Layer
 from cutekernels.testing.accuracy import assert_same_results
 from cutekernels.testing.parity import check_accuracy, differentiate, named_outputs, run
-from cutekernels.testing.table.loss_ops import FUSED_LINEAR, FUSED_LINEAR_CROSS_ENTROPY, FUSED_LINEAR_LOGPROB
+from cutekernels.testing.table.loss_ops import (
+    FUSED_LINEAR,
+    FUSED_LINEAR_CROSS_ENTROPY,
+    FUSED_LINEAR_JSD,
+    FUSED_LINEAR_LOGPROB,
+)
 
 TOKENS, HIDDEN, CLASSES = 5000, 16, 20001
 
@@ -92,6 +97,18 @@ def test_the_last_chunk_is_not_short(tokens, chunks):
     op = FUSED_LINEAR_CROSS_ENTROPY
     calls = ck.explain(op.function, arch="sm_100", **op.case(tokens // 2, 32000, hidden=64).arguments("meta"))
     assert [call.shapes[0][0] for call in calls if call.op.endswith(".logits")] == chunks
+
+
+def test_the_students_entropy_takes_no_matmul():
+    calls = explained(FUSED_LINEAR_JSD, options={"return_entropy": True})
+    assert products(calls) == products(explained(FUSED_LINEAR_JSD))
+    assert sum(call.shapes[0][0] for call in calls if call.op.endswith(".entropy")) == TOKENS
+
+
+def test_a_teachers_matmul_has_the_dtype_of_its_own_input():
+    calls = explained(FUSED_LINEAR_JSD, dtypes={"teacher_input": torch.float32})
+    dtypes = {(call.op.partition(".")[2], call.dtypes[1]) for call in calls if call.op.endswith("logits")}
+    assert dtypes == {("logits", torch.bfloat16), ("teacher_logits", torch.float32)}
 
 
 @every_op

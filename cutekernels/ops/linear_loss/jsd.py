@@ -1,19 +1,21 @@
 """The Jensen-Shannon divergence, fused with the student's and the teacher's linear layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cutekernels.core.checks import check_device, check_rows, check_scale
+from cutekernels.core.checks import check_device, check_flag, check_rows, check_scale
 from cutekernels.core.definition import Context
 from cutekernels.core.losses import add_up, check_labels, constant, count_live, per_row
 from cutekernels.core.op import Op, Settings
 from cutekernels.core.passes import Pass
 from cutekernels.core.tensors import Tensors, flat, realised
-from cutekernels.dispatch.records import LIBRARY
+from cutekernels.dispatch.records import LIBRARY, dtype_name
+from cutekernels.ops.cross_entropy.criterion import check_logprob
+from cutekernels.ops.cross_entropy.operands import Forward
 from cutekernels.ops.divergence.jensen_shannon import check_jsd
 from cutekernels.ops.divergence.operands import STATISTICS, JsdOptions, LogitsBackward, LogitsForward, Pair
 from cutekernels.ops.linear.arguments import Adapters
@@ -36,6 +38,7 @@ from cutekernels.ops.linear_loss.schedule import (
 # Two sets of fp32 logits take four times the room of their gradient, so a larger chunk makes them in pieces.
 _PIECE = 1024
 _USUAL_CHUNK_SIZE = 4096
+_ENTROPY = check_logprob(-1, 1.0, None, False, entropy=True)  # For a target of 0, or -1 where it is ignored.
 
 
 def fused_linear_jsd(
@@ -50,28 +53,36 @@ def fused_linear_jsd(
     *,
     chunk_size: int | None = None,
     logit_scale: float = 1.0,
+    teacher_logit_scale: float | None = None,
+    return_entropy: bool = False,
     adapter: Adapters = None,
-) -> Tensor:
+) -> Any:
     """`jsd` of the two layers' softmaxes, from one chunk of fp32 logits at a time. The teacher is a constant.
 
     Args:
         temperature: Divides both sets of logits. No factor of its square is applied.
         chunk_size: The most tokens whose logits are held at once; 4,096 by default. Under 1,024 the weight's
             gradient needs no fp32 copy either, for two matmuls more.
-        logit_scale: Multiplies both sets of logits.
+        logit_scale: Multiplies both sets of logits, unless the teacher's have a `teacher_logit_scale`.
+        return_entropy: Return `(loss, entropy)`, with the student's entropy for each token, detached.
         adapter: LoRA on the student's head, as `linear` takes it.
     """
     teacher = constant(teacher_input), constant(teacher_weight)
     inputs = _Inputs(student_input, student_weight, *teacher, shift_labels)
-    settings = (jsd_beta, ignore_index, temperature, logit_scale, chunk_size, *context(student_input))
+    scales = temperature, logit_scale, teacher_logit_scale
+    settings = (jsd_beta, ignore_index, *scales, return_entropy, chunk_size, *context(student_input))
     if adapter is not None:
         inputs = _JSD.adapted(_Inputs(*map(realised, inputs)), settings, adapter)
-    return _JSD(inputs, settings, True)[0]
+    loss, entropy = _JSD(inputs, settings, True)
+    return loss if entropy is None else (loss, entropy.detach())
 
 
 class _Options(NamedTuple):
     rows: JsdOptions
     schedule: Schedule
+    teacher_dtype_name: str  # Of its matmul.
+    teacher_factor: float  # Its logit scale over the student's.
+    has_entropy: bool
 
 
 class _Inputs(NamedTuple):
@@ -90,6 +101,7 @@ class _Inputs(NamedTuple):
 
 class _Outputs(NamedTuple):
     loss: Tensor
+    entropy: Tensor | None
     statistics: Tensor
     early: Early
 
@@ -109,12 +121,14 @@ class _Heads:
             count_live(self.labels, options.rows.ignore_index, self.count)
         self.student = Head(inputs.layer, self.ignored, options.schedule.dtype)
         teacher = Layer(inputs.teacher_input, inputs.teacher_weight)
-        self.teacher = Head(teacher, None, options.schedule.dtype, Tasks("teacher_logits"))
+        dtype, self._teacher_factor = getattr(torch, options.teacher_dtype_name), options.teacher_factor
+        self.teacher = Head(teacher, None, dtype, Tasks("teacher_logits"))
 
     def unit(self, upstream: Tensor) -> Tensor:
         bound = upstream.abs() * (self.scale * self.options.sharpness)
         if self.options.kind == "reverse":  # KL(Q‖P) alone has a gradient that can exceed 1.
-            bound *= ENTROPY_SLOPE + self.teacher.logit_bound(self.ignored) * self.options.sharpness
+            sharpness = self.options.sharpness * self._teacher_factor
+            bound *= ENTROPY_SLOPE + self.teacher.logit_bound(self.ignored) * sharpness
         return unit_for(bound if self.count is None else bound / self.count)
 
     def averaged(self, upstream: Tensor | None) -> Tensor | None:
@@ -136,29 +150,44 @@ class _Heads:
         rooms: Sequence[Room],
         tokens: slice,
         classes: slice,
+        entropy: Tensor | None = None,
         **tensors: Tensor | None,
     ) -> None:
-        """Compute both sets of logits, and run a kernel on them."""
+        """Compute both sets of logits, and run a kernel on them. `entropy` is for these tokens."""
         student, teacher = (room.logits(len(inputs[0]), len(self.student.weight[classes])) for room in rooms)
         tensors |= {"labels": None if self.labels is None else self.labels[tokens], "live_rows": self.count}
         launch = self.run.task("loss").ready(kind(student=student, teacher=teacher, **tensors), self.options)
+        measure = None if entropy is None else self._ready_entropy(student, tokens, entropy)
         self.student.project(self.run, inputs[0], student, tokens, classes)
+        if measure:
+            measure()
         self.teacher.project(self.run, inputs[1], teacher, tokens, classes)
+        if self._teacher_factor != 1:  # A scaled input would be rounded again.
+            teacher.mul_(self._teacher_factor)
         launch()
+
+    def _ready_entropy(self, logits: Tensor, tokens: slice, entropy: Tensor) -> Callable[[], None]:
+        """The kernel is `logprob`'s, whose other results are dropped."""
+        target = logits.new_zeros(len(logits), dtype=torch.int64)
+        if self.ignored is not None:
+            target.masked_fill_(self.ignored[tokens], _ENTROPY.rows.ignore_index)
+        results = _ENTROPY.allocate(logits, self.wide)._replace(entropy=entropy)
+        kernel = Forward(x=logits, target=target, **results._asdict())
+        return self.run.task("entropy").ready(kernel, _ENTROPY.scaled(self.options.sharpness).rows)
 
 
 class _LinearJsd(Op[_Inputs, _Outputs, _Options]):
-    form, public_outputs = LIBRARY, 1
+    form, public_outputs = LIBRARY, 2
 
     def adapted(self, inputs: _Inputs, settings: Settings, adapter: Adapters) -> _Inputs:
-        (rows, schedule), labels = self.check(inputs, *settings), inputs.shift_labels
+        (rows, schedule, *_), labels = self.check(inputs, *settings), inputs.shift_labels
         ignored = None if labels is None else labels.long() == rows.ignore_index
         low, b = low_rank(inputs.student_input, inputs.student_weight, adapter, schedule.dtype, ignored)
         return inputs._replace(low=low, b=b)
 
     def check(self, inputs: _Inputs, beta: float, ignore_index: int, *rest: Any) -> _Options:
         x, weight, teacher_x, teacher_weight, labels, _, _ = inputs
-        temperature, logit_scale, chunk_size, trains, autocast = rest
+        temperature, logit_scale, teacher_scale, has_entropy, chunk_size, trains, autocast = rest
         check_layer("student_input", x, "student_weight", weight)
         check_rows("teacher_input", teacher_x)
         if teacher_x.shape[:-1] != x.shape[:-1]:
@@ -175,16 +204,20 @@ class _LinearJsd(Op[_Inputs, _Outputs, _Options]):
             check_labels("shift_labels", labels, x)
         sharpness = check_scale("logit_scale", logit_scale) / check_scale("temperature", temperature)
         rows = check_jsd("jsd_beta", beta, ignore_index, check_scale("logit_scale / temperature", sharpness))
-        dtype = matmul_dtype(inputs, autocast)
-        layer = inputs.layer
-        return _Options(
-            rows, plan_schedule(layer, layer.tokens, dtype, True, _USUAL_CHUNK_SIZE, chunk_size, trains)
-        )
+        factor = 1.0
+        if teacher_scale is not None:
+            factor = check_scale("teacher_logit_scale", teacher_scale) / logit_scale
+            factor = check_scale("teacher_logit_scale / logit_scale", factor)
+        layer, dtype = inputs.layer, matmul_dtype(inputs, autocast)
+        schedule = plan_schedule(layer, layer.tokens, dtype, True, _USUAL_CHUNK_SIZE, chunk_size, trains)
+        teachers = dtype_name(matmul_dtype((teacher_x, *inputs), autocast))
+        return _Options(rows, schedule, teachers, factor, check_flag("return_entropy", has_entropy))
 
     def allocate(self, inputs: _Inputs, options: _Options) -> _Outputs:
         x, wide = inputs.student_input, options.schedule.wide
         early = allocate_early(inputs.layer, options.schedule)
-        return _Outputs(x.new_empty((), dtype=wide), per_row(x, STATISTICS, dtype=wide), early)
+        entropy = per_row(x, dtype=wide) if options.has_entropy else None
+        return _Outputs(x.new_empty((), dtype=wide), entropy, per_row(x, STATISTICS, dtype=wide), early)
 
     def forward(self, run: Pass, options: _Options, inputs: _Inputs, outputs: _Outputs) -> None:
         run.each_call(_measure, options, inputs, outputs)
@@ -215,7 +248,8 @@ def _measure(run: Pass, options: _Options, inputs: _Inputs, outputs: _Outputs) -
             both = x[piece], heads.teacher.inputs(tokens)
             results = {"loss": losses[tokens], "statistics": statistics[tokens]}
             gradient = {"dloss": dloss, "dstudent": dlogits[piece] if early.wanted else None}
-            heads.launch(LogitsForward, both, rooms, tokens, ALL, **results, **gradient)
+            entropy = None if outputs.entropy is None else outputs.entropy.view(-1)[tokens]
+            heads.launch(LogitsForward, both, rooms, tokens, ALL, entropy, **results, **gradient)
         del rooms  # The matmuls need none of their memory.
         early.add(chunk, x, dlogits)
     add_up(losses, outputs.loss)

@@ -253,6 +253,7 @@ FUSED_LINEAR_JSD = OpSpec(
         "shift_labels": shape[:-1],
     },
     outputs=("loss",),
+    extras=("entropy",),
     parameters=("student_weight",),
     tables=("teacher_input", "shift_labels"),
     constants=("teacher_weight",),
@@ -269,6 +270,8 @@ FUSED_LINEAR_JSD = OpSpec(
         *bad.changes("teacher_weight", ValueError, lambda w: w[1:]),
         *_bad_labels("shift_labels"),
         *bad.values(ValueError, jsd_beta=2.0, temperature=-1.0, chunk_size=0, logit_scale=-1.0),
+        *bad.values(ValueError, teacher_logit_scale=0.0),
+        *bad.values(TypeError, return_entropy=None),
     ),
 )
 

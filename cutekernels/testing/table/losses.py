@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import float16, float32, int32
+from torch import bfloat16, float16, float32, int32
 
 from cutekernels.testing.cases import NATIVE, Case, OpSpec, Shape
 from cutekernels.testing.table.common import DTYPES, gradient_cases
@@ -171,6 +171,18 @@ def _for_trainers() -> Iterator[Case]:
         yield logprob(dtype=dtype, options={"chunk_size": 40}, frozen=head, unused=unused, views=views)
 
 
+def _for_distillation() -> Iterator[Case]:
+    """The student's entropy, and a teacher with a scale or a dtype of its own."""
+    case, unlabelled = partial(_fused_jsd, shape=(3, 11, 1271)), {"shift_labels": None}
+    options = {"return_entropy": True, "temperature": 0.7, "logit_scale": 0.5, "teacher_logit_scale": 1.5}
+    for dtype, chunk in itertools.product(DTYPES, ({}, {"chunk_size": 16, "jsd_beta": 1.0})):
+        yield case(dtype=dtype, options=options | chunk, ignored=0.3, loss_scale=64.0)
+    for shape in ((1100, 40), (9, 151936), (0, 1024)):  # The first makes its logits in two pieces.
+        yield case(shape=shape, options=options, dtypes=unlabelled, frozen=("student_weight",))
+    for student, teacher in itertools.permutations((bfloat16, float32)):
+        yield case(dtype=student, dtypes=dict.fromkeys(("teacher_input", "teacher_weight"), teacher))
+
+
 def _recomputed() -> Iterator[Case]:
     """Logits of ±60, which the backward pass forms again."""
     unreduced, no_bias = {"reduction": "none"}, {"bias": None}
@@ -223,6 +235,7 @@ def cases() -> list[Case]:
         *(case for op in FUSED_LINEAR for case in _fused(op)),
         *_fused_options(),
         *_for_trainers(),
+        *_for_distillation(),
         *_recomputed(),
         *(case for op in FUSED_LINEAR for case in _adapters(op)),
         *_adapters_with_options(),
