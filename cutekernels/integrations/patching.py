@@ -14,6 +14,7 @@ from cutekernels.dispatch.signal import FallbackError
 from cutekernels.engines.blas.scaled import must_dequantise
 from cutekernels.integrations.hf import causal_lm, optimizers, trainers, trl
 from cutekernels.integrations.hf.bindings import apply_change, undo_change
+from cutekernels.integrations.hf.trl_heads import DIVERGENCE
 from cutekernels.integrations.lm_head.loss import LossOptions
 from cutekernels.integrations.memory import policy
 from cutekernels.integrations.report import Applied, PatchReport, Skipped
@@ -206,8 +207,13 @@ def _patch_trainer(
     patch_model = functools.partial(_patch_all, choices=for_models)
     trainers.install(trainer, patch_model, optimizes, casts=choices.memory == policy.AUTO)
     heads = {model: head for survey in surveys for model, head in survey.trl_heads.items()}
-    trains = any(causal_lm.trains_head(model) for model in surveys[0].trl_heads)
-    for model, head in heads.items():
-        trl.install(model, vars(model)[causal_lm.OPTIONS], head, trains, "loss" in choices.demanded)
-    notes = trainers.notes_on(trainer, any(each.part == "loss" for each in report.applied), bool(heads))
+    policy_heads, is_demanded = surveys[0].trl_heads, "loss" in choices.demanded
+    if surveys[0].head_kind is not DIVERGENCE:
+        trains = any(map(causal_lm.trains_head, policy_heads))
+        for model, head in heads.items():
+            trl.install(model, vars(model)[causal_lm.OPTIONS], head, trains, is_demanded)
+    elif policy_heads:
+        trainers.install_divergence(trainer, *next(iter(policy_heads.items())), is_demanded)
+    has_our_loss = any(each.part == "loss" for each in report.applied)
+    notes = trainers.notes_on(trainer, "loss" in choices.parts, has_our_loss, bool(heads))
     return dataclasses.replace(report, notes=(*report.notes, *notes))

@@ -1,5 +1,6 @@
 """Finds the change that fits each module of a model, and makes none."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -20,10 +21,12 @@ from cutekernels.integrations.hf import (
     experts,
     trainers,
     trl,
+    trl_losses,
 )
 from cutekernels.integrations.hf.labels import LabelReader
 from cutekernels.integrations.hf.rehearsal import rehearse
-from cutekernels.integrations.hf.trl_heads import TrlHead, find_head
+from cutekernels.integrations.hf.trl_distillation import find_divergence
+from cutekernels.integrations.hf.trl_heads import DIVERGENCE, LOGPROB, TrlHead, find_head
 from cutekernels.integrations.memory.policy import AUTO, LEAST, STOCK, Policy, saves_memory
 from cutekernels.integrations.probes import norms
 from cutekernels.integrations.probes.activations import find_activation
@@ -43,7 +46,7 @@ if TYPE_CHECKING:
 _EFFECTS = {
     "qk_norm": "rope, in one pass with qk_norm",
     "cross_entropy": "cross_entropy on the full logits",
-    trl.OP: f"{trl.OP} for TRL",
+    **{kind.op: f"{kind.op} for TRL" for kind in (LOGPROB, DIVERGENCE)},
     "unpad": "real tokens only",
     "graphs": "replayed while the host is the limit",
 }
@@ -82,6 +85,9 @@ class Survey:
         self.model, self._parts, self._fuses, self._trainer = model, parts, fuses, trainer
         self._memory = memory
         self.changes: dict[Module, Change] = {}
+        self.head_kind = trl_losses.head_kind(trainer) if trainer else LOGPROB
+        if trainer and self.head_kind is DIVERGENCE and model is not trainer.model:
+            self.head_kind = None  # A teacher's head is part of the student's loss.
         self.trl_heads: dict[Module, TrlHead | str] = {}  # Each that a trainer added, or why it is skipped.
         self._reasons: dict[Module, dict[str, str]] = {module: {} for module in model.modules()}
         self._decoder_parts: dict[Module, frozenset[str]] = {}  # For each module within a decoder.
@@ -118,8 +124,10 @@ class Survey:
 
     def _promises_of(self, module: Module) -> Collection[Promise]:
         """Those that will be kept as the model now stands."""
-        if module in self.trl_heads:
-            return [Promise("loss", trl.OP)] * isinstance(self.trl_heads[module], TrlHead)
+        if self.head_kind is None and isinstance(self.changes.get(module), causal_lm.LanguageModel):
+            return []
+        if head := self.trl_heads.get(module):
+            return [Promise("loss", head.kind.op)] if isinstance(head, TrlHead) else []
         return [each for each in getattr(self.changes.get(module), "promises", ()) if not each.obstacle]
 
     def _examine(self, module: Module, stock: type[Module]) -> None:
@@ -259,15 +267,24 @@ class Survey:
     def _language_model(self, model: Module, stock: type[Module]) -> Change:
         lora = "lora" in self._parts
         change = causal_lm.prove_language_model(model, stock, self._fuses, lora)
-        if self._trainer and (forward := trl.forward_of(model)):
-            try:
-                self.trl_heads[model] = find_head(forward, next(model.parameters()).device)
-            except UnsafeError as error:
-                self.trl_heads[model] = str(error)
-                self._skip("loss", model, f"TRL's head, because {error}")
-        elif self._fuses and (problem := causal_lm.head_problem(causal_lm.head_of(model, change), lora)):
+        if self._trainer and self.head_kind is DIVERGENCE:
+            self._examine_trls_head(model, functools.partial(find_divergence, self._trainer))
+        elif self._trainer and (forward := trl.forward_of(model)):
+            self._examine_trls_head(model, functools.partial(find_head, LOGPROB, forward))
+        elif (
+            self._fuses
+            and self.head_kind
+            and (problem := causal_lm.head_problem(causal_lm.head_of(model, change), lora))
+        ):
             self._skip("loss", model, f"the fused loss, because {problem}")
         return change
+
+    def _examine_trls_head(self, model: Module, find: Callable[[torch.device], TrlHead]) -> None:
+        try:
+            self.trl_heads[model] = find(next(model.parameters()).device)
+        except UnsafeError as error:
+            self.trl_heads[model] = str(error)
+            self._skip("loss", model, f"TRL's head, because {error}")
 
     def _rewrite(self, module: Module, stock: type[Module]) -> None:
         def is_patched_norm(child: Module) -> bool:

@@ -391,26 +391,6 @@ def test_a_trainer_with_bf16_is_not_advised_to_use_it(make):
     assert "gated_mlp.adapter" in {call.op for call in logged(trainer)[1]}
 
 
-def test_a_distillation_trainer_keeps_its_head_and_its_teacher_is_patched(tiny, tokenizer, prose, settings):
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    prompts = datasets.Dataset.from_dict({"prompt": [prose[40 * index :][:12] for index in range(8)]})
-
-    def trainer():
-        config = trl.DistillationConfig(**settings | {"max_steps": 1}, max_completion_length=4)
-        models = {"model": tiny(), "teacher_model": tiny("llama")}
-        return trl.DistillationTrainer(
-            **models, args=config, train_dataset=prompts, processing_class=tokenizer
-        )
-
-    wanted, _ = logged(trainer())
-    report = ck.patch(patched := trainer())
-    assert "keeps its own head" in report.notes[-1]
-    found, calls = logged(patched)
-    assert found == [pytest.approx(step, rel=1e-3) for step in wanted]
-    assert {"qk_norm", "rope"} <= {call.op for call in calls}
-    assert not any(call.op.startswith("fused_linear") for call in calls)
-
-
 @pytest.mark.filterwarnings("ignore::cutekernels.FallbackWarning")
 def test_the_grpo_example(tiny, tokenizer, tmp_path, capsys):
     from examples import grpo

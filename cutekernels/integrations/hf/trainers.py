@@ -15,8 +15,18 @@ from torch.nn import Module
 
 from cutekernels.dispatch.context import set_to
 from cutekernels.integrations.decoder import pacing
-from cutekernels.integrations.hf import casting, memos, optimizers, steps, trl, walks
+from cutekernels.integrations.hf import (
+    casting,
+    memos,
+    optimizers,
+    steps,
+    trl,
+    trl_distillation,
+    trl_losses,
+    walks,
+)
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
+from cutekernels.integrations.hf.trl_heads import DIVERGENCE, HeadKind, TrlHead
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.guards import home_of
@@ -77,6 +87,13 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
         _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
 
+def install_divergence(trainer: Trainer, student: Module, head: TrlHead | str, is_demanded: bool) -> None:
+    """Reroute a distillation trainer's head, or note why it is skipped."""
+    _wrap(trainer, "compute_loss", trl_distillation.compute_loss, student, head, is_demanded, follows=True)
+    if not isinstance(head, str):
+        _wrap(trainer, head.caller, trl_distillation.rerouted(trainer, head), follows=True)
+
+
 def is_installed(trainer: Trainer) -> bool:
     return any(isinstance(each, _Wrapper) for each in vars(trainer).values())
 
@@ -85,18 +102,21 @@ def uninstall(trainer: Trainer) -> None:
     for name, wrapper in list(vars(trainer).items()):
         if isinstance(wrapper, _Wrapper):
             inner = wrapper.args[0]
-            if getattr(inner, "__func__", None) is getattr(type(trainer), name):
+            if isinstance(inner, _Inherited) or _is_inherited(trainer, name, inner):
                 del vars(trainer)[name]
             else:
                 vars(trainer)[name] = inner
 
 
-def notes_on(trainer: Trainer, has_our_loss: bool, has_trls_head: bool) -> Iterator[str]:
+def notes_on(trainer: Trainer, wants_loss: bool, has_our_loss: bool, has_trls_head: bool) -> Iterator[str]:
     if trainer.args.use_liger_kernel:
         yield LIGER
+    kind = type(trainer).__name__
+    if wants_loss and trl_losses.head_kind(trainer) is None:
+        yield f"{kind} keeps its own loss, which is not fused with the head."
+        return
     if not (has_our_loss or has_trls_head):
         return
-    kind = type(trainer).__name__
     if not has_trls_head and is_trls(trainer):
         yield f"{kind} keeps its own head. The loss is fused only where it gives the model its labels."
     if getattr(trainer.args, "precompute_ref_log_probs", False):
@@ -106,7 +126,7 @@ def notes_on(trainer: Trainer, has_our_loss: bool, has_trls_head: bool) -> Itera
 
 
 def is_trls(trainer: Trainer) -> bool:
-    return any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
+    return any(map(trl_losses.is_trls, type(trainer).__mro__))
 
 
 def _has_trls_sft_loss(trainer: Trainer) -> bool:
@@ -122,7 +142,7 @@ def _keeps_labels(trainer: Trainer) -> bool:
 class Objective(NamedTuple):
     loss: Callable[[], object]  # Runs the forward pass.
     has_labels: bool  # Whether the model is given them.
-    asks_for_trls_head: bool
+    trls_head: HeadKind | None  # That which it asks for. The model may lack one for log-probabilities.
 
 
 @contextlib.contextmanager
@@ -142,12 +162,16 @@ def rehearsal(trainer: Trainer, batch: object) -> Iterator[Objective]:
         with trainer.accelerator.autocast():
             inputs = trainer._prepare_inputs(batch)  # GRPO generates here.
 
+        kind = trl_losses.head_kind(trainer)
+        # In training, autocast comes with the model's forward. Distillation does not call that.
+        autocast = contextlib.nullcontext if kind is DIVERGENCE else trainer.accelerator.autocast
+
         def loss() -> Tensor:
-            with trainer.accelerator.autocast(), trainer.compute_loss_context_manager():
+            with autocast(), trainer.compute_loss_context_manager():
                 return trainer.compute_loss(trainer.model, dict(inputs))
 
         has_labels = "labels" in inputs and not _keeps_labels(trainer) and not is_trls(trainer)
-        yield Objective(loss, has_labels, asks_for_trls_head=True)
+        yield Objective(loss, has_labels, kind)
 
 
 @contextlib.contextmanager
@@ -176,9 +200,25 @@ class _Wrapper(functools.partial):
     """Marks ours. `functools.wraps` would copy an attribute to a wrapper of the user's."""
 
 
-def _wrap(trainer: Trainer, method: str, wrapper: Function, *args: object) -> None:
+class _Inherited(NamedTuple):
+    """The method that the trainer's class has at the time of each call."""
+
+    trainer: Trainer
+    name: str
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return getattr(type(self.trainer), self.name)(self.trainer, *args, **kwargs)
+
+
+def _wrap(trainer: Trainer, method: str, wrapper: Function, *args: object, follows: bool = False) -> None:
+    """With `follows`, the wrapper is given any method that later takes this one's place in the class."""
     inner = getattr(trainer, method)
-    vars(trainer)[method] = functools.update_wrapper(_Wrapper(wrapper, inner, *args), inner)
+    given = _Inherited(trainer, method) if follows and _is_inherited(trainer, method, inner) else inner
+    vars(trainer)[method] = functools.update_wrapper(_Wrapper(wrapper, given, *args), inner)
+
+
+def _is_inherited(trainer: Trainer, name: str, method: object) -> bool:
+    return getattr(method, "__func__", None) is getattr(type(trainer), name)
 
 
 def _predict(

@@ -2,12 +2,12 @@
 
 A TRL trainer binds a forward on its model, which takes `fused_lm_head=True` and then calls a global
 autograd function. That forward is a closure made for the one model, but Accelerate may have wrapped it since.
-So it stays where it is, and gets a copy of its code in which that global has another name.
+So it stays where it is, and its code is rerouted.
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
@@ -17,23 +17,18 @@ from torch import Tensor
 from torch.nn import Module
 
 from cutekernels.core.tensors import autocast_dtype
-from cutekernels.dispatch.choice import current
 from cutekernels.dispatch.context import set_to
-from cutekernels.dispatch.counts import lose_fusion
-from cutekernels.dispatch.signal import FallbackError
-from cutekernels.integrations.hf.trl_heads import OUTPUTS, SERVED, TrlHead
+from cutekernels.integrations.hf import trl_routes
+from cutekernels.integrations.hf.trl_heads import LOGPROB, OUTPUTS, Arguments, TrlHead
 from cutekernels.integrations.lm_head.loss import LossOptions
 from cutekernels.integrations.lm_head.mirrors import mirrored
 from cutekernels.integrations.rewrite.guards import home_of
 from cutekernels.integrations.rewrite.hooks import layers
-from cutekernels.integrations.rewrite.subclasses import PREFIX, as_caller
 from cutekernels.ops.cross_entropy.criterion import LogprobOutputs
 from cutekernels.ops.linear_loss import fused_linear_logprob
 from cutekernels.ops.linear_loss.cross_entropy import USUAL_CHUNK_SIZE, logprob_for_a_sum
 
-OP = "fused_linear_logprob"
 KEYWORD = "fused_lm_head"  # With which a trainer asks its model for log-probabilities.
-_UNSERVED = ("support_ids", "score_ids")
 _PASS_LABELS_ON = "cutekernels.", "accelerate.", "torch.amp."
 _TRLS_TILE = 4096, 32768  # The most tokens, and the classes, whose logits TRL's own head holds.
 _CHUNK_STEP, _SMALLEST_CHUNK = 128, 256  # With fewer tokens, a matmul waits for the weight.
@@ -47,14 +42,6 @@ class TrlOptions(LossOptions, total=False):
     why_head_is_skipped: str
 
 
-@dataclasses.dataclass
-class _Pass:
-    head: Module
-    options: TrlOptions
-    reached: bool = False
-
-
-_running: ContextVar[_Pass | None] = ContextVar("running", default=None)
 _is_summed: ContextVar[bool] = ContextVar("is_summed", default=False)
 
 
@@ -77,14 +64,13 @@ def install(model: Module, options: TrlOptions, head: TrlHead | str, trains: boo
     if isinstance(head, str):
         options["why_head_is_skipped"] = head
     elif (forward := forward_of(model)) is not None:
-        forward.__globals__[PREFIX + head.name] = _Router(forward.__globals__, head)
-        _rename(forward, lambda name: PREFIX + name if name == head.name else name)
+        forward.__code__ = trl_routes.rerouted(forward, head)
         options["policy_trains_head"], options["head_is_demanded"] = trains, is_demanded
 
 
 def restore_head(model: Module) -> None:
     if (forward := forward_of(model)) is not None:
-        _rename(forward, lambda name: name.removeprefix(PREFIX))
+        forward.__code__ = trl_routes.unrouted(forward)
 
 
 @contextlib.contextmanager
@@ -96,11 +82,6 @@ def heads_kept(models: Iterable[Module]) -> Iterator[None]:
     finally:
         for forward, code in kept:
             forward.__code__ = code
-
-
-def _rename(function: FunctionType, renamed: Callable[[str], str]) -> None:
-    if (names := tuple(map(renamed, function.__code__.co_names))) != function.__code__.co_names:
-        function.__code__ = function.__code__.replace(co_names=names)
 
 
 def summing(is_summed: bool) -> contextlib.AbstractContextManager[None]:
@@ -116,17 +97,10 @@ def run_with_head(head: Module, options: TrlOptions, forward: Callable[[], objec
     """A forward pass of a patched model with `fused_lm_head=True`."""
     if "policy_trains_head" not in options:
         advice = "only the model was patched. Call cutekernels.patch(trainer)"
-        why = options.get("why_head_is_skipped", advice)
-        as_caller(head, lose_fusion, OP, f"TRL computes the head itself, because {why}")
-        return forward()
-    token = _running.set(running := _Pass(head, options))
-    try:
-        outputs = forward()
-    finally:
-        _running.reset(token)
-    if not running.reached:
-        as_caller(head, lose_fusion, OP, "TRL's forward is new. Call cutekernels.patch(trainer) again")
-    return outputs
+        return trl_routes.pass_by(LOGPROB, head, forward, options.get("why_head_is_skipped", advice))
+    results = functools.partial(_results, options)
+    route = trl_routes.Route(LOGPROB, head, options["head_is_demanded"], _problem, results)
+    return trl_routes.follow(route, forward, "TRL's forward is new. Call cutekernels.patch(trainer) again")
 
 
 def ahead(
@@ -146,55 +120,14 @@ def _leads_straight_to_trl(model: Module) -> bool:
     return next((each for each in homes if not each.startswith(_PASS_LABELS_ON)), "").startswith("trl.")
 
 
-class _Router:
-    """Stands where TRL's autograd function did."""
-
-    def __init__(self, scope: dict[str, Any], head: TrlHead) -> None:
-        self._scope, self._head = scope, head
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._scope[self._head.name], name)
-
-    def apply(self, *args: object, **kwargs: object) -> object:
-        if (running := _running.get()) is not None:  # A copy of the model may share the forward, unpatched.
-            running.reached = True
-            problem = self._change(args, kwargs)
-            if problem and current.request.strict and running.options["head_is_demanded"]:
-                raise FallbackError(
-                    f"{OP} cannot serve TRL's head: {problem}. Pass loss=None, or use strict=False."
-                )
-            if not (problem := problem or _problem(given := self._head.bind(args, kwargs))):
-                return as_caller(running.head, _results, running.options, self._head.results, **given)
-            as_caller(running.head, lose_fusion, OP, f"{problem}, so TRL's own head runs")
-        return self._scope[self._head.name].apply(*args, **kwargs)
-
-    def _change(self, args: Sequence[object], kwargs: Mapping[str, object]) -> str | None:
-        """How the call differs from those of the releases that we know."""
-        if name := self._head.guards.changed():
-            return f"TRL's {name} was changed after cutekernels.patch"
-        for name, value in self._head.bind(args, kwargs).items():
-            default = self._head.signature.parameters[name].default
-            is_default = value is default or (type(value) is type(default) and value == default)
-            if name not in (*SERVED, *_UNSERVED) and not is_default:
-                return f"it takes no {name}"
-        return None
-
-
-def _problem(given: dict[str, Any]) -> str | None:
-    if unserved := [name for name in _UNSERVED if given.get(name) is not None]:
-        return f"it takes no {unserved[0]}"
-    if hasattr(given["weight"], "ds_id"):
-        return "ZeRO-3 must gather the weight again in the backward pass"
-    if (kind := type(given["weight"]).__name__) not in ("Parameter", "Tensor"):
-        return f"the head's weight is a {kind}"
+def _problem(given: Arguments) -> str | None:
     if not set(given["outputs"]) <= {"log_probs", *OUTPUTS}:
         return f"it lacks one of the outputs {given['outputs']}"
-    return None if given["logit_scale"] > 0 else "the logit scale is not positive"
+    return trl_routes.problem_with([given["weight"]], [given["logit_scale"]])
 
 
 def _results(
     options: TrlOptions,
-    count: int,
     /,
     *,
     hidden: Tensor,
@@ -227,7 +160,7 @@ def _results(
         chunk_size=options["chunk_size"],
         outputs=tuple(name for name in OUTPUTS if name in outputs),
     )
-    return found.logprob, *(getattr(found, name) for name in OUTPUTS), *(None,) * (count - 1 - len(OUTPUTS))
+    return found.logprob, *(getattr(found, name) for name in OUTPUTS)
 
 
 def log_probabilities(
@@ -242,12 +175,12 @@ def log_probabilities(
 ) -> LogprobOutputs:
     """`fused_linear_logprob`, on the schedule that suits a trainer."""
     if chunk_size is None and not (weight.requires_grad or (bias is not None and bias.requires_grad)):
-        chunk_size = _chunk_size_in_trls_memory(len(hidden), *weight.shape)
+        chunk_size = chunk_size_in_trls_memory(len(hidden), *weight.shape)
     function = logprob_for_a_sum if is_summed else fused_linear_logprob
     return function(hidden, weight, targets, bias, chunk_size=chunk_size, **keywords)
 
 
-def _chunk_size_in_trls_memory(tokens: int, classes: int, hidden: int) -> int:
+def chunk_size_in_trls_memory(tokens: int, classes: int, hidden: int) -> int:
     """For a frozen head. TRL holds its tile and the input's gradient at once, and we hold them in turn."""
     room = min(tokens, _TRLS_TILE[0]) * _TRLS_TILE[1] + tokens * hidden
     room -= room // 32  # For our smaller tensors.

@@ -17,6 +17,7 @@ from cutekernels.integrations.fusions.rules import Rewrite
 from cutekernels.integrations.hf import adapters, trainers, trl
 from cutekernels.integrations.hf.causal_lm import LanguageModel, lazy_in_any_mode
 from cutekernels.integrations.hf.trainers import Objective
+from cutekernels.integrations.hf.trl_heads import LOGPROB, HeadKind
 from cutekernels.integrations.patching import models_in, unpatch
 from cutekernels.integrations.probes.norms import Norm
 from cutekernels.integrations.rewrite.subclasses import Change, change_of, set_name
@@ -77,7 +78,9 @@ def _call(
     if has_labels and loss is None and any(map(trl.has_head, model.modules())):
         batch = {trl.KEYWORD: True} | batch
     loss = loss or (lambda outputs: getattr(outputs, "loss", None))
-    objective = Objective(lambda: loss(model(**batch)), has_labels, batch.get(trl.KEYWORD, False))
+    objective = Objective(
+        lambda: loss(model(**batch)), has_labels, LOGPROB if batch.get(trl.KEYWORD) else None
+    )
     return contextlib.nullcontext(objective)
 
 
@@ -110,10 +113,11 @@ def _compare(models: Mapping[str, Module], objective: Objective) -> Verification
     first = next((name for name, change in changes.items() if isinstance(change, LanguageModel)), None)
     for name, change in changes.items():
         if isinstance(change, LanguageModel):
-            is_trls = objective.asks_for_trls_head and trl.has_head(modules[name])
+            lacks_head = objective.trls_head is LOGPROB and not trl.has_head(modules[name])
+            trls = None if lacks_head else objective.trls_head
             # A reference may not be called, and a model inside another may not be given the labels.
-            always = name == first and (is_trls or objective.has_labels)
-            missing += events.missing_loss(name, change, is_trls, always)
+            always = name == first and (trls is not None or objective.has_labels)
+            missing += events.missing_loss(name, change, trls, always)
         elif modules[name] in dithers[0].called:
             missing += events.missing_ops(name, change)
     gradients, activations = found.gradients | wanted.gradients, found.activations | wanted.activations
@@ -166,8 +170,10 @@ class _Events:
             missing += [] if obstacle else self._missing(name, op, always, [(op, name), *absorbed])
         return missing
 
-    def missing_loss(self, name: str, change: LanguageModel, is_trls: bool, always: bool) -> list[Missing]:
-        op, head = trl.OP if is_trls else change.promises[0].op, ".".join((name, *change.head)).lstrip(".")
+    def missing_loss(
+        self, name: str, change: LanguageModel, trls: HeadKind | None, always: bool
+    ) -> list[Missing]:
+        op, head = trls.op if trls else change.promises[0].op, ".".join((name, *change.head)).lstrip(".")
         heads = {module for _, module in self._ran | self._lost.keys() if f"{module}.".startswith(f"{head}.")}
         return self._missing(name, op, always, [(op, module) for module in (name, *heads)])
 
