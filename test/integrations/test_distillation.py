@@ -275,7 +275,7 @@ def test_a_release_with_other_results_is_skipped(change, edit, make):
 
 
 def test_a_new_argument_is_served_while_it_has_its_default(edit, make):
-    last = "vocab_size: int | None = None,"
+    last = "temperature: float = 1.0,"
     edit(*FUNCTION, (last, f"{last} boost=1.0,"), ("return loss,", "return loss * boost,"))
     edit(*METHOD, ("self.beta,", "self.beta, boost=self.boost,"))
     (trainer := make()).boost = 2.0
