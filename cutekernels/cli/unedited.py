@@ -10,7 +10,7 @@ from typing import Any
 import cutekernels as ck
 from cutekernels._terminal import is_rank_zero
 from cutekernels.cli.startup.sitecustomize import PATCHED
-from cutekernels.integrations.hf import trainers
+from cutekernels.integrations.hf import trainers, wrappers
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.subclasses import change_of
 
@@ -23,7 +23,7 @@ def train(
     """A script that has called `patch` itself keeps its choices."""
     run, models = functools.partial(stock, trainer), trainers.models_of(trainer).values()
     modules = [each for model in models for each in model.modules()]
-    is_the_scripts = trainers.is_installed(trainer) and trainer not in _ours
+    is_the_scripts = wrappers.has_any(trainer) and trainer not in _ours
     is_the_scripts |= any(change_of(each) and each not in _ours for each in modules)
     if not is_the_scripts and not all(each in _ours for each in (trainer, *models)):
         _show(ck.patch(trainer, **settings["patch"]))

@@ -12,7 +12,7 @@ from cutekernels.core.precision import PRECISIONS
 from cutekernels.dispatch.choice import current
 from cutekernels.dispatch.signal import FallbackError
 from cutekernels.engines.blas.scaled import must_dequantise
-from cutekernels.integrations.hf import causal_lm, optimizers, trainers, trl
+from cutekernels.integrations.hf import causal_lm, optimizers, trainers, trl, wrappers
 from cutekernels.integrations.hf.bindings import apply_change, undo_change
 from cutekernels.integrations.hf.trl_heads import DIVERGENCE
 from cutekernels.integrations.lm_head.loss import LossOptions
@@ -144,7 +144,7 @@ def _unpatch(model: "Module | Trainer") -> None:
             causal_lm.uninstall(module)
             undo_change(module)
     if trainers.is_trainer(model):
-        trainers.uninstall(model)
+        wrappers.remove_all(model)
 
 
 def models_in(model: "Module | Trainer") -> dict[str, Module]:

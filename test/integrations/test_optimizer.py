@@ -145,3 +145,37 @@ def test_any_other_optimiser_is_left_alone(trainer_for):
         assert [each.part for each in ck.patch(trainer, **ALONE).skipped] == ["optimizer"]
         trainer.train()
     assert not calls()
+
+
+def _halve_the_gradients(stock, trainer, *args, **kwargs):
+    result = stock(trainer, *args, **kwargs)
+    trainer.model.lm_head.weight.grad.mul_(0.5)
+    return result
+
+
+REPLACEMENTS = {
+    "training_step": _halve_the_gradients,
+    "_clip_grad_norm": _halve_the_gradients,
+    "_get_grad_norm": lambda stock, trainer, model, **_: model.lm_head.weight.grad.norm(),
+    "get_batch_samples": lambda stock, trainer, batches, *args: (
+        next(batches) and stock(trainer, batches, *args)
+    ),
+    "create_optimizer": lambda stock, trainer, *_: vars(trainer).update(
+        optimizer=torch.optim.AdamW(trainer.model.parameters(), 0.02)
+    ),
+    "floating_point_ops": lambda stock, trainer, inputs: 7,
+}
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+def test_a_method_that_is_replaced_in_the_class_after_the_patch_runs(name, trainer_for, monkeypatch):
+    stock, trainer = trainer_for(max_steps=2), trainer_for(max_steps=2)
+    ck.patch(trainer, **ALONE)
+    replaced = functools.partial(REPLACEMENTS[name], getattr(transformers.Trainer, name))
+    monkeypatch.setattr(transformers.Trainer, name, lambda *args, **kwargs: replaced(*args, **kwargs))
+    for each in (stock, trainer):
+        each.train()
+    assert_same_run(trainer, stock)
+    assert trainer.state.total_flos == stock.state.total_flos
+    ck.unpatch(trainer)
+    assert name not in vars(trainer)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from cutekernels.core.checks import AUTOCAST_FLOATS
 from cutekernels.dispatch.choice import TORCH, current
 from cutekernels.dispatch.counts import lose_fusion
 from cutekernels.integrations.hf import walks
+from cutekernels.integrations.hf.wrappers import is_transformers_own
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.guards import home_of
 from cutekernels.optim import UNSERVED, AdamW
@@ -48,8 +48,7 @@ def problem_of(trainer: Trainer) -> str | None:
         return "it is not the default AdamW"
     if trainer.optimizer is not None and not isinstance(_inner(trainer), _TrainersAdamW):
         return "it has been made already"
-    methods = (without_ours(getattr(trainer, each, id)) for each in (CREATE, CLIP, _NORM))
-    if {*map(home_of, methods)} != {"transformers.trainer"}:
+    if not _are_stock(trainer, CREATE, CLIP, _NORM):
         return "this trainer makes it, or clips, in a way of its own"
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         return "DeepSpeed or FSDP has a hand in it"
@@ -79,6 +78,8 @@ def clip(stock: Function, trainer: Trainer, model: Module) -> object:
     stepped = {id(each) for group in groups for each in group["params"] if each.grad is not None}
     if stepped != {id(each) for each in walks.parameters_of(model) if each.grad is not None}:
         lose_fusion("optimizer", "the trainer clips other gradients than its optimiser has", warns=False)
+    elif not _are_stock(trainer, CLIP, _NORM):
+        lose_fusion("optimizer", "the trainer clips in a way of its own", warns=False)
     elif _is_watched(optimizer) or listens_to(trainer, *_EVENTS):
         lose_fusion("optimizer", "a callback or a hook may read the clipped gradients", warns=False)
     else:
@@ -98,11 +99,6 @@ def restore(trainer: Trainer) -> None:
         state["step"] = state["step"].cpu()
 
 
-def without_ours(method: Function) -> Function:
-    """A trainer's, within the patch's wrappers."""
-    return inspect.unwrap(method, stop=lambda each: not home_of(each).startswith("cutekernels."))
-
-
 def listens_to(trainer: Trainer, *events: str) -> bool:
     """Whether any of its callbacks does."""
     base = sys.modules["transformers.trainer_callback"].TrainerCallback
@@ -111,6 +107,11 @@ def listens_to(trainer: Trainer, *events: str) -> bool:
         for callback in trainer.callback_handler.callbacks
         for event in events
     )
+
+
+def _are_stock(trainer: Trainer, *methods: str) -> bool:
+    """A script may have wrapped ours, or replaced those of the class, since the patch."""
+    return all(is_transformers_own(getattr(trainer, each, id)) for each in methods)
 
 
 def _is_watched(optimizer: AdamW) -> bool:

@@ -11,8 +11,9 @@ from torch.nn import Module
 
 from cutekernels._compat import has_global_hooks, has_gradient_hooks, own_parameters
 from cutekernels.integrations.hf.looks import LIBRARIES, has_only
-from cutekernels.integrations.hf.optimizers import listens_to, without_ours
+from cutekernels.integrations.hf.optimizers import listens_to
 from cutekernels.integrations.hf.steps import PASS
+from cutekernels.integrations.hf.wrappers import without_ours
 from cutekernels.integrations.rewrite.guards import home_of
 from cutekernels.integrations.rewrite.hooks import layers
 from cutekernels.integrations.rewrite.subclasses import stock_class

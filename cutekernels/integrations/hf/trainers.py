@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,9 +26,9 @@ from cutekernels.integrations.hf import (
 )
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
 from cutekernels.integrations.hf.trl_heads import DIVERGENCE, HeadKind, TrlHead
+from cutekernels.integrations.hf.wrappers import wrap
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
-from cutekernels.integrations.rewrite.guards import home_of
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -65,47 +64,32 @@ def checkpoints(trainer: Trainer | None) -> bool:
 
 def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool, casts: bool) -> None:
     """For a trainer whose models are patched. `patch` serves any model that it makes later."""
-    _wrap(trainer, "prediction_step", _predict)
-    _wrap(trainer, "call_model_init", _make_model, patch)
-    _wrap(trainer, "train", train, trainer)
+    wrap(trainer, "prediction_step", _predict)
+    wrap(trainer, "call_model_init", _make_model, patch)
+    wrap(trainer, "train", train, trainer)
     followers: list[steps.Follower] = [memo := memos.Memo()]
     arounds: list[steps.Around] = [memo.around, walks.disabling_quickly]
-    if home_of(trainer.floating_point_ops) == "transformers.trainer":
-        followers.append(counter := walks.Counter())
-        _wrap(trainer, "floating_point_ops", walks.count_operations, trainer, counter)
+    followers.append(counter := walks.Counter())
+    wrap(trainer, "floating_point_ops", walks.count_operations, trainer, counter)
     if optimizes:
-        _wrap(trainer, optimizers.CREATE, optimizers.create, trainer)
-        _wrap(trainer, optimizers.CLIP, optimizers.clip, trainer)
+        wrap(trainer, optimizers.CREATE, optimizers.create, trainer)
+        wrap(trainer, optimizers.CLIP, optimizers.clip, trainer)
     else:
         optimizers.restore(trainer)
     if optimizes and casts and autocasts(trainer):
         followers.append(caster := casting.Caster())
         arounds.append(caster.around)
-    _wrap(trainer, steps.FETCH, steps.fetch, followers)
-    _wrap(trainer, steps.PASS, steps.take_pass, trainer, arounds)
+    wrap(trainer, steps.FETCH, steps.fetch, followers)
+    wrap(trainer, steps.PASS, steps.take_pass, trainer, arounds)
     if _has_trls_sft_loss(trainer):
-        _wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
+        wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
 
 def install_divergence(trainer: Trainer, student: Module, head: TrlHead | str, is_demanded: bool) -> None:
     """Reroute a distillation trainer's head, or note why it is skipped."""
-    _wrap(trainer, "compute_loss", trl_distillation.compute_loss, student, head, is_demanded, follows=True)
+    wrap(trainer, "compute_loss", trl_distillation.compute_loss, student, head, is_demanded)
     if not isinstance(head, str):
-        _wrap(trainer, head.caller, trl_distillation.rerouted(trainer, head), follows=True)
-
-
-def is_installed(trainer: Trainer) -> bool:
-    return any(isinstance(each, _Wrapper) for each in vars(trainer).values())
-
-
-def uninstall(trainer: Trainer) -> None:
-    for name, wrapper in list(vars(trainer).items()):
-        if isinstance(wrapper, _Wrapper):
-            inner = wrapper.args[0]
-            if isinstance(inner, _Inherited) or _is_inherited(trainer, name, inner):
-                del vars(trainer)[name]
-            else:
-                vars(trainer)[name] = inner
+        wrap(trainer, head.caller, trl_distillation.rerouted(trainer, head))
 
 
 def notes_on(trainer: Trainer, wants_loss: bool, has_our_loss: bool, has_trls_head: bool) -> Iterator[str]:
@@ -194,31 +178,6 @@ def _copied(value: object) -> object:
         for name in copied:
             copied[name] = _copied(copied[name])
     return copied
-
-
-class _Wrapper(functools.partial):
-    """Marks ours. `functools.wraps` would copy an attribute to a wrapper of the user's."""
-
-
-class _Inherited(NamedTuple):
-    """The method that the trainer's class has at the time of each call."""
-
-    trainer: Trainer
-    name: str
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        return getattr(type(self.trainer), self.name)(self.trainer, *args, **kwargs)
-
-
-def _wrap(trainer: Trainer, method: str, wrapper: Function, *args: object, follows: bool = False) -> None:
-    """With `follows`, the wrapper is given any method that later takes this one's place in the class."""
-    inner = getattr(trainer, method)
-    given = _Inherited(trainer, method) if follows and _is_inherited(trainer, method, inner) else inner
-    vars(trainer)[method] = functools.update_wrapper(_Wrapper(wrapper, given, *args), inner)
-
-
-def _is_inherited(trainer: Trainer, name: str, method: object) -> bool:
-    return getattr(method, "__func__", None) is getattr(type(trainer), name)
 
 
 def _predict(

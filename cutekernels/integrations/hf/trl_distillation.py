@@ -16,8 +16,8 @@ from torch.nn import Module
 from cutekernels.core.sharded import is_sharded
 from cutekernels.integrations.hf import causal_lm, trl, trl_losses, trl_routes
 from cutekernels.integrations.hf.adapters import copies_of
-from cutekernels.integrations.hf.optimizers import without_ours
 from cutekernels.integrations.hf.trl_heads import DIVERGENCE, UNKNOWN, Arguments, TrlHead, find_head
+from cutekernels.integrations.hf.wrappers import without_ours
 from cutekernels.integrations.lm_head.loss import LossOptions
 from cutekernels.integrations.rewrite import Function, UnsafeError
 from cutekernels.integrations.rewrite.source import with_closure
@@ -122,6 +122,5 @@ def _layer(hidden: Tensor, weight: Any, tokens: Tensor, classes: int) -> tuple[T
     """These tokens, and the first classes. FSDP2 leaves a head sharded if nothing calls it."""
     if is_sharded(weight):
         weight = weight.full_tensor().to(hidden.dtype)
-    return hidden.flatten(0, -2).index_select(0, tokens), weight[:classes] if classes < len(
-        weight
-    ) else weight
+    scored = hidden.flatten(0, -2).index_select(0, tokens)
+    return scored, weight[:classes] if classes < len(weight) else weight

@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 
 from cutekernels._compat import own_parameters, submodules
 from cutekernels.integrations.hf.steps import Follower, stances
+from cutekernels.integrations.hf.wrappers import is_transformers_own
 from cutekernels.integrations.rewrite.guards import home_of
 from cutekernels.integrations.rewrite.subclasses import stock_class
 
@@ -48,8 +49,8 @@ class Counter(Follower):
 def count_operations(
     count: Callable[[Any], int], trainer: Any, counter: Counter, inputs: Mapping[str, Any]
 ) -> int:
-    """For `Trainer.floating_point_ops`."""
-    return counter.operations(count, trainer.model, inputs)
+    """For `Trainer.floating_point_ops`. Another's count may not be in proportion to the tokens."""
+    return counter.operations(count, trainer.model, inputs) if is_transformers_own(count) else count(inputs)
 
 
 @contextlib.contextmanager
