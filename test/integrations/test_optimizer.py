@@ -179,3 +179,24 @@ def test_a_method_that_is_replaced_in_the_class_after_the_patch_runs(name, train
     assert trainer.state.total_flos == stock.state.total_flos
     ck.unpatch(trainer)
     assert name not in vars(trainer)
+
+
+@pytest.mark.parametrize("where", ["class", "instance"])
+def test_a_method_that_a_script_has_read_stays_the_old_one(where, trainer_for, monkeypatch):
+    def run(trainer):
+        read = trainer.training_step
+
+        def halved(*args):
+            return _halve_the_gradients(lambda _, *rest: read(*rest), *args)
+
+        with monkeypatch.context() as patches:
+            patches.setattr(transformers.Trainer, "training_step", halved)
+            if where == "instance":
+                trainer.training_step = lambda *args: read(*args).clone()
+            trainer.train()
+
+    stock, trainer = trainer_for(max_steps=2), trainer_for(max_steps=2)
+    ck.patch(trainer, **ALONE)
+    for each in (stock, trainer):
+        run(each)
+    assert_same_run(trainer, stock)
