@@ -213,7 +213,7 @@ def _patch_trainer(
         for model, head in heads.items():
             trl.install(model, vars(model)[causal_lm.OPTIONS], head, trains, is_demanded)
     elif policy_heads:
-        trainers.install_divergence(trainer, *next(iter(policy_heads.items())), is_demanded)
+        trainers.install_divergence(trainer, next(iter(policy_heads.values())), is_demanded)
     has_our_loss = any(each.part == "loss" for each in report.applied)
     notes = trainers.notes_on(trainer, "loss" in choices.parts, has_our_loss, bool(heads))
     return dataclasses.replace(report, notes=(*report.notes, *notes))

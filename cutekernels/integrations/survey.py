@@ -268,7 +268,8 @@ class Survey:
         lora = "lora" in self._parts
         change = causal_lm.prove_language_model(model, stock, self._fuses, lora)
         if self._trainer and self.head_kind is DIVERGENCE:
-            self._examine_trls_head(model, functools.partial(find_divergence, self._trainer))
+            models = trainers.models_of(self._trainer).values()
+            self._examine_trls_head(model, functools.partial(find_divergence, self._trainer, models))
         elif self._trainer and (forward := trl.forward_of(model)):
             self._examine_trls_head(model, functools.partial(find_head, LOGPROB, forward))
         elif (

@@ -1,9 +1,12 @@
 """TRL's `DistillationTrainer`, with its loss on `fused_linear_jsd`; and the trainers that keep their own."""
 
+import copy
 import functools
+import gc
 import importlib
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 import cutekernels as ck
 from cutekernels.integrations.hf.trl_losses import head_kind
 
-trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
+trl, datasets, peft, accelerate = map(pytest.importorskip, ("trl", "datasets", "peft", "accelerate"))
 stock_module = pytest.importorskip("trl.trainer.distillation_trainer")
 pytestmark = [
     pytest.mark.optional,
@@ -231,11 +234,58 @@ def give_bias(model):
     ids=["bias", "softcap", "scale", "zero"],
 )
 def test_a_call_that_we_cannot_serve_is_trls(whose, change, reason, make):
-    trainer = make()
-    change(trainer.model if whose == "student" else trainer.teacher_models[None])
-    wanted, _ = one_pass(trainer)
+    stock, trainer = make(), make()
     ck.patch(trainer, **ALONE)
-    assert_runs_as_stock(trainer, wanted, reason.format(whose))
+    for each in (stock, trainer):
+        torch.manual_seed(0)
+        change(each.model if whose == "student" else each.teacher_models[None])
+    assert_runs_as_stock(trainer, one_pass(stock)[0], reason.format(whose))
+
+
+@pytest.mark.parametrize("beta", [1e-7, 1 - 1e-9])
+def test_a_beta_that_is_almost_0_or_1_is_trls(beta, make):
+    """As near the end of a schedule."""
+    wanted, _ = one_pass(trainer := make(beta=beta, temperature=0.1))
+    ck.patch(trainer, **ALONE)
+    assert_runs_as_stock(trainer, wanted, "beta is not")
+
+
+@pytest.mark.parametrize(("family", "obstacle"), [("gemma2", "softcap"), ("phi", "bias")])
+def test_the_report_skips_a_loss_that_would_never_be_fused(family, obstacle, make):
+    unserved = {"family": family}
+    for whose, trainer in (("student", make(unserved)), ("teacher", make(teachers=[unserved]))):
+        with pytest.raises(ck.PatchError, match=f"the {whose}'s head has a {obstacle}"):
+            ck.patch(trainer, **ALONE, loss=True)
+    report = ck.patch(make(teachers=[unserved, NARROW]), **ALONE, loss=True)
+    assert "loss" in {each.part for each in report.applied}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_the_trainer_has_its_own_settings(duplicate, make):
+    accelerate.state.GradientState._reset_state()  # It may hold an earlier test's loader.
+    wanted, _ = one_pass(make(beta=0.1))
+    ck.patch(trainer := make(), **ALONE)
+    (twin := duplicate(trainer)).beta = 0.1
+    found, calls = one_pass(twin)
+    assert_agree(found, wanted)
+    assert is_fused(calls)
+
+
+def test_a_student_that_model_init_replaces_is_freed(make, tiny):
+    ck.patch(trainer := make(max_steps=1), **ALONE)
+    first, trainer.model_init = weakref.ref(trainer.model), lambda: tiny(num_hidden_layers=1)
+    assert is_fused(logged(trainer)[1])
+    gc.collect()
+    assert first() is None
+
+
+def test_a_second_patch_around_a_scripts_wrapper_loses_nothing(make):
+    ck.patch(trainer := make(), **ALONE)
+    first = trainer.compute_loss
+    trainer.compute_loss = lambda *args: 2 * first(*args)
+    ck.patch(trainer, **ALONE)
+    assert is_fused(one_pass(trainer)[1])
+    assert not ck.summary().lost
 
 
 @pytest.fixture
@@ -343,6 +393,41 @@ def test_which_head_an_experimental_trainer_reads(path, op):
     module, name = path.split(".")
     kind = getattr(importlib.import_module(f"trl.experimental.{module}"), f"{name}Trainer")
     assert getattr(head_kind(object.__new__(kind)), "op", None) == op
+
+
+def nameless(method):
+    """A decorator with no `functools.wraps`."""
+    return lambda *args: method(*args)
+
+
+def helper(trainer, *args):
+    return trl.DPOTrainer._compute_loss(trainer, *args)
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+def test_which_head_a_scripts_own_loss_reads(monkeypatch):
+    from trl.experimental.gkd import GKDTrainer
+
+    def op_of(base, **methods):
+        return getattr(head_kind(object.__new__(type("Own", (base,), methods))), "op", None)
+
+    def extended(self, *args):
+        return super(type(self), self).compute_loss(*args)
+
+    def with_sft(self, *args):
+        return extended(self, *args) + trl.SFTTrainer.compute_loss(self, *args)
+
+    logprob = "fused_linear_logprob"
+    assert op_of(trl.DistillationTrainer, compute_loss=nameless(extended)) == OP
+    assert op_of(GKDTrainer, compute_loss=nameless(extended)) is None
+    assert op_of(GKDTrainer, compute_loss=with_sft) == logprob
+    assert op_of(trl.GRPOTrainer, _compute_loss=nameless(trl.GRPOTrainer._compute_loss)) == logprob
+    assert op_of(trl.DPOTrainer, _compute_loss=lambda *args: helper(*args, None)) == logprob
+    trainer = object.__new__(trl.DistillationTrainer)
+    trainer.compute_loss = lambda model, inputs: model(**inputs).loss
+    assert head_kind(trainer).op == logprob
+    monkeypatch.setattr(type(trainer), "compute_loss", nameless(type(trainer).compute_loss))
+    assert op_of(type(trainer)) == OP
 
 
 @pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")

@@ -85,11 +85,12 @@ def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool
         wrap(trainer, "compute_loss", _compute_sft_loss, trainer)
 
 
-def install_divergence(trainer: Trainer, student: Module, head: TrlHead | str, is_demanded: bool) -> None:
+def install_divergence(trainer: Trainer, head: TrlHead | str, is_demanded: bool) -> None:
     """Reroute a distillation trainer's head, or note why it is skipped."""
-    wrap(trainer, "compute_loss", trl_distillation.compute_loss, student, head, is_demanded)
+    why_skipped = head if isinstance(head, str) else None
+    wrap(trainer, "compute_loss", trl_distillation.compute_loss, trainer, why_skipped, is_demanded)
     if not isinstance(head, str):
-        wrap(trainer, head.caller, trl_distillation.rerouted(trainer, head))
+        trl_distillation.reroute(trainer, head)
 
 
 def notes_on(trainer: Trainer, wants_loss: bool, has_our_loss: bool, has_trls_head: bool) -> Iterator[str]:

@@ -7,6 +7,8 @@ it is, and the one trainer gets a copy of that method, which is rerouted.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +19,7 @@ from cutekernels.core.sharded import is_sharded
 from cutekernels.integrations.hf import causal_lm, trl, trl_losses, trl_routes
 from cutekernels.integrations.hf.adapters import copies_of
 from cutekernels.integrations.hf.trl_heads import DIVERGENCE, UNKNOWN, Arguments, TrlHead, find_head
-from cutekernels.integrations.hf.wrappers import without_ours
+from cutekernels.integrations.hf.wrappers import without_ours, wrap
 from cutekernels.integrations.lm_head.loss import LossOptions
 from cutekernels.integrations.rewrite import Function, UnsafeError
 from cutekernels.integrations.rewrite.source import with_closure
@@ -27,9 +29,21 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _UNREACHED = "the trainer's loss goes round the method that cutekernels.patch rerouted"
+_LEAST_WEIGHT = (
+    1e-4  # Of either model in the mixture. Our op's error does not shrink with it, as the loss does.
+)
+
+# By the stock method and its code. A trainer that held one could not be copied or pickled.
+_rerouted: dict[tuple[FunctionType, CodeType], FunctionType] = {}
 
 
-def find_divergence(trainer: Trainer, device: torch.device) -> TrlHead:
+def find_divergence(trainer: Trainer, models: Iterable[Module], device: torch.device) -> TrlHead:
+    """`models` are the student and then its teachers."""
+    student, *teachers = (_obstacle_of(trainer.accelerator.unwrap_model(each)) for each in models)
+    if student:
+        raise UnsafeError(f"the student's head has a {student}")
+    if teachers and all(teachers):
+        raise UnsafeError(f"the teacher's head has a {teachers[0]}")
     for caller in trl_losses.methods_of(next(filter(trl_losses.is_trls, type(trainer).__mro__))):
         try:
             head = find_head(DIVERGENCE, caller, device)
@@ -41,34 +55,54 @@ def find_divergence(trainer: Trainer, device: torch.device) -> TrlHead:
     raise UnsafeError(UNKNOWN)
 
 
-def rerouted(trainer: Trainer, head: TrlHead) -> Function:
-    """A wrapper for the method that calls the head. It steps aside once the class has another."""
+def _obstacle_of(model: Any) -> str | None:
+    if getattr(model.get_output_embeddings(), "bias", None) is not None:
+        return "bias"
+    return (
+        None
+        if getattr(model.config.get_text_config(), "final_logit_softcapping", None) is None
+        else "softcap"
+    )
+
+
+def reroute(trainer: Trainer, head: TrlHead) -> None:
     stock = getattr(type(trainer), head.caller)
-    code, copy = stock.__code__, with_closure(stock, stock.__closure__ or ())
+    copy = _rerouted[stock, stock.__code__] = with_closure(stock, stock.__closure__ or ())
     copy.__code__ = trl_routes.rerouted(stock, head)
+    wrap(trainer, head.caller, _call_rerouted, trainer)
 
-    def call(method: Function, *args: object, **kwargs: object) -> object:
-        is_same = getattr(type(trainer), head.caller) is stock and stock.__code__ is code
-        return copy(trainer, *args, **kwargs) if is_same else method(*args, **kwargs)
 
-    return call
+def _call_rerouted(method: Function, trainer: Trainer, /, *args: object, **kwargs: object) -> object:
+    """It steps aside once the class has another method."""
+    stock: Any = getattr(without_ours(method), "__func__", None)
+    copy = _rerouted.get((stock, stock.__code__)) if isinstance(stock, FunctionType) else None
+    return copy(trainer, *args, **kwargs) if copy else method(*args, **kwargs)
 
 
 def compute_loss(
-    compute: Function, student: Module, head: TrlHead | str, is_demanded: bool, /, *args: Any, **kwargs: Any
+    compute: Function,
+    trainer: Trainer,
+    why_skipped: str | None,
+    is_demanded: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> object:
-    """`head` may be the reason why it was skipped."""
     call = functools.partial(compute, *args, **kwargs)
-    if (options := vars(student).get(causal_lm.OPTIONS)) is None:  # It is unpatched, as by `verify`.
+    student = next((each for each in trainer.model.modules() if causal_lm.OPTIONS in vars(each)), None)
+    # `verify` unpatches the student. A wrapper of the script's may hold an earlier patch's.
+    if student is None or trl_routes.is_open(linear := copies_of(causal_lm.head_of(student))[0]):
         return call()
-    linear = copies_of(causal_lm.head_of(student))[0]
-    if isinstance(head, str):
-        return trl_routes.pass_by(DIVERGENCE, linear, call, head)
-    route = trl_routes.Route(DIVERGENCE, linear, is_demanded, _problem, functools.partial(_results, options))
+    if why_skipped:
+        return trl_routes.pass_by(DIVERGENCE, linear, call, why_skipped)
+    results = functools.partial(_results, vars(student)[causal_lm.OPTIONS])
+    route = trl_routes.Route(DIVERGENCE, linear, is_demanded, _problem, results)
     return trl_routes.follow(route, call, _UNREACHED)
 
 
 def _problem(given: Arguments) -> str | None:
+    if not (given["beta"] in (0, 1) or _LEAST_WEIGHT <= given["beta"] <= 1 - _LEAST_WEIGHT):
+        return f"beta is not 0, 1, or from {_LEAST_WEIGHT} to {1 - _LEAST_WEIGHT}"
     weights = given["student_lm_head_weight"], given["teacher_lm_head_weight"]
     scales = given["student_logit_scale"], given["teacher_logit_scale"]
     return trl_routes.problem_with(weights, scales, "DTensor")

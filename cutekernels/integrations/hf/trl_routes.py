@@ -51,6 +51,10 @@ def _renamed(code: CodeType, rename: Callable[[str], str]) -> CodeType:
     return code if names == code.co_names else code.replace(co_names=names)
 
 
+def is_open(head: Module) -> bool:
+    return (route := _open.get()) is not None and route.head is head
+
+
 def follow(route: Route, call: Callable[[], object], why_unreached: str) -> object:
     with set_to(_open, route):
         outputs = call()
