@@ -137,6 +137,19 @@ def test_jsd_of_a_distribution_with_itself_is_zero(beta, target):
     assert ck.jsd(q, q, beta=beta) == 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("beta", [1e-30, 1e-9, 1 - 1e-9])
+def test_jsd_vanishes_where_beta_rounds_to_0_or_1(beta, dtype, target):
+    """As a schedule may make it. Each model has a class that the other gives under 1e-8."""
+    q, p = (
+        torch.tensor([each], device=target.device).log_softmax(-1).to(dtype)
+        for each in ([0, -20.0], [-20.0, 0])
+    )
+    loss, gradient = ck.jsd_loss_and_grad(q, p, beta=beta)
+    assert loss.abs().max() < 1e-7  # Both are under 3e-8.
+    assert gradient.abs().max() < 1e-7
+
+
 @pytest.mark.parametrize("beta", [0.01, 0.5])
 def test_jsd_of_a_confident_and_close_student_is_not_rounding_noise(beta, target):
     q, p = (torch.tensor([[-gap, -30.0]], device=target.device) for gap in (3e-6, 1e-6))

@@ -29,9 +29,8 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _UNREACHED = "the trainer's loss goes round the method that cutekernels.patch rerouted"
-_LEAST_WEIGHT = (
-    1e-4  # Of either model in the mixture. Our op's error does not shrink with it, as the loss does.
-)
+# Of either model in the mixture. Our op's error does not shrink with it, as the loss does.
+_LEAST_WEIGHT = 1e-4
 
 # By the stock method and its code. A trainer that held one could not be copied or pickled.
 _rerouted: dict[tuple[FunctionType, CodeType], FunctionType] = {}
@@ -58,11 +57,8 @@ def find_divergence(trainer: Trainer, models: Iterable[Module], device: torch.de
 def _obstacle_of(model: Any) -> str | None:
     if getattr(model.get_output_embeddings(), "bias", None) is not None:
         return "bias"
-    return (
-        None
-        if getattr(model.config.get_text_config(), "final_logit_softcapping", None) is None
-        else "softcap"
-    )
+    softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    return None if softcap is None else "softcap"
 
 
 def reroute(trainer: Trainer, head: TrlHead) -> None:

@@ -9,6 +9,7 @@ from cutekernels.engines.cute.row import tilings
 from cutekernels.engines.cute.row.kernel import row_kernel
 from cutekernels.engines.cute.row.plan import Operand
 from cutekernels.ops.divergence.operands import (
+    LEAST_MIXTURE,
     NEAR,
     JsdBackward,
     JsdForward,
@@ -111,12 +112,13 @@ def _jsd_terms(options: JsdOptions, q: "Fragment", p: "Fragment", coarse: bool =
         loss = near.choose(drop * drop * (drop * 0.25 + 0.5), doubled * drop + gap - bend) * 0.25
     else:
         weight = leads.choose(options.beta, 1 - options.beta)
-        mixture = weight * (ratio - 1.0) + 1.0
+        rounded = weight * (ratio - 1.0) + 1.0
+        mixture = rounded.max(LEAST_MIXTURE)
         large, small = mixture.log_terms()
         log_mixture = large + small
         series = drop * drop * ((weight * (variance * (-1 / 6)) + variance * (1 / 3)) * drop + variance * 0.5)
-        loss = near.choose(series, weight * ratio * drop - mixture * log_mixture)
-    log_mixture = mixture.coarse_log().floored() if coarse else log_mixture
+        loss = near.choose(series, weight * ratio * drop - rounded * log_mixture)
+    log_mixture = mixture.coarse_log() if coarse else log_mixture
     log_mixture = near.choose((drop * (variance * 0.5) + weight) * drop, log_mixture)
     probability = leads.choose(larger, larger * ratio)
     slope = probability * (leads.choose(0.0, drop) - log_mixture) * (1 - options.beta)

@@ -6,6 +6,9 @@ from cutekernels.core.operands import ABSENT, Operands, Read, RowInput, RowResul
 
 # Where two log-probabilities are closer than this, the kernels take JSD from its Taylor series in their gap.
 NEAR = 1 / 128
+# For its logarithm. If β is almost 0 or 1, the mixture can round to 0 of the larger probability. In fp32, its
+# next value is twice this.
+LEAST_MIXTURE = 2**-25
 
 
 class KlOptions(NamedTuple):

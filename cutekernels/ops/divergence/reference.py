@@ -1,5 +1,7 @@
 """The divergences in PyTorch: the `torch` backend, and the specification of the kernels."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -61,7 +63,7 @@ def _jsd_terms(options: JsdOptions, q: Tensor, p: Tensor) -> tuple[Tensor, Tenso
     larger, drop = torch.maximum(q, p).exp(), (-lead.abs()).nan_to_num(-1e30, neginf=-1e30)
     weight = torch.where(lead > 0, lead.new_full((), options.beta), 1 - options.beta)
     excess = weight * drop.expm1()
-    log_mixture = excess.log1p().clamp(min=-1e30)
+    log_mixture = excess.log1p().clamp(min=math.log(torch.finfo(excess.dtype).eps / 4))  # As LEAST_MIXTURE.
     loss = -larger * ((1 + excess) * log_mixture + weight * drop.exp() * -drop)
     return loss, (1 - options.beta) * q.exp() * (drop.where(lead <= 0, 0.0) - log_mixture)
 

@@ -22,9 +22,17 @@ from cutekernels.engines.triton.rows import (
     store,
     sum_columns,
 )
-from cutekernels.ops.divergence.operands import NEAR, STATISTICS, JsdBackward, JsdForward, LogitsForward
+from cutekernels.ops.divergence.operands import (
+    LEAST_MIXTURE,
+    NEAR,
+    STATISTICS,
+    JsdBackward,
+    JsdForward,
+    LogitsForward,
+)
 
-_LOG2E, _NEAR, _STATISTICS = map(tl.constexpr, (1 / math.log(2), NEAR, STATISTICS))
+_LOG2E, _STATISTICS = map(tl.constexpr, (1 / math.log(2), STATISTICS))
+_NEAR, _LEAST_MIXTURE = map(tl.constexpr, (NEAR, LEAST_MIXTURE))
 
 
 def jsd_forward(grid: Grid, t: JsdForward[Tensor]) -> None:
@@ -57,7 +65,7 @@ def _terms(q: tl.tensor, p: tl.tensor, kind: tl.constexpr, beta: tl.tensor) -> t
         ratio = tl.exp2(drop * _LOG2E + 1) * 0.5  # The hardware's exponential is slightly low below zero.
         weight, variance = tl.where(lead > 0, beta, 1 - beta), beta * (1 - beta)
         mixture = weight * (ratio - 1) + 1
-        log_mixture = floored(tl.log(mixture))
+        log_mixture = tl.log(tl.maximum(mixture, _LEAST_MIXTURE))
         probability = tl.where(lead > 0, larger, larger * ratio)
         series = variance * drop * drop * (0.5 + (2 - weight) * drop * (1 / 6))
         loss = larger * tl.where(drop > -_NEAR, series, weight * ratio * drop - mixture * log_mixture)
