@@ -42,14 +42,16 @@ class Symbols:
         return Size(self, terms) if any(terms) else terms.get((), 0)
 
     def terms(self, size: int) -> Polynomial:
-        """With pinned symbols as their values."""
+        """With pinned symbols as their values. The caller must not change them."""
         if not isinstance(size, Size) or size.symbols is not self:
             return {(): operator.index(size)}
-        terms: Polynomial = collections.defaultdict(int)
-        for names, coefficient in size.terms.items():
-            fixed = [self._symbols[name].value for name in names if not self._is_open(name)]
-            terms[tuple(filter(self._is_open, names))] += coefficient * math.prod(fixed)
-        return terms
+        if size.pins != len(self._pinned):  # Their number only grows.
+            terms: Polynomial = collections.defaultdict(int)
+            for names, coefficient in size.terms.items():
+                fixed = [self._symbols[name].value for name in names if not self._is_open(name)]
+                terms[tuple(filter(self._is_open, names))] += coefficient * math.prod(fixed)
+            size.terms, size.pins = terms, len(self._pinned)
+        return size.terms
 
     def value(self, size: int) -> int:
         """In the recorded call. It leaves no guard, so nothing that is replayed may depend on it."""
@@ -153,10 +155,11 @@ class Symbols:
 
 # Code that is recorded is written, and checked, for integers.
 class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
-    __slots__ = "symbols", "terms"
+    __slots__ = "pins", "symbols", "terms"
 
     def __init__(self, symbols: Symbols, terms: Polynomial) -> None:
         self.symbols, self.terms = symbols, terms
+        self.pins = 0  # How many symbols were pinned when their values last went into its terms.
 
     def __add__(self, other: int) -> int:
         terms = collections.defaultdict(int, self.symbols.terms(self))
