@@ -145,6 +145,14 @@ def plant(monkeypatch, fresh_routes):
 
 
 @pytest.fixture
+def memory_of_nans():
+    """PyTorch then fills each new tensor with NaN, or with the largest integer."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
 def tuning_file(tmp_path, monkeypatch, fresh_routes):
     monkeypatch.setenv("CUTEKERNELS_TUNING_FILE", str(tmp_path / "tuning.json"))
     monkeypatch.setattr(tuning, "_reported", set())

@@ -8,7 +8,11 @@ from oracle import expected
 
 from cutekernels.dispatch.choice import CUTEDSL, TORCH, TRITON
 from cutekernels.testing import parity
-from cutekernels.testing.table import CASES, MOE_MLP
+from cutekernels.testing.table import ATTENTION, CASES
+
+OWN = [
+    case for case in CASES if case.op != ATTENTION
+]  # Its cells are beside the imitations of its libraries.
 
 
 def cells(case):
@@ -16,14 +20,15 @@ def cells(case):
     elements = math.prod(case.shape)
     if elements < 2_000_000:
         yield pytest.param(case, TORCH, id=f"torch-{case}")
-        if case.op != MOE_MLP and case.form("forward", "sm_90") == "epilogue":  # Experts have their own.
+        if case.form("forward", "sm_90") == "epilogue":
             yield pytest.param(case, CUTEDSL, id=f"epilogue-{case}", marks=pytest.mark.compiler)
     if elements < 70_000:
         yield pytest.param(case, TRITON, id=f"interpreter-{case}", marks=pytest.mark.interpreter)
 
 
-@pytest.mark.parametrize(("case", "backend"), [cell for case in CASES for cell in cells(case)])
-def test_a_case_takes_its_path_and_agrees_with_float64(case, backend, pretend_gpu):
+@pytest.mark.parametrize(("case", "backend"), [cell for case in OWN for cell in cells(case)])
+def test_a_case_takes_its_path_and_agrees_with_float64(case, backend, request):
     if backend == CUTEDSL:
-        pretend_gpu("sm_90")
+        request.getfixturevalue("memory_of_nans")
+        request.getfixturevalue("pretend_gpu")("sm_90")
     parity.compare(backend, parity.run(case, backend, "cpu"), expected(case))

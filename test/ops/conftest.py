@@ -20,11 +20,3 @@ def device(request, pretend_gpu):
         return request.getfixturevalue("hopper")
     pretend_gpu("sm_90")
     return "cpu"
-
-
-@pytest.fixture
-def memory_of_nans():
-    """PyTorch then fills each new tensor with NaN, or with the largest integer."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)

@@ -19,7 +19,7 @@ import cutekernels as ck
 from cutekernels import _compat
 from cutekernels.dispatch import task
 from cutekernels.dispatch.arch import Arch
-from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TRITON
+from cutekernels.dispatch.choice import CHAIN, CUTEDSL, TORCH, TRITON
 from cutekernels.engines.cute import flash
 from cutekernels.ops.attention import ahead, reference
 from cutekernels.replay import programs
@@ -87,7 +87,11 @@ def both_passes(inputs, function=ck.attention, **options):
 
 @pytest.mark.parametrize("case", cases_of(ATTENTION), ids=str)
 def test_cell(case, device):
-    parity.check_parity(case, device)
+    expected = oracle.expected(case, device)
+    parity.compare(CUTEDSL, cute := parity.run(case, CUTEDSL, device), expected)
+    parity.compare_with_triton(cute, parity.run(case, TRITON, device), expected)
+    if device == "cpu":
+        parity.compare(TORCH, parity.run(case, TORCH, device), expected)
 
 
 @st.composite

@@ -31,6 +31,7 @@ pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("ignore:Determini
 CUTEDSL = "nvidia-cutedsl"
 PLAIN = MOE_MLP.case(35, 264, hidden=72, dtypes=NO_BIASES)
 WIDE = MOE_MLP.case(35, 2056, hidden=72, dtypes=NO_BIASES)
+IN_16_BITS = [case for case in cases_of(MOE_MLP) if case.dtype.itemsize == 2]
 RIVALS = 5  # The most tiles that a kernel has beside its built-in one.
 LAYOUTS = [PLAIN, WIDE, MOE_MLP.case(35, 264, hidden=72, options=GPT_OSS, views=TRANSPOSED)]
 
@@ -39,13 +40,22 @@ def gemms(case):
     return [plan for [plan] in launches(case, "sm_90") if isinstance(plan, GemmPlan)]
 
 
+@pytest.mark.gpu
+@pytest.mark.optional
 @pytest.mark.usefixtures("memory_of_nans")
-@pytest.mark.parametrize("case", [case for case in cases_of(MOE_MLP) if case.dtype.itemsize == 2], ids=str)
-def test_each_case(case, device):
-    if device == "cpu" and case.shape[0] > 1000:
-        case = dataclasses.replace(case, shape=(40, 48), hidden=64)
+@pytest.mark.parametrize("case", IN_16_BITS, ids=str)
+def test_each_case(case, hopper):
     with ck.testing.expect_native(form="epilogue"):
-        check_accuracy(case, CUTEDSL, device)
+        check_accuracy(case, CUTEDSL, hopper)
+
+
+@pytest.mark.usefixtures("memory_of_nans")
+@pytest.mark.parametrize("case", [case for case in IN_16_BITS if case.shape[0] > 1000], ids=str)
+def test_each_large_case_at_a_small_size(case, pretend_gpu):
+    """test_accuracy.py has the others."""
+    pretend_gpu("sm_90")
+    with ck.testing.expect_native(form="epilogue"):
+        check_accuracy(dataclasses.replace(case, shape=(40, 48), hidden=64), CUTEDSL, "cpu")
 
 
 @pytest.mark.parametrize(
