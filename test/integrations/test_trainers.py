@@ -1,5 +1,10 @@
 """Patched models under Trainer, Accelerate and PEFT."""
 
+import copy
+import gc
+import pickle
+import weakref
+
 import pytest
 import torch
 
@@ -134,6 +139,38 @@ def test_a_model_that_the_trainer_makes_later_is_patched_too(tiny, rows, setting
     with ck.trace() as calls:
         trainer.train()
     assert FUSED in {call.op for call in calls}
+
+
+COPIES = {
+    "shallow": copy.copy,
+    "deep": copy.deepcopy,
+    "pickled": lambda trainer: pickle.loads(pickle.dumps(trainer)),
+    "pickled with its method": lambda trainer: pickle.loads(pickle.dumps((trainer.train, trainer)))[1],
+}
+
+
+@pytest.mark.parametrize("way", COPIES)
+def test_a_copy_of_a_trainer_trains_its_own_model(way, tiny, rows, settings):
+    from transformers import Trainer, TrainingArguments
+
+    def new():
+        return Trainer(tiny(), TrainingArguments(**settings), train_dataset=rows)
+
+    ck.patch(original := new())
+    copied = COPIES[way](original)
+    if way == "shallow":
+        copied.model = copied.model_wrapped = copy.deepcopy(original.model)
+    with ck.trace() as calls:
+        loss = copied.train().training_loss
+    assert loss == pytest.approx(new().train().training_loss, rel=1e-5)
+    assert {call.op for call in calls} >= {FUSED, "adamw.step"}
+    assert original.optimizer is None
+    torch.testing.assert_close(original.model.state_dict(), tiny().state_dict(), rtol=0, atol=0)
+    original = weakref.ref(original)
+    gc.collect()
+    assert original() is None
+    ck.unpatch(copied)
+    assert not {"train", "__reduce_ex__", "__setstate__"} & vars(copied).keys()
 
 
 def test_the_report_says_when_the_trainer_needs_the_logits(tiny, settings):

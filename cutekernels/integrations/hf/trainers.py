@@ -26,7 +26,7 @@ from cutekernels.integrations.hf import (
 )
 from cutekernels.integrations.hf.causal_lm import lazy_in_any_mode
 from cutekernels.integrations.hf.trl_heads import DIVERGENCE, HeadKind, TrlHead
-from cutekernels.integrations.hf.wrappers import wrap
+from cutekernels.integrations.hf.wrappers import follow_copies, wrap
 from cutekernels.integrations.memory import budget
 from cutekernels.integrations.rewrite import Function
 
@@ -64,6 +64,7 @@ def checkpoints(trainer: Trainer | None) -> bool:
 
 def install(trainer: Trainer, patch: Callable[[Module], object], optimizes: bool, casts: bool) -> None:
     """For a trainer whose models are patched. `patch` serves any model that it makes later."""
+    follow_copies(trainer)
     wrap(trainer, "prediction_step", _predict)
     wrap(trainer, "call_model_init", _make_model, patch)
     wrap(trainer, "train", train, trainer)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from cutekernels.integrations.rewrite import Function
@@ -45,16 +46,48 @@ def wrap(trainer: object, name: str, wrapper: Function, *args: object) -> None:
     ours.__wrapped__, vars(trainer)[name] = inner, ours
 
 
+def follow_copies(trainer: object) -> None:
+    """Otherwise the wrappers of a shallow copy would train the original."""
+    wrap(trainer, "__reduce_ex__", _reduce)
+
+
+def _reduce(reduce: Callable[[int], tuple[Any, ...]], protocol: int) -> tuple[Any, ...]:
+    make, args, *rest = reduce(protocol)
+    return _blank, (make, *args), *rest
+
+
+def _blank(make: Function, *args: object) -> object:
+    copy = make(*args)
+    vars(copy)["__setstate__"] = functools.partial(_fill, copy)
+    return copy
+
+
+def _fill(copy: object, state: Any) -> None:
+    del vars(copy)["__setstate__"]
+    getattr(copy, "__setstate__", vars(copy).update)(state)
+    for name, wrapper in _ours(copy):
+        _remove(copy, name)
+        given = (copy if type(each) is type(copy) else each for each in wrapper.args[1:])
+        wrap(copy, name, wrapper.func, *given)
+
+
 def has_any(trainer: object) -> bool:
-    return any(isinstance(each, _Wrapper) for each in vars(trainer).values())
+    return bool(_ours(trainer))
 
 
 def remove_all(trainer: object) -> None:
-    for name, wrapper in list(vars(trainer).items()):
-        if isinstance(wrapper, _Wrapper) and isinstance(wrapper.args[0], _Inherited):
-            del vars(trainer)[name]
-        elif isinstance(wrapper, _Wrapper):
-            vars(trainer)[name] = wrapper.args[0]
+    for name, _ in _ours(trainer):
+        _remove(trainer, name)
+
+
+def _ours(trainer: object) -> list[tuple[str, _Wrapper]]:
+    """One that is itself being copied has no arguments yet."""
+    return [(name, each) for name, each in vars(trainer).items() if isinstance(each, _Wrapper) and each.args]
+
+
+def _remove(trainer: object, name: str) -> None:
+    if not isinstance(inner := vars(trainer).pop(name).args[0], _Inherited):
+        vars(trainer)[name] = inner
 
 
 def without_ours(method: Function) -> Function:
