@@ -32,11 +32,8 @@ def run(args: argparse.Namespace) -> NoReturn:
     """The script takes this process's place, so its signals and its exit status are its own."""
     command = _command(args.words[args.words[:1] == ["--"] :], args.is_module)
     options = {name: value for name in ("precision", "memory") if (value := getattr(args, name)) is not None}
-    settings = {
-        "patch": options,
-        "pid": os.getpid(),
-        "folder": (folder := tempfile.mkdtemp(prefix="cutekernels-")),
-    }
+    _, unpatched = tempfile.mkstemp(prefix="cutekernels-")
+    settings = {"patch": options, "pid": os.getpid(), "unpatched": unpatched}
     paths = os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")
     variables = {
         sitecustomize.SETTINGS: json.dumps(settings),
@@ -47,7 +44,7 @@ def run(args: argparse.Namespace) -> NoReturn:
     try:
         os.execve(command[0], command, os.environ | variables)
     except OSError as error:
-        os.rmdir(folder)
+        os.remove(unpatched)
         raise UsageError(f"argument SCRIPT: cannot run {command[0]!r}: {error.strerror}") from None
 
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
+import os
 import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
 import cutekernels as ck
 from cutekernels._terminal import is_rank_zero
-from cutekernels.cli.startup.sitecustomize import PATCHED
 from cutekernels.integrations.hf import trainers, wrappers
 from cutekernels.integrations.rewrite import Function
 from cutekernels.integrations.rewrite.subclasses import change_of
@@ -31,8 +30,8 @@ def train(
         run = functools.partial(trainers.train, run, trainer)  # This call has passed the patch's wrapper by.
     if not any(map(change_of, modules)):
         return run(*args, **kwargs)
-    with contextlib.suppress(OSError):  # The first process may have ended, or be on another machine.
-        Path(settings["folder"], PATCHED).touch()
+    with contextlib.suppress(OSError):  # It is gone already, or on another machine.
+        os.remove(settings["unpatched"])
     outcome = run(*args, **kwargs)
     _show(ck.summary())
     return outcome

@@ -65,7 +65,10 @@ def test_a_script_runs_as_python_would_run_it(words, run, tmp_path):
 def test_a_trainer_that_a_launcher_starts_trains_as_the_edited_one(run, tmp_path):
     pytest.importorskip("accelerate")
     (tmp_path / "trains.py").write_text(TRAINS)
-    launcher = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    launcher = (
+        "import glob, subprocess, sys; "
+        "sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]) or len(glob.glob('cutekernels-*')))"
+    )
     ended = run(
         "--backend", "torch", "--strict", "--memory", "least", "python", "-c", launcher, "trains.py", tmp_path
     )

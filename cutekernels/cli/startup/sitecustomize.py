@@ -9,16 +9,14 @@ import importlib.machinery
 import importlib.util
 import json
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-SETTINGS = (
-    "CUTEKERNELS_RUN"  # JSON: `patch` has its keywords, and `pid` the first process, which owns `folder`.
-)
-PATCHED = "patched"  # Any process that patches a trainer leaves this file in the folder.
+# JSON. `patch` has its keywords, and `pid` is the first process. `unpatched` is an empty file, which any
+# process that patches a trainer deletes, so a run that is killed after that leaves nothing behind.
+SETTINGS = "CUTEKERNELS_RUN"
 _TRAINER = "transformers.trainer"
 
 
@@ -50,15 +48,15 @@ class _Finder:
 
 
 def _conclude(settings: dict[str, Any]) -> None:
-    if os.getpid() != settings["pid"]:
+    if os.getpid() != settings["pid"] or not os.path.exists(settings["unpatched"]):
         return
-    if not os.path.exists(os.path.join(settings["folder"], PATCHED)) and os.environ.get("RANK", "0") == "0":
+    os.remove(settings["unpatched"])
+    if os.environ.get("RANK", "0") == "0":
         advice = "In a loop of your own, call cutekernels.patch(model)"
         print(
             f"cutekernels: nothing was patched, since no Trainer trained a model that it knows. {advice}.",
             file=sys.stderr,
         )
-    shutil.rmtree(settings["folder"], ignore_errors=True)
 
 
 def _run_the_hidden_one() -> None:
