@@ -373,6 +373,15 @@ def test_verify_checks_the_head_that_trl_trains_on_and_leaves_no_trace(kind, lor
     assert logged(trainer)[0] == [pytest.approx(step, rel=1e-5) for step in wanted]
 
 
+def test_verify_takes_the_models_own_loss_in_place_of_trls_head(make):
+    trainer = make("SFT")
+    trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
+    ck.patch(trainer)
+    result = ck.verify(trainer)
+    assert result.passed, result
+    assert "fused_linear_cross_entropy.loss" in {call.op for call in result.calls}
+
+
 @pytest.mark.filterwarnings("ignore:cutekernels does not run")
 def test_verify_fails_a_model_whose_trainer_is_not_patched(make, batch, model_target):
     trainer, inputs = make("SFT"), batch(device=model_target.device)

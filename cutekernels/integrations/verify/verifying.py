@@ -1,6 +1,7 @@
 """`verify`."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -173,9 +174,12 @@ class _Events:
     def missing_loss(
         self, name: str, change: LanguageModel, trls: HeadKind | None, always: bool
     ) -> list[Missing]:
-        op, head = trls.op if trls else change.promises[0].op, ".".join((name, *change.head)).lstrip(".")
+        """A subclass of TRL's trainer may give the model plain labels, and so take the model's own loss."""
+        own, head = change.promises[0].op, ".".join((name, *change.head)).lstrip(".")
         heads = {module for _, module in self._ran | self._lost.keys() if f"{module}.".startswith(f"{head}.")}
-        return self._missing(name, op, always, [(op, module) for module in (name, *heads)])
+        op = trls.op if trls else own
+        ops = {op, own} if trls is LOGPROB else {op}
+        return self._missing(name, op, always, [*itertools.product(ops, (name, *heads))])
 
     def _missing(self, name: str, op: str, always: bool, places: list[_Place]) -> list[Missing]:
         reason = next((self._lost[place] for place in places if place in self._lost and place[0] == op), None)
