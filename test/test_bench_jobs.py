@@ -16,7 +16,6 @@ from bench.jobs.contenders import CONTENDERS, Contender
 from bench.jobs.table import ALL_JOBS, cut_to, is_hybrid
 from bench.shapes import build
 from cutekernels.cli.jobs import data, profile, training
-from cutekernels.cli.jobs.job import PLAIN
 from cutekernels.cli.jobs.results import disagreement
 from cutekernels.cli.processes import Run, measure_apart
 
@@ -76,7 +75,7 @@ def test_each_job_trains_as_stock(name, measure):
     assert len(ours["losses"]) == 2
     assert ours["gradient_norms"][0] > 0
     assert ours["tokens_per_second"] == ours["tokens"][1] / ours["seconds"][1]
-    head = "fused_linear_cross_entropy" if ALL_JOBS[name].trainer == PLAIN else "fused_linear_logprob"
+    head = "fused_linear_logprob" if ALL_JOBS[name].is_trls else "fused_linear_cross_entropy"
     assert head in ours["summary"]
     assert "fusion lost" not in ours["summary"]
     if is_hybrid(ALL_JOBS[name]):
@@ -84,10 +83,9 @@ def test_each_job_trains_as_stock(name, measure):
 
 
 @pytest.mark.optional
-def test_the_plain_trainer_has_the_same_tokens_by_hand(measure):
-    stock, by_hand = (
-        training.measure(Contender(each), tiny("trainer-full"), "cpu", 1, 1) for each in (False, True)
-    )
+@pytest.mark.parametrize("name", ["trainer-full", "loop-lora"])
+def test_a_job_without_trl_has_the_same_tokens_by_hand(name, measure):
+    stock, by_hand = (training.measure(Contender(each), tiny(name), "cpu", 1, 1) for each in (False, True))
     assert disagreement(by_hand, stock) is None
 
 
@@ -112,9 +110,10 @@ def test_nf4_needs_adapters(capsys):
 
 
 @pytest.mark.optional
-def test_only_real_tokens_count(measure):
-    job = tiny("chat-lora")._replace(has_fixed_lengths=True)
-    assert measure("stock", job)["tokens"] == [8 * 2 * (5 + 7)] * 2
+@pytest.mark.parametrize("name", ["chat-lora", "loop-lora"])
+def test_only_real_tokens_count(name, measure):
+    job = tiny(name)._replace(has_fixed_lengths=True)
+    assert measure("stock", job)["tokens"] == [job.batch * job.accumulation * (5 + 7)] * 2
 
 
 @pytest.mark.optional

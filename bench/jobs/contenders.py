@@ -17,7 +17,7 @@ from bench.jobs.table import is_hybrid
 from bench.shapes import build
 from cutekernels._versions import installed_version
 from cutekernels.cli.jobs import contender
-from cutekernels.cli.jobs.job import Job
+from cutekernels.cli.jobs.job import LOOP, Job
 from cutekernels.dispatch.choice import CUTEDSL
 from cutekernels.dispatch.compilers import import_problem
 
@@ -82,7 +82,7 @@ class _Ours(Contender):
 
     def prepare(self, job: Job, trainer: "Trainer") -> None:
         ck.set_backend(CUTEDSL if trainer.model.device.type == "cuda" else "torch", strict=True)
-        ck.patch(trainer, linear_attention=True, **self.options)
+        ck.patch(trainer.model if job.trainer == LOOP else trainer, linear_attention=True, **self.options)
 
 
 class _Liger(Contender):

@@ -3,7 +3,7 @@
 import torch
 
 from bench.shapes import CLIP_LARGE, SHAPES, with_layers
-from cutekernels.cli.jobs.job import PLAIN, Job, Lora
+from cutekernels.cli.jobs.job import LOOP, PLAIN, Job, Lora
 
 
 def cut_to(job: Job, layers: int | None) -> Job:
@@ -37,6 +37,7 @@ FRESH_JOBS = {
     "mistral-lora": Job(SHAPES["Mistral-7B"], 60, 500, 1, 8, Lora(8, modules=("q_proj", "v_proj"))),
     "kto-lora": Job(SHAPES["Llama-3.2-1B"], 200, 150, 8, 1, Lora(32, dropout=0.0), "KTO", can_unpad=False),
     "trainer-full": Job(SHAPES["Qwen2.5-0.5B"], 50, 120, 16, 1, None, PLAIN, dtype=torch.float32),
+    "loop-lora": Job(SHAPES["Qwen3-0.6B"], 80, 200, 6, 3, Lora(32), LOOP),
     "vision-lora": Job(
         SHAPES["Llama-3.2-3B"], 30, 100, 4, 2, trainer=PLAIN, can_unpad=False, tower=CLIP_LARGE
     ),

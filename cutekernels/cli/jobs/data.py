@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from cutekernels.cli.jobs.job import PLAIN, Job
+from cutekernels.cli.jobs.job import Job
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -47,7 +47,7 @@ def trainer_arguments(job: Job, steps: int) -> dict[str, Any]:
         lengths = [median] * count if job.has_fixed_lengths else spread.astype(int)
         return [random.integers(len(_SPECIAL), _words(job), length).tolist() for length in lengths]
 
-    if job.trainer in ("SFT", PLAIN):
+    if job.trainer == "SFT" or not job.is_trls:
         image = [IMAGE_TOKEN] * (job.tower["image_size"] // job.tower["patch_size"]) ** 2 if job.tower else []
         asked = (image + prompt for prompt in draw(job.prompt, count))
         pairs = list(zip(asked, draw(job.answer, count), strict=True))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-PLAIN = "plain"  # transformers' own trainer. The others have TRL's names.
+PLAIN, LOOP = "plain", "loop"  # transformers' trainer, and a handwritten loop. The others have TRL's names.
 
 
 class Lora(NamedTuple):
@@ -37,6 +37,10 @@ class Job(NamedTuple):
     share_of_steps: float = 1.0
     in_nf4: bool = False  # Whether bitsandbytes quantises the base, as for QLoRA.
     tower: dict[str, int] | None = None  # A vision tower's sizes. Each sample then begins with an image.
+
+    @property
+    def is_trls(self) -> bool:
+        return self.trainer not in (PLAIN, LOOP)
 
     def steps(self, usual: int) -> int:
         return math.ceil(usual * self.share_of_steps)

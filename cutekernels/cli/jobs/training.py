@@ -5,22 +5,19 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import cutekernels as ck
-from cutekernels.cli.jobs import data
+from cutekernels.cli.jobs import loops, trainers
 from cutekernels.cli.jobs.contender import Contender
-from cutekernels.cli.jobs.job import PLAIN, Job
+from cutekernels.cli.jobs.job import LOOP, Job
 from cutekernels.cli.jobs.profile import Profiler
 from cutekernels.cli.jobs.results import JobResult
 from cutekernels.cli.processes import attempt
 from cutekernels.dispatch.counts import Tokens
 from cutekernels.integrations.memory.budget import budgets
-
-if TYPE_CHECKING:
-    from transformers import Trainer
 
 WARM_UP_STEPS, PROFILED_STEPS = 3, 2
 
@@ -39,7 +36,7 @@ def load_libraries(contender: Contender, job: Job) -> None:
     contender.load(job)
     import trl
 
-    getattr(trl, "SFTTrainer" if job.trainer == PLAIN else f"{job.trainer}Trainer")
+    getattr(trl, f"{job.trainer}Trainer" if job.is_trls else "SFTTrainer")
 
 
 def warm_up(contender: Contender, job: Job, device: str) -> None:
@@ -110,13 +107,7 @@ def _train(
     after_step: Callable[[int], object],
     at_edge: Callable[[Any], object],
 ) -> list[Step]:
-    """The start, which comes before the contender's changes, and then each step.
-
-    `at_edge` gets None before each pass, and its batch after. A wrapper on `training_step` would not do:
-    `patch` takes that for the user's code, which may change weights.
-    """
-    from transformers import PrinterCallback, TrainerCallback, TrainerState
-
+    """The start, which comes before the contender's changes, and then each step."""
     steps: list[Step] = []
 
     def note(tokens: int, loss: float, gradient_norm: float) -> None:
@@ -125,34 +116,19 @@ def _train(
         peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
         steps.append(Step(time.perf_counter(), tokens, loss, gradient_norm, peak))
 
-    def after_pass(batch: Any) -> int:
-        at_edge(batch)
-        if not trainer.accelerator.sync_gradients:
-            at_edge(None)
-        return count_operations(batch)
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *args: object, **kwargs: object) -> None:
-            at_edge(None)
-
-        def on_log(self, args: object, state: TrainerState, control: object, logs: dict, **_: object) -> None:
-            if "loss" in logs:
-                tokens = state.num_input_tokens_seen or logs["num_tokens"]
-                note(int(tokens), float(logs["loss"]), float(logs["grad_norm"]))
-                after_step(state.global_step)
+    def log(tokens: int, loss: float, gradient_norm: float) -> None:
+        note(tokens, loss, gradient_norm)
+        after_step(len(steps) - 1)
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = _trainer(contender, job, device, count, folder)
+        trainer = trainers.make(contender, job, device, count, folder)
         if job.in_nf4 and not any(type(each).__name__ == "Linear4bit" for each in trainer.model.modules()):
             raise RuntimeError("it did not quantise the base")
-        trainer.remove_callback(PrinterCallback)
-        trainer.add_callback(Clock())
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         note(0, 0.0, 0.0)
         contender.prepare(job, trainer)
-        count_operations, trainer.floating_point_ops = trainer.floating_point_ops, after_pass
-        trainer.train()
+        (loops.handwritten if job.trainer == LOOP else loops.trainers_own)(trainer, log, at_edge)
     return steps
 
 
@@ -161,49 +137,3 @@ def _computed(before: Tokens, after: Tokens, batch: Any) -> int:
     if passes := after.passes - before.passes:
         return (after.computed - before.computed) // passes
     return batch["input_ids"].numel() if "input_ids" in batch else 0
-
-
-def _trainer(contender: Contender, job: Job, device: str, steps: int, folder: str) -> "Trainer":
-    import trl
-
-    settings: dict[str, Any] = {
-        "output_dir": folder,
-        "use_cpu": device == "cpu",
-        "bf16": True,
-        "seed": 42,  # The default, but Unsloth has another, and would get other batches.
-        "max_steps": steps,
-        "per_device_train_batch_size": job.batch,
-        "gradient_accumulation_steps": job.accumulation,
-        "lr_scheduler_type": "constant",  # So that the losses do not depend on the number of steps.
-        "logging_steps": 1,
-        "logging_nan_inf_filter": False,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-    }
-    if job.trainer == "GRPO":
-        settings |= {"num_generations": data.GROUP, "max_completion_length": job.longest}
-    elif job.trainer != PLAIN:
-        settings |= {"max_length": job.packed_row} | ({"packing": True} if job.packed_row else {})
-    settings, tokenizer = settings | contender.settings(job), data.tokenizer(job)
-    arguments = {"processing_class": tokenizer, "model": contender.base(job, tokenizer, device, folder)}
-    arguments |= contender.adapters(job) | data.trainer_arguments(job, steps)
-    if job.trainer == PLAIN:
-        return _plain_trainer(job, settings, **arguments)
-    config = getattr(trl, f"{job.trainer}Config")(**settings)
-    return getattr(trl, f"{job.trainer}Trainer")(args=config, **arguments)
-
-
-def _plain_trainer(
-    job: Job, settings: dict[str, Any], model: Any, peft_config: Any = None, **arguments: Any
-) -> "Trainer":
-    """It does by hand what TRL's trainers do with `peft_config` and `padding_free`."""
-    from transformers import Trainer, TrainingArguments
-
-    if peft_config:
-        from peft import get_peft_model
-
-        model = get_peft_model(model, peft_config)
-    collator = data.collator(job, arguments["processing_class"], settings.pop("padding_free", False))
-    config = TrainingArguments(**settings | {"include_num_input_tokens_seen": "non_padding"})
-    return Trainer(model, config, data_collator=collator, **arguments)
