@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from cutekernels._compat import tree_map_only
+
 if TYPE_CHECKING:
     from transformers import Trainer
 
@@ -57,8 +59,9 @@ def handwritten(trainer: "Trainer", log: Log, at_edge: Callable[[Any], object]) 
     for _ in range(settings.max_steps):
         losses = []
         for batch in itertools.islice(batches, passes):
-            tokens += int(batch.get("attention_mask", batch["input_ids"] >= 0).sum())
-            batch = {k: v.to(settings.device) if torch.is_tensor(v) else v for k, v in batch.items()}
+            mask = batch.get("attention_mask")
+            tokens += batch["input_ids"].numel() if mask is None else int(mask.sum())
+            batch = tree_map_only(torch.Tensor, lambda each: each.to(settings.device), dict(batch))
             at_edge(None)
             with torch.autocast(settings.device.type, torch.bfloat16):
                 loss = model(**batch).loss / passes
