@@ -95,6 +95,14 @@ def _quick_collections():
 
 
 @pytest.fixture
+def fresh_accelerate():
+    state = pytest.importorskip("accelerate.state")
+    state.GradientState._reset_state()  # It may hold an earlier test's loader, which cannot be pickled.
+    yield
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
 def fresh_routes():
     """For tests that change what plans depend on."""
     forget_programs()

@@ -57,14 +57,13 @@ def tiny(name):
 
 
 @pytest.fixture
-def measure(monkeypatch):
+def measure(monkeypatch, fresh_accelerate):
     for module in ("trl", "peft"):
         pytest.importorskip(module)
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     ck.reset_summary()
     with ck.use_backend("auto"):  # Our contender sets the backend.
         yield lambda name, job: training.measure(CONTENDERS[name], job, "cpu", settling=1, timed=1)
-    pytest.importorskip("accelerate.state").AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.mark.optional
@@ -110,10 +109,10 @@ def test_nf4_needs_adapters(capsys):
 
 
 @pytest.mark.optional
-@pytest.mark.parametrize("name", ["chat-lora", "loop-lora"])
-def test_only_real_tokens_count(name, measure):
+@pytest.mark.parametrize(("name", "samples"), [("chat-lora", 8 * 2), ("loop-lora", 6 * 3)])
+def test_only_real_tokens_count(name, samples, measure):
     job = tiny(name)._replace(has_fixed_lengths=True)
-    assert measure("stock", job)["tokens"] == [job.batch * job.accumulation * (5 + 7)] * 2
+    assert measure("stock", job)["tokens"] == [samples * (5 + 7)] * 2
 
 
 @pytest.mark.optional

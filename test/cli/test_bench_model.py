@@ -9,15 +9,14 @@ pytestmark = pytest.mark.optional
 
 
 @pytest.fixture
-def line(model_folder, card, monkeypatch):
+def line(model_folder, card, monkeypatch, fresh_accelerate):
     """Both runs are short, and in this process."""
     for module in ("trl", "peft"):
         pytest.importorskip(module)
     for name in ("SETTLING_STEPS", "TIMED_STEPS"):
         monkeypatch.setattr(bench, name, 1)
     monkeypatch.setattr(bench, "measure_apart", lambda _, runs: [attempt(run.measure) for run in runs])
-    yield f"bench --model {model_folder} --shape 2x12"
-    pytest.importorskip("accelerate.state").AcceleratorState._reset_state(reset_partial_state=True)
+    return f"bench --model {model_folder} --shape 2x12"
 
 
 def test_it_reports_both_runs(line, command):

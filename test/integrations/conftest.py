@@ -117,14 +117,6 @@ def no_collector():
 
 
 @pytest.fixture
-def fresh_accelerate():
-    state = pytest.importorskip("accelerate.state")
-    yield
-    state.AcceleratorState._reset_state(reset_partial_state=True)
-    state.GradientState._reset_state()
-
-
-@pytest.fixture
 def settings(tmp_path, model_target):
     """Of a short run of any trainer."""
     return {

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 import cutekernels as ck
 from cutekernels.integrations.hf.trl_losses import head_kind
 
-trl, datasets, peft, accelerate = map(pytest.importorskip, ("trl", "datasets", "peft", "accelerate"))
+trl, datasets, peft = map(pytest.importorskip, ("trl", "datasets", "peft"))
 stock_module = pytest.importorskip("trl.trainer.distillation_trainer")
 pytestmark = [
     pytest.mark.optional,
@@ -262,7 +262,6 @@ def test_the_report_skips_a_loss_that_would_never_be_fused(family, obstacle, mak
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
 def test_a_copy_of_the_trainer_has_its_own_settings(duplicate, make):
-    accelerate.state.GradientState._reset_state()  # It may hold an earlier test's loader.
     wanted, _ = one_pass(make(beta=0.1))
     ck.patch(trainer := make(), **ALONE)
     (twin := duplicate(trainer)).beta = 0.1
